@@ -318,3 +318,17 @@ def test_a_blend_can_lose_its_length_and_change_its_epoch(source, tmp_path):
     whole, jumping = len(list(loader())), loader()
     jumping.set_epoch(2)
     assert len(list(jumping)) == whole
+
+
+def test_a_skipped_long_row_leaves_no_end_token(tmp_path, short_is_long):
+    source = tmp_path / "a.jsonl"
+    source.write_text('{"text":"abc"}\n{"text":"' + "x " * 9000 + '\n{"text":"def"}\n')
+    stream = stream_of(source, 7, skip_bad=True, shuffle=False)
+    assert [row.tolist() for row in stream] == [[*b"abc", END, *b"def", END]]
+
+
+def test_no_part_of_a_utf16_file_passes_for_text(tmp_path):
+    source = tmp_path / "a.txt"
+    source.write_text("\n".join(TEXTS), "utf-16")
+    with pytest.raises(lmdl.DataError, match="UTF-16"):
+        next(iter(stream_of(source, split_on="line")))

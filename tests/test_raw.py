@@ -173,3 +173,20 @@ def test_stores_are_never_taken_for_raw_input(tmp_path, trained):
     for both in (folder, [store.path, raw]):
         with pytest.raises(lmdl.DataError, match="both stores and raw files"):
             lmdl.open_corpus(both, tokenizer="bytes")
+
+
+@pytest.mark.parametrize("least", [20, 20_000, 80_000, 150_000])
+def test_min_tokens_holds_for_documents_that_are_read_in_pieces(tmp_path, short_is_long, least):
+    texts = ["ab c " * count for count in (2, 3000, 15_000, 40_000)]
+    source = write_jsonl(tmp_path / "a.jsonl", texts)
+    want, options = (
+        [len(text) + 1 for text in texts if len(text) + 1 >= least],
+        {"tokenizer": "bytes", "min_tokens": least},
+    )
+    counts = {f"documents_under_{least}_tokens_skipped": len(texts) - len(want)}
+    raw, store = lmdl.open_corpus(source, **options), lmdl.encode(source, tmp_path / "store", **options)
+    assert raw.sizes.tolist() == store.sizes.tolist() == want
+    assert raw.counts == store.meta.encoding["counts"] == counts
+    stream = lmdl.LMStream(source, 1000, **options)
+    batches = lmdl.Loader(stream, 8, evaluation=True, tensors="np")
+    assert sum((batch["shift_labels"] >= 0).sum() for batch in batches) == sum(want) - 1

@@ -26,7 +26,7 @@ from ..tokenize.tokenizer import ENGINES, Tokenizer
 from .cleaning import Cleaner, long_enough
 from .given_ids import refuse_masks
 from .options import Options
-from .stretches import Stretch, divide
+from .stretches import Divider, Stretch
 
 if TYPE_CHECKING:
     from .samples import SampleEncoder
@@ -141,8 +141,8 @@ class Encoder:
         """The chunks, with each long document of plain text in stretches."""
         if self.samples or not self.tokenizer:
             return iter(source)
-        size = stretch_bytes or chunks.CHUNK_BYTES // 2
-        return divide(source, self.key, self.tokenizer.cutter(fine), size, self.options.skip_bad, self.cleaner)
+        size, added = stretch_bytes or chunks.CHUNK_BYTES // 2, len(self.prefix + self.suffix)
+        return Divider(self.key, self.tokenizer.cutter(fine), size, self.options, self.cleaner, added)(source)
 
     def run(self, source: Iterable[Chunk], workers: int) -> Iterator[Documents]:
         """All the documents, in order."""

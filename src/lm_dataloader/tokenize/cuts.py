@@ -67,6 +67,10 @@ class Cutter:
                         raise UncuttableError("the text has no safe place to cut in 1 GiB. Divide it, or use split_on.")
         yield Piece(bytes(held), context, skip)
 
+    def count(self, piece: Piece) -> int:
+        """How many ids a piece adds."""
+        return len(self._encode(text_array([piece.text])).ids) - piece.skip
+
     def _safe_cut(self, before: str, after: str) -> tuple[int, int, int] | None:
         """The offset of a cut early in `after`, and the bytes and the ids of its context."""
         text, reach = before + after, self._reach

@@ -8,6 +8,7 @@ import xxhash
 
 from ...errors import DataError
 from ...records.files import File, Kind
+from ...records.seeking import may_have_separators
 from ..encoder import Encoder
 from ..inputs import Input
 from ..options import Options
@@ -63,8 +64,7 @@ def plan(source: Input, encoder: Encoder, count: int) -> list[Part]:
 def _may_seek(file: File, options: Options) -> bool:
     if file.remote and not file.remote.ranged:
         return False
-    has_separators = file.kind == Kind("json") or (file.kind == Kind("text") and options.split_on is not None)
-    return file.kind == Kind("parquet") or (has_separators and options.encoding in ("utf-8", "utf-8-sig"))
+    return file.kind == Kind("parquet") or may_have_separators(file, options)
 
 
 def _job(source: Input, encoder: Encoder, count: int) -> str:

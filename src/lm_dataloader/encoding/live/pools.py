@@ -127,5 +127,8 @@ def _encode(item: Item, encoder: Encoder) -> tuple[Item, Documents]:
     if isinstance(item, Chunk):
         return item, encoder.encode(item)
     own = Ragged.of([encoder.encode_stretch(item).ids], encoder.dtype)
+    if item.first and item.last and not len(own.ids):
+        item.count_empty()
+        return item, Documents(own.ids, item.ledger)
     ids, sizes = own.wrap(encoder.prefix * item.first, encoder.suffix * item.last)
     return item, Documents(ids, item.ledger, sizes)

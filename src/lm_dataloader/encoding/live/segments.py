@@ -5,10 +5,9 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import xxhash
 
 from ...corpus.cached import cached
@@ -20,11 +19,12 @@ from ...records.chunk import ByteChunk, Chunk
 from ...records.columnar import row_group_chunks
 from ...records.files import File, Kind
 from ...records.framing import cut
-from ...records.json import JsonFramer, layout_of
+from ...records.json import JsonFramer
 from ...records.ledger import Ledger
 from ...records.objects import BadRecord
 from ...records.read import Reader
-from ...records.text import TextFramer, separator_pattern
+from ...records.seeking import count_lines, has_separators, may_have_separators, records_between, row_groups
+from ...records.text import TextFramer
 from ..encoder import Encoder
 from ..inputs import Input
 from ..stretches import Stretch
@@ -40,10 +40,10 @@ class Segments:
     def __init__(self, source: Input, encoder: Encoder) -> None:
         self._source, self._encoder, self._options = source, encoder, encoder.options
         parquet = [file for file in source.files if file.kind == Kind("parquet") and not file.remote]
-        self._row_groups = {file.path: _row_groups(file) for file in parquet if len(parquet) <= _FOOTERS}
+        self._row_groups = {file.path: row_groups(file) for file in parquet if len(parquet) <= _FOOTERS}
         counts = [self._count(file) for file in source.files]
         self._edges = bounds(np.maximum(counts or [1], 1))
-        self._is_lines: dict[str, bool] = {}
+        self._separated: dict[str, bool] = {}
         self._spent = False
 
     def __len__(self) -> int:
@@ -53,8 +53,7 @@ class Segments:
         return -(-file.size // SEGMENT_BYTES) if self._seeks(file) else len(self._row_groups.get(file.path, ()))
 
     def _seeks(self, file: File) -> bool:
-        divided = file.kind.format == "json" or self._options.split_on is not None
-        return divided and reads_at_random(file, self._options.encoding)
+        return may_have_separators(file, self._options) and reads_at_random(file, self._options.encoding)
 
     def items(self, segment: int, passes: int) -> Iterator[Chunk | Stretch]:
         """A segment's records, and the pieces of its long documents one by one."""
@@ -70,45 +69,36 @@ class Segments:
         number = int(self._edges.searchsorted(segment, "right")) - 1
         file, part = self._source.files[number], segment - int(self._edges[number])
         file.check_unchanged()
-        if self._seeks(file) and file.size > SEGMENT_BYTES and self._has_lines(file):
+        if self._seeks(file) and file.size > SEGMENT_BYTES and self._has_separators(file):
             yield from self._range(file, part * SEGMENT_BYTES)
-        elif rows := self._row_groups.get(file.path):
+        elif groups := self._row_groups.get(file.path):
+            row = 1 + sum(group.rows for group in groups[:part])
             with file.open() as stream:
-                yield from row_group_chunks(file.path, stream, part, 1 + sum(rows[:part]), self._encoder.keys)
+                yield from row_group_chunks(file.path, stream, part, row, self._encoder.keys)
         elif part == 0:
             yield from Reader([file], self._options, self._encoder.keys).chunks_of(file)
 
-    def _has_lines(self, file: File) -> bool:
-        """False for a JSON array, where nothing shows that a record starts at some byte."""
-        if file.kind.format == "json" and file.path not in self._is_lines:
-            with file.open() as stream:
-                head = stream.read(2**16).removeprefix(b"\xef\xbb\xbf")
-            self._is_lines[file.path] = layout_of(head) in ("lines", None)
-        return self._is_lines.get(file.path, True)
+    def _has_separators(self, file: File) -> bool:
+        if file.path not in self._separated:
+            self._separated[file.path] = has_separators(file)
+        return self._separated[file.path]
 
     def _range(self, file: File, start: int) -> Iterator[Chunk]:
-        """The records that follow a separator which begins in this segment. Their lines count from the first."""
-        is_json = file.kind.format == "json"
-        split_on = "line" if is_json else str(self._options.split_on)
+        """A segment's records. Their lines count from the first."""
         with file.open() as stream:
-            first = record_start(stream, start, start + SEGMENT_BYTES, split_on) if start else 0
-            if first is None:
+            if not (own := records_between(file, stream, start, start + SEGMENT_BYTES, self._options)):
                 return
-            end = record_start(stream, start + SEGMENT_BYTES, file.size, split_on) or file.size
-            stream.seek(first)
-            pieces = (stream.read(min(chunks.CHUNK_BYTES, end - at)) for at in range(first, end, chunks.CHUNK_BYTES))
-            framer = JsonFramer("lines") if is_json else TextFramer(split_on)
-            yield from cut(file.path, pieces, self._options.encoding, framer, start=first)
+            stream.seek(own.start)
+            pieces = (stream.read(min(chunks.CHUNK_BYTES, own.stop - at)) for at in own[:: chunks.CHUNK_BYTES])
+            framer = JsonFramer("lines") if file.kind.format == "json" else TextFramer(self._options.split_on)
+            yield from cut(file.path, pieces, self._options.encoding, framer, start=own.start)
 
     def with_true_lines(self, chunk: Chunk) -> Chunk:
         """For a message. It reads the file up to the chunk."""
         file = next((file for file in self._source.files if file.path == chunk.files[0]), None)
         if not (file and self._seeks(file) and isinstance(chunk, ByteChunk)):
             return chunk
-        line, position = 1, int((chunk.starts + chunk.shifts)[0])
-        with file.open() as stream:
-            for at in range(0, position, chunks.CHUNK_BYTES):
-                line += stream.read(min(chunks.CHUNK_BYTES, position - at)).count(b"\n")
+        line = 1 + count_lines(file, 0, int((chunk.starts + chunk.shifts)[0]))
         return replace(chunk, lines=chunk.lines - chunk.lines[0] + line)
 
     @property
@@ -142,39 +132,9 @@ class Segments:
         return digest.hexdigest()
 
 
-def _row_groups(file: File) -> list[int]:
-    """The rows in each. A damaged file has none here, and is reported when its turn comes."""
-    import pyarrow.parquet as pq
-
-    try:
-        footer = pq.read_metadata(file.path)
-    except (pa.ArrowException, OSError):
-        return []
-    return [footer.row_group(number).num_rows for number in range(footer.num_row_groups)]
-
-
 def _sample(file: File, offset: int) -> bytes:
     with file.open(offset) as stream:
         data = b""
         while len(data) < _PEEK_BYTES and (piece := stream.read(_PEEK_BYTES - len(data))):
             data += piece
         return data
-
-
-def record_start(stream: BinaryIO, start: int, limit: int, split_on: str) -> int | None:
-    """The end of the first separator that begins from `start` up to `limit`, and that no earlier one overlaps."""
-    pattern, margin = separator_pattern(split_on), 2 * len(split_on.encode()) + 256
-    size = _PEEK_BYTES
-    while start < limit:
-        stream.seek(origin := max(start - margin, 0))
-        data, end = stream.read(size + 2 * margin), min(start + size, limit)
-        for match in pattern.finditer(data, start - origin):
-            if match.start() >= end - origin:
-                break
-            earlier = (pattern.match(data, at) for at in range(max(match.start() - margin, 0), match.start()))
-            if split_on in ("line", "paragraph") or not any(
-                m and match.start() < m.end() != match.end() for m in earlier
-            ):
-                return origin + match.end()
-        start, size = end, min(4 * size, chunks.CHUNK_BYTES)
-    return None

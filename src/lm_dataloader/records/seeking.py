@@ -1,0 +1,87 @@
+"""Finds records in the middle of a file, so that its parts can be read apart from each other."""
+
+import codecs
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from . import chunk
+from .files import File, Kind
+from .json import layout_of
+from .options import Reading
+from .text import separator_pattern
+
+_PEEK_BYTES = 2**12
+
+
+class RowGroup(NamedTuple):
+    rows: int
+    size: int
+
+
+def may_have_separators(file: File, reading: Reading) -> bool:
+    """Whether its name and the options promise that some bytes show where a record starts."""
+    divided = file.kind == Kind("json") or (file.kind == Kind("text") and reading.split_on is not None)
+    return divided and reading.encoding in ("utf-8", "utf-8-sig")
+
+
+def has_separators(file: File) -> bool:
+    """Whether its start keeps that promise. A JSON array does not, nor UTF-16, which the reader reports."""
+    is_json = file.kind.format == "json"
+    with file.open() as stream:
+        head = stream.read(2**16).removeprefix(codecs.BOM_UTF8)
+        if b"\0" in head[:4] or head[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+            return False
+        while is_json and not layout_of(head) and len(head) < chunk.MAX_RECORD_BYTES:
+            if not (more := stream.read(len(head))):
+                break
+            head += more  # The first line is long.
+    return not is_json or layout_of(head) == "lines"
+
+
+def records_between(file: File, stream: BinaryIO, start: int, end: int, reading: Reading) -> range:
+    """The bytes of the records that follow a separator which begins from `start` up to `end`."""
+    split_on = "line" if file.kind.format == "json" else str(reading.split_on)
+    first = _record_start(stream, start, end, split_on) if start else 0
+    return range(0) if first is None else range(first, _record_start(stream, end, file.size, split_on) or file.size)
+
+
+def _record_start(stream: BinaryIO, start: int, limit: int, split_on: str) -> int | None:
+    """The end of the first separator that begins from `start` up to `limit`, and that no earlier one overlaps."""
+    pattern, margin = separator_pattern(split_on), 2 * len(split_on.encode()) + 256
+    size = _PEEK_BYTES
+    while start < limit:
+        stream.seek(origin := max(start - margin, 0))
+        data, end = stream.read(size + 2 * margin), min(start + size, limit)
+        for match in pattern.finditer(data, start - origin):
+            if match.start() >= end - origin:
+                break
+            earlier = (pattern.match(data, at) for at in range(max(match.start() - margin, 0), match.start()))
+            if split_on in ("line", "paragraph") or not any(
+                m and match.start() < m.end() != match.end() for m in earlier
+            ):
+                return origin + match.end()
+        start, size = end, min(4 * size, chunk.CHUNK_BYTES)
+    return None
+
+
+def count_lines(file: File, start: int, end: int) -> int:
+    with file.open(start) as stream:
+        blocks = (stream.read(min(chunk.CHUNK_BYTES, end - at)) for at in range(start, end, chunk.CHUNK_BYTES))
+        return sum(int(np.count_nonzero(np.frombuffer(block, np.uint8) == 10)) for block in blocks)
+
+
+def row_groups(file: File) -> list[RowGroup]:
+    """Those of a Parquet file. A damaged one has none here, and the reader reports it."""
+    import pyarrow.parquet as pq
+
+    try:
+        with file.open() as stream:
+            footer = pq.read_metadata(stream)
+    except (pa.ArrowException, OSError) as error:
+        if getattr(error, "errno", None):  # The disk's fault, which another reader of the file may not meet.
+            raise
+        return []
+    groups = map(footer.row_group, range(footer.num_row_groups))
+    return [RowGroup(group.num_rows, group.total_byte_size) for group in groups]
