@@ -332,3 +332,16 @@ def test_no_part_of_a_utf16_file_passes_for_text(tmp_path):
     source.write_text("\n".join(TEXTS), "utf-16")
     with pytest.raises(lmdl.DataError, match="UTF-16"):
         next(iter(stream_of(source, split_on="line")))
+
+
+def test_a_state_from_a_tokenizer_with_other_rules_is_refused(source):
+    def loader(tokenize):
+        return lmdl.Loader(stream_of(source, tokenizer=tokenize, eod_token=END), 2, tensors="np")
+
+    first, same, other = loader(str.encode), loader(str.encode), loader(lambda text: text.replace("<", "").encode())
+    next(iter(first))
+    for resumed in (same, other):
+        resumed.load_state_dict(first.state_dict())
+    assert np.array_equal(next(iter(same))["input_ids"], next(iter(first))["input_ids"])
+    with pytest.raises(lmdl.DataError, match="other lengths"):
+        next(iter(other))

@@ -190,3 +190,10 @@ def test_min_tokens_holds_for_documents_that_are_read_in_pieces(tmp_path, short_
     stream = lmdl.LMStream(source, 1000, **options)
     batches = lmdl.Loader(stream, 8, evaluation=True, tensors="np")
     assert sum((batch["shift_labels"] >= 0).sum() for batch in batches) == sum(want) - 1
+
+
+def test_a_store_merged_from_raw_files_decodes(tmp_path, trained):
+    raw = lmdl.open_corpus(write_jsonl(tmp_path / "a.jsonl", ["red kite", "oak and elm"]), tokenizer=trained["llama"])
+    store = lmdl.merge_datasets(raw.select([1]), tmp_path / "store")
+    [span] = lmdl.Loader(lmdl.LMDataset(store, 64, mode="pad"), 1, tensors="np").explain(0)
+    assert "oak and elm" in span.text

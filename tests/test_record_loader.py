@@ -108,3 +108,11 @@ def test_a_column_may_change_its_type_in_a_stream(tmp_path):
     (tmp_path / "a.jsonl").write_text("".join(json.dumps({"id": id}) + "\n" for id in ids))
     stream = lmdl.load_dataset("json", data_files=str(tmp_path / "a.jsonl"), split="train", streaming=True)
     assert [id for batch in lmdl.Loader(stream, 7, tensors="np") for id in batch["id"]] == ids
+
+
+def test_a_language_model_has_no_loss_on_filler(tmp_path):
+    path = tmp_path / "a.jsonl"
+    path.write_text('{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}\n')
+    [filler] = lmdl.Loader(lmdl.load_dataset("json", data_files=str(path), split="train"), 2, rank=1, world_size=2)
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=1))
+    assert model(**filler).loss.item() == 0

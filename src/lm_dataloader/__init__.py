@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from .images.transform import ImageTransform as ImageTransform
     from .loader.loader import Loader as Loader
     from .loader.ranks import set_mpu as set_mpu
-    from .rows.base import collate_images as collate_images
     from .rows.blend import BlendableDataset as BlendableDataset
     from .rows.dataset import LMDataset as LMDataset
+    from .rows.items import collate_images as collate_images
     from .rows.stream import LMStream as LMStream
     from .tables.load import load_dataset as load_dataset
     from .tables.load import load_from_disk as load_from_disk
@@ -39,7 +39,7 @@ _HOMES = {
     "LMStream": "rows.stream",
     "Loader": "loader.loader",
     "MMapIndexedDataset": "corpus.store",
-    "collate_images": "rows.base",
+    "collate_images": "rows.items",
     "encode": "encoding.encode",
     "from_config": "config.load",
     "load_dataset": "tables.load",

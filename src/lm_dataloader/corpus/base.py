@@ -135,6 +135,10 @@ class Corpus(Uncached, ABC):
         """The file and line of each document, if known."""
         return None
 
+    def tokenizer_file(self) -> tuple[str, bytes] | None:
+        """The name and contents of a file that decodes the ids, if there is one."""
+        return None
+
     def name_of(self, document: int) -> str:
         """For a message: the document's number, with its file and line if they are known."""
         origins = self.origins(np.array([document]))

@@ -10,7 +10,6 @@ from ..errors import DataError
 from ..order import Ints
 from .files import DataFile
 from .layout import DTYPES, HEADER, MAGIC
-from .mapped import MappedFile
 from .ranges import expand
 
 _SMALL = 2**20  # Up to this many entries are checked on opening.
@@ -123,11 +122,3 @@ class Index:
 
     def _refuse(self, reason: str) -> NoReturn:
         raise DataError(f"{self.file.path} cannot be used: {reason}. Copy the store again, or encode it again.")
-
-
-def open_index(file: DataFile, data: DataFile) -> Index:
-    if isinstance(file, MappedFile):
-        return Index(file, data)
-    from .remote_index import RemoteIndex
-
-    return RemoteIndex(file, data)

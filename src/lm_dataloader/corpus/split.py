@@ -25,8 +25,7 @@ def split(corpus: Corpus, sizes: Sequence[float], seed: int, shuffle: bool) -> l
     if all(isinstance(size, Integral) for size in sizes):
         recipe, edges = _by_document, _count_edges([int(size) for size in sizes], len(corpus))
     else:
-        if not all(size > 0 for size in sizes) or not math.isclose(math.fsum(sizes), 1, abs_tol=1e-6):
-            raise DataError(f"Fractions must be above 0 and add up to 1; got {list(sizes)}.")
+        check_fractions(sizes)
         fractions = [0, *accumulate(size / math.fsum(sizes) for size in sizes)]
         recipe, edges = _by_document, [round(fraction * len(corpus)) for fraction in fractions]
         token_edges = [round(fraction * corpus.num_tokens) for fraction in fractions]
@@ -40,6 +39,11 @@ def split(corpus: Corpus, sizes: Sequence[float], seed: int, shuffle: bool) -> l
         if not part.num_tokens:
             raise DataError(f"A part of {size} would be empty in {corpus}. Ask for a larger part.")
     return parts
+
+
+def check_fractions(fractions: Sequence[float]) -> None:
+    if not all(fraction > 0 for fraction in fractions) or not math.isclose(math.fsum(fractions), 1, abs_tol=1e-6):
+        raise DataError(f"Fractions must be above 0 and add up to 1; got {list(fractions)}.")
 
 
 def _count_edges(counts: list[int], documents: int) -> list[int]:

@@ -16,8 +16,9 @@ from .base import Corpus
 from .cached import cached
 from .files import DataFile, open_file
 from .images import NO_IMAGES, Images, StoredImages
-from .index import open_index
+from .index import Index
 from .layout import IMAGE_INDEX, IMAGES, INDEX, META, ORIGINS, SOURCES, SUFFIX, TOKENS, WEIGHT_DTYPES, WEIGHTS
+from .mapped import MappedFile
 from .meta import ORIGIN, Origins, read_meta, read_sources
 from .ranges import Tokens
 from .weights import Weights
@@ -29,6 +30,14 @@ def find_index(path: Place) -> Place | None:
     if path.suffix in (".bin", ".idx"):
         candidates.insert(0, path.with_suffix(".idx"))
     return next((candidate for candidate in candidates if candidate.is_file()), None)
+
+
+def _open_index(file: DataFile, data: DataFile) -> Index:
+    if isinstance(file, MappedFile):
+        return Index(file, data)
+    from .remote_index import RemoteIndex  # Local stores have no need of the network's modules.
+
+    return RemoteIndex(file, data)
 
 
 class MMapIndexedDataset(Corpus):
@@ -52,7 +61,7 @@ class MMapIndexedDataset(Corpus):
         if isinstance(path, Path):
             self._data.buffer()  # From here on, the tokens are those of this index, even if the store is replaced.
         self._index_path = index
-        self._index = open_index(self._open(index), self._data)
+        self._index = _open_index(self._open(index), self._data)
         self._origins = self._open(self.path / ORIGINS) if self.meta and (self.path / ORIGINS).exists() else None
         self.dtype = self._index.dtype
         self.tokenizer = self.meta.tokenizer if self.meta else None
@@ -143,6 +152,10 @@ class MMapIndexedDataset(Corpus):
         if (places["source"] >= len(self._sources)).any():
             raise DataError(f"{self._origins.path} names a file that the store does not list. Copy the store again.")
         return Origins(self._sources, places)
+
+    def tokenizer_file(self) -> tuple[str, bytes] | None:
+        name = self.tokenizer and self.tokenizer.file
+        return (name, (self.path / name).read_bytes()) if name else None
 
     @cached
     def _sources(self) -> list[str]:

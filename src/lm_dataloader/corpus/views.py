@@ -114,6 +114,9 @@ class View(Corpus):
         used, places["source"] = np.unique(places["source"], return_inverse=True)
         return Origins([sources[number] for number in used.tolist()], places)
 
+    def tokenizer_file(self) -> tuple[str, bytes] | None:
+        return next(filter(None, (corpus.tokenizer_file() for corpus in holders(self))), None)
+
     def _find(self, documents: Ints) -> tuple[Ints, Ints]:
         """Each document's run, and its number in the corpus that holds it."""
         if len(documents) and not 0 <= documents.min() <= documents.max() < len(self):

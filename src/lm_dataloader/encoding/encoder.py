@@ -105,6 +105,10 @@ class Encoder:
         return self.tokenizer.engine if self.tokenizer else "none"
 
     @property
+    def tokenizer_file(self) -> tuple[str, bytes] | None:
+        return self.tokenizer.reference.definition if self.tokenizer else None
+
+    @property
     def keys(self) -> list[str] | None:
         """The fields to read from each record. None: all of them."""
         return None if self.samples or self.key != self.options.json_key else [self.key]
@@ -116,7 +120,7 @@ class Encoder:
         """
         digest = xxhash.xxh3_64(repr((self.options.plain(), self.prefix, self.suffix, self.info.library)).encode())
         if self.tokenizer:
-            if (definition := self.tokenizer.reference.definition) is None:
+            if (definition := self.tokenizer_file) is None:
                 return None
             digest.update(definition[1] + bytes([self.tokenizer.reference.split_special_tokens]))
         if hook := self.options.read_hook:

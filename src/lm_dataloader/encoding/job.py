@@ -118,7 +118,7 @@ class Job:
             writer.skip(stray, None, "not a data file, by its name.")
         if not (writer.documents or self.may_be_empty):
             raise no_documents(counts, first_problem)
-        if self.encoder.tokenizer and (definition := self.encoder.tokenizer.reference.definition):
+        if definition := self.encoder.tokenizer_file:
             (writer.folder / definition[0]).write_bytes(definition[1])
         writer.tokenizer = self.encoder.info
         writer.encoding = self.facts() | {"input_bytes": route.bytes_read, "counts": dict(sorted(counts.items()))}

@@ -56,20 +56,14 @@ def write_corpus(corpus: Corpus, output: Output, overwrite: bool, facts: dict[st
 
 
 def check_output(corpus: Corpus, path: Place) -> None:
-    if any(store.path.resolve() == path for store in _stores(corpus)):
+    if any(isinstance(held, MMapIndexedDataset) and held.path.resolve() == path for held in holders(corpus)):
         raise DataError(f"{path} is one of the inputs. Choose another name for the output.")
 
 
-def _stores(corpus: Corpus) -> list[MMapIndexedDataset]:
-    return [holder for holder in holders(corpus) if isinstance(holder, MMapIndexedDataset)]
-
-
 def _copy_tokenizer(corpus: Corpus, folder: Path) -> TokenizerInfo | None:
-    for store in _stores(corpus):
-        if store.tokenizer and store.tokenizer.file and store.tokenizer == corpus.tokenizer:
-            (folder / store.tokenizer.file).write_bytes((store.path / store.tokenizer.file).read_bytes())
-            return store.tokenizer
-    return corpus.tokenizer and replace(corpus.tokenizer, file=None)
+    if file := corpus.tokenizer_file():
+        (folder / file[0]).write_bytes(file[1])
+    return corpus.tokenizer and replace(corpus.tokenizer, file=file[0] if file else None)
 
 
 def _pieces(corpus: Corpus) -> Iterator[tuple[Tokens, Ints, Origins | None, Weights | None, Images]]:

@@ -7,10 +7,9 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from ..corpus.base import Corpus, common_tokenizer
+from ..corpus.base import Corpus
 from ..corpus.find import MixedSplits, find_stores, open_stores
 from ..corpus.layout import SUFFIX
-from ..corpus.meta import TokenizerInfo
 from ..corpus.views import concatenate
 from ..errors import DataError
 from ..io.parallel import in_order
@@ -49,15 +48,12 @@ def open_corpus(
     if options:
         raise DataError(f"{', '.join(options)}: this applies to raw input, and the source is tokenized already.")
     if tokenizer is not None:
-        from ..tokenize.load import load_reference
+        from .decoding import given_reference
 
         corpus = open_corpus(
             source, dtype=dtype, eod_token=eod_token, storage_options=storage_options, download=download
         )
-        reference = load_reference(tokenizer, storage_options=storage_options)
-        common_tokenizer(
-            [("The corpus", corpus.tokenizer), ("tokenizer=", TokenizerInfo(reference.name, *reference.summary))]
-        )
+        given_reference(tokenizer, corpus.tokenizer, storage_options)
         return corpus
     if isinstance(source, Corpus):
         return source

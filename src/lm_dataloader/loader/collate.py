@@ -79,3 +79,4 @@ def _mask_labels(batch: dict[str, Any]) -> None:
             "Pass drop_last=True, or choose a batch size that leaves each rank a row."
         )
     batch.update({name: np.full_like(batch[name], NO_LOSS) for name in names})
+    batch["num_items_in_batch"] = np.array(1)  # A language model's mean over no targets would be NaN.

@@ -44,7 +44,7 @@ def summarize(feed: Feed) -> dict[str, Any]:
 
 def _tally(dataset: LMDataset, rows: int, isolate: bool | None) -> tuple[int, int]:
     """The targets of the first `rows` rows, and their places for targets that are not padding."""
-    if not (dataset.padded or isolate or dataset._evaluation) and dataset.weight_dtype is None:
+    if not (dataset.padded or isolate or dataset.evaluation) and dataset.weight_dtype is None:
         return rows * dataset.seq_length, rows * dataset.seq_length
     passes, rest = divmod(rows, dataset.rows_per_pass)
     step, sums = _TOKENS_AT_ONCE // dataset.seq_length + 1, np.zeros(2, np.int64)
@@ -57,12 +57,12 @@ def _tally(dataset: LMDataset, rows: int, isolate: bool | None) -> tuple[int, in
 
 def _count(dataset: LMDataset, rows: Ints, isolate: bool | None) -> Ints:
     isolate = dataset.isolated if isolate is None else isolate
-    plan = dataset._layout.plan(rows, isolate)
+    plan = dataset.layout.plan(rows, isolate)
     # Weights are read only for the rows that have any: with `exclude`, those are few.
     targets = plan._replace(spans=plan.spans._replace(corpora=())).targets()
     has_weights = np.array([corpus.weight_dtype is not None for corpus in plan.spans.corpora])[plan.spans.corpus]
     if (weighted := np.logical_or.reduceat(has_weights, plan.span_edges[:-1])).any():
-        targets[weighted] = dataset._layout.plan(rows[weighted], isolate).targets()
+        targets[weighted] = dataset.layout.plan(rows[weighted], isolate).targets()
     return np.array([targets.sum(), (plan.lengths - 1).sum()])
 
 

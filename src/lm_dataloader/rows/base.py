@@ -3,7 +3,6 @@
 import copy
 import math
 import operator
-import sys
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -16,18 +15,13 @@ from ..corpus.cached import Uncached
 from ..corpus.meta import TokenizerInfo
 from ..order import Ints
 from .cerebras import Cerebras
-from .formats import FORMATS, Batch, Format, check_format, check_isolation, hf_fields, image_fields, isolation_arguments
-from .images import Transform, joined, read_row_images
+from .formats import FORMATS, Format, check_format, check_isolation
+from .images import Transform, read_row_images
+from .items import dict_items
 from .plan import Plan, Rows
-from .tokenizer_pad import as_packed
 
 if TYPE_CHECKING:
     from .streamed import Streamed
-
-_TOKEN_FIELDS = {
-    *("input_ids", "labels", "shift_labels", "position_ids", "attention_mask"),
-    *("tokens", "loss_mask", "image_mask"),
-}
 
 
 class Dataset(Uncached, ABC):
@@ -136,55 +130,7 @@ class Dataset(Uncached, ABC):
             return list(rows.tokens.astype(np.int64))
         if self._format == "pair":
             return list(zip(*FORMATS["pair"](rows, self.padded, np.asarray), strict=True))
-        is_hf = self._format in (None, "hf")
-        fields = (hf_fields if is_hf else self.formatter(str(self._format)))(
-            rows._replace(images=None), self.padded, np.asarray
-        )
-        kind = _isolated_item_class() if is_hf and rows.sequences else Batch
-        if kind is IsolatedItem:
-            fields["position_ids"] = as_packed(fields["position_ids"])
-        items = [kind(zip(fields, values, strict=True)) for values in zip(*fields.values(), strict=True)]
-        for number, item in enumerate(items if rows.images else ()):
-            item.update(image_fields(rows.between(number, number + 1), np.asarray))
-            if "image_mask" in item:
-                item["image_mask"] = item["image_mask"][0]
-        return items
-
-
-class IsolatedItem(dict[str, Any]):
-    """An `hf` item whose documents must not see each other. That takes arguments which belong to a whole batch."""
-
-
-def _isolated_item_class() -> type[IsolatedItem]:
-    """The class, made known to PyTorch's default collate function if that is in use."""
-    if collate := sys.modules.get("torch.utils.data._utils.collate"):
-        collate.default_collate_fn_map[IsolatedItem] = _collate_isolated
-    return IsolatedItem
-
-
-def _collate_isolated(items: Sequence[dict[str, Any]], *, collate_fn_map: object = None) -> Batch:
-    import torch
-    from torch.utils.data import default_collate
-
-    batch = Batch(default_collate([dict(item) for item in items]))
-    positions = batch["position_ids"].numpy().ravel()
-    lengths = np.diff(np.flatnonzero(positions == 0), append=len(positions))
-    batch.update(isolation_arguments(lengths, torch.from_numpy))
-    return batch
-
-
-def collate_images(items: Sequence[dict[str, Any]]) -> Batch:
-    """Items as a batch, for a `DataLoader` or a Trainer. Stacking will not do, as rows differ in their images."""
-    import torch
-    from torch.utils.data import default_collate
-
-    tokens = [{name: values for name, values in item.items() if name in _TOKEN_FIELDS} for item in items]
-    is_isolated = {"input_ids", "position_ids"} <= tokens[0].keys()
-    batch = _collate_isolated(tokens) if is_isolated else Batch(default_collate(tokens))
-    images = [{name: values for name, values in item.items() if name not in _TOKEN_FIELDS} for item in items]
-    if images := list(filter(None, images)):
-        batch.update({name: torch.from_numpy(values) for name, values in joined(images).items()})
-    return batch
+        return dict_items(rows, self.padded, None if self._format in (None, "hf") else self.formatter(self._format))
 
 
 def positive(name: str, value: int) -> int:

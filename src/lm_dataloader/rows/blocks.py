@@ -75,7 +75,7 @@ def fetching_blocks(plan: Plan) -> Plan:
     corpora: list[Corpus] = list(plan.spans.corpora)
     for number in np.unique(plan.spans.corpus).tolist():
         if corpora[number].remote:
-            from ..corpus.fetched import in_blocks
+            from ..corpus.in_blocks import in_blocks
 
             corpora[number] = in_blocks(corpora[number])
     return plan._replace(spans=plan.spans._replace(corpora=corpora))

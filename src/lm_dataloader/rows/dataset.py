@@ -12,10 +12,10 @@ from ..corpus.cached import cached
 from ..encoding.open import Source, open_corpus
 from ..encoding.progress import describe_counts, report_counts
 from ..errors import DataError
-from ..order import Ints, permute
+from ..order import Ints, permute, unpermute
 from .arrangement import Arrangement
 from .base import Dataset, positive
-from .blocks import block_order, fetching_blocks
+from .blocks import block_order, block_positions, fetching_blocks
 from .images import Transform, choose_transform
 from .modes import Layout
 from .overlong import kept_numbers
@@ -61,12 +61,12 @@ class LMDataset(Dataset):
         self.shuffle = shuffle if shuffle == "block" else bool(shuffle)
         self.padded, self.isolated = mode != "pack", mode == "fit"
         self.image_transform = choose_transform(self.tokenizer, mode, image_transform)
-        self._evaluation = False
-        self._fitting, self.counts = self._arrangement.fitting(self.corpus)
+        self.evaluation = False
+        self.fitting, self.counts = self._arrangement.fitting(self.corpus)
         self.exclude = excluded(self.corpus, exclude)
         if len(self.exclude) and self.weight_dtype is None:
             self.weight_dtype = np.dtype(bool)
-        if self.counts and not len(self._fitting):
+        if self.counts and not len(self.fitting):
             remedy = ", or pass overlong='truncate'" if overlong == "drop" else ": truncated, they keep only prompts"
             raise DataError(
                 f"Nothing is left to train on. All {len(self.corpus):,} conversations are longer than a row's"
@@ -83,31 +83,31 @@ class LMDataset(Dataset):
             )
 
     @cached
-    def _layout(self) -> Layout:
-        layout = self._arrangement.lay_out(self._fitting, exact=self._evaluation)
-        layout.corpus = blanked(self._fitting, kept_numbers(self._fitting, self.exclude))  # Only now: no row may move.
+    def layout(self) -> Layout:
+        layout = self._arrangement.lay_out(self.fitting, exact=self.evaluation)
+        layout.corpus = blanked(self.fitting, kept_numbers(self.fitting, self.exclude))  # Only now: no row may move.
         return layout
 
     @property
     def rows_per_pass(self) -> int:
-        return self._layout.size
+        return self.layout.size
 
     @property
     def dropped_tokens(self) -> int:
         """Tokens in no row: those that no window covers, documents of one token, and those lost to `overlong`."""
-        return self._layout.dropped_tokens + self.corpus.num_tokens - self._fitting.num_tokens
+        return self.layout.dropped_tokens + self.corpus.num_tokens - self.fitting.num_tokens
 
     @property
     def padding_tokens(self) -> int:
         """Padding in one pass."""
-        return self._layout.padding_tokens
+        return self.layout.padding_tokens
 
     def __len__(self) -> int:
-        return self.num_samples or self._layout.size
+        return self.num_samples or self.layout.size
 
     def rows_at(self, positions: Ints) -> Ints:
         """Which of a pass's rows come at these positions."""
-        size = self._layout.size
+        size = self.layout.size
         if self.shuffle == "block":
             return block_order(positions, size, self.stride, self.seed)
         if self.shuffle:
@@ -116,8 +116,17 @@ class LMDataset(Dataset):
             return permute(positions % size, size, 0)
         return positions % size
 
+    def positions_of(self, items: Ints) -> Ints:
+        """The inverse of `rows_at`. An item is a row's number, plus the rows of the passes before."""
+        size = self.layout.size
+        if self.shuffle == "block":
+            return block_positions(items, size, self.stride, self.seed)
+        if self.shuffle:
+            return unpermute(items, size, self.seed)
+        return items - items % size + unpermute(items % size, size, 0) if self.mode == "fit" else items
+
     def plan(self, positions: Ints, isolate: bool | None) -> Plan:
-        plan = self._layout.plan(self.rows_at(positions), self.isolated if isolate is None else isolate)
+        plan = self.layout.plan(self.rows_at(positions), self.isolated if isolate is None else isolate)
         return fetching_blocks(plan) if self.shuffle == "block" else plan
 
     def describe(self, position: int) -> dict[str, Any]:
@@ -125,9 +134,7 @@ class LMDataset(Dataset):
             "documents": len(self.corpus),
             "tokens": self.corpus.num_tokens,
             "fingerprint": self.corpus.fingerprint,
-            "seq_length": self.seq_length,
-            "mode": self.mode,
-            "stride": self.stride,
+            **self._arrangement.describe(),
             "shuffle": self.shuffle,
             "seed": self.seed,
             **({"overlong": self.overlong} if self.counts else {}),
@@ -135,9 +142,9 @@ class LMDataset(Dataset):
 
     def for_evaluation(self) -> "LMDataset":
         exact = copy.copy(self)
-        exact._evaluation = True
+        exact.evaluation = True
         if self.mode != "pack":
-            exact._layout = self._layout
+            exact.layout = self.layout
         exact.padded = self.padded or exact.padding_tokens > 0
         whole = self.num_samples is None or self.num_samples >= self.rows_per_pass
         exact.num_samples = None if whole else self.num_samples

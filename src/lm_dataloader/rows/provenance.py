@@ -7,10 +7,9 @@ import numpy as np
 
 from ..corpus.base import Corpus
 from ..corpus.ranges import bounds, expand, groups
-from ..order import Ints, unpermute
+from ..order import Ints
 from .base import Dataset
 from .blend import BlendableDataset
-from .blocks import block_positions
 from .dataset import LMDataset
 from .overlong import kept_numbers, original_numbers
 from .plan import Plan
@@ -56,9 +55,9 @@ def _pieces(dataset: Dataset, positions: Ints, rows: Ints, name: str) -> Iterato
         return
     name = name or ONLY_SOURCE
     if isinstance(dataset, LMDataset):
-        edges, starts, lengths = dataset._layout.ranges(dataset.rows_at(positions))
-        fields = _by_document(dataset._fitting, *_placed(rows, edges, lengths), starts, lengths)
-        fields[2] = original_numbers(dataset._fitting, fields[2])
+        edges, starts, lengths = dataset.layout.ranges(dataset.rows_at(positions))
+        fields = _by_document(dataset.fitting, *_placed(rows, edges, lengths), starts, lengths)
+        fields[2] = original_numbers(dataset.fitting, fields[2])
         yield from (Piece(row, column, name, dataset.corpus, *rest) for row, column, *rest in fields.T.tolist())
         return
     plan = dataset.plan(positions, None)
@@ -106,19 +105,9 @@ def positions_of(dataset: Dataset, source: str, document: int, end: int, name: s
                 own = positions_of(dataset.datasets[inner], source, document, used, _path(name, inner))
                 found.append(dataset.positions_of(inner, own))
     elif isinstance(dataset, LMDataset) and source == (name or ONLY_SOURCE):
-        for kept in kept_numbers(dataset._fitting, np.array([document])).tolist():
+        for kept in kept_numbers(dataset.fitting, np.array([document])).tolist():
             passes = np.arange(-(-end // dataset.rows_per_pass))[:, None]
-            items = passes * dataset.rows_per_pass + dataset._layout.rows_of(kept)
-            found.append(_unshuffled(dataset, items.ravel()))
+            items = passes * dataset.rows_per_pass + dataset.layout.rows_of(kept)
+            found.append(dataset.positions_of(items.ravel()))
     positions = np.concatenate(found)
     return positions[positions < end]
-
-
-def _unshuffled(dataset: LMDataset, items: Ints) -> Ints:
-    """The inverse of `rows_at`. An item is a row's number, plus the rows of the passes before."""
-    size = dataset.rows_per_pass
-    if dataset.shuffle == "block":
-        return block_positions(items, size, dataset.stride, dataset.seed)
-    if dataset.shuffle:
-        return unpermute(items, size, dataset.seed)
-    return items - items % size + unpermute(items % size, size, 0) if dataset.mode == "fit" else items

@@ -1,7 +1,6 @@
 """Rows from raw text of any size, with no first pass and nothing stored."""
 
 import copy
-import math
 import operator
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -13,6 +12,7 @@ import numpy as np
 import xxhash
 
 from ..corpus.memory import MemoryCorpus
+from ..corpus.split import check_fractions
 from ..encoding.encoder import Encoder
 from ..encoding.inputs import Input
 from ..encoding.live.blocks import BLOCK_BYTES, Blocks, Cursor, Item, Share
@@ -114,8 +114,7 @@ class LMStream(Streamed, IterableForTorch):
 
     def split(self, fractions: Sequence[float], *, seed: int = 0) -> list[Self]:
         """Streams that share no document. Each document goes to one at random, so the fractions are approximate."""
-        if not all(fraction > 0 for fraction in fractions) or not math.isclose(math.fsum(fractions), 1, abs_tol=1e-6):
-            raise DataError(f"Fractions must be above 0 and add up to 1; got {list(fractions)}.")
+        check_fractions(fractions)
         key = keyed_hash(seed % 2**64, len(self._blocks.shares))
         edges = [0.0, *accumulate(map(float, fractions[:-1])), 1.0]
         shares = ((*self._blocks.shares, Share(key, low, high)) for low, high in pairwise(edges))
@@ -142,6 +141,9 @@ class LMStream(Streamed, IterableForTorch):
         stream.resume(Mark(epoch=self._epoch[0]))
         worker, workers = share or (0, 1)
         return islice(Streamed.__iter__(stream), worker, None, workers)
+
+    def tokenizer_file(self) -> tuple[str, bytes] | None:
+        return self._encoder.tokenizer_file
 
     def describe(self, position: int) -> dict[str, Any]:
         samples = self._encoder.samples
@@ -174,6 +176,7 @@ class LMStream(Streamed, IterableForTorch):
         carried = [self._carried(mark, place)] if place.overlap > 0 else []
         fresh, cursor, counts = self._fresh(mark.epoch, place.number, place.cursor)
         pool = concatenated([*carried, fresh])
+        witness = self._witness(pool, mark)
         passed_over = min(max(-place.overlap, 0), len(pool.tokens))
         pool = pool.tail(len(pool.tokens) - passed_over) if passed_over else pool
         corpus = MemoryCorpus(pool.tokens, pool.sizes, self.tokenizer, pool.weights, pool.images)
@@ -196,7 +199,17 @@ class LMStream(Streamed, IterableForTorch):
             order = permute(order, size, self._key(mark.epoch, place.number))
         contents = _Contents(layout, order, context, pool.tail(max(overlap, 0)))
         following = cursor and _Place(place.number + 1, cursor, place.cursor, overlap, place.has_rows or size > 0)
-        return Built(size, contents, following)
+        return Built(size, contents, following, witness)
+
+    def _witness(self, pool: Pool, mark: Mark) -> list[str | None]:
+        """A tokenizer can change and keep its vocabulary. Documents of other lengths would move every row."""
+        digest = xxhash.xxh3_64_hexdigest(pool.sizes.astype("<i8").tobytes())
+        if mark.witness and mark.witness[0] != digest:
+            raise DataError(
+                "The stream's documents have other lengths than when the state was saved, so rows would be repeated"
+                f" or lost. Restore the input, and the tokenizer and its library ({mark.witness[1]})."
+            )
+        return [digest, self._encoder.info.library]
 
     def _windows(self, layout: Pack, has_rows: bool, last: bool) -> tuple[int, int]:
         """How many windows a pool gives, and how many targets of the first an earlier pool has scored."""

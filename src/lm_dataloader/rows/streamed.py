@@ -23,12 +23,14 @@ class Mark(NamedTuple):
     passes: int = 0  # How many came before.
     epoch: int = 0  # Decides the order. The same as `passes` until `set_epoch` is called.
     cursor: Any = None  # Plain data that says where its input starts. None at the start of a pass.
+    witness: Any = None  # Plain data by which a resumed run knows the pool again.
 
 
 class Built(NamedTuple):
     size: int  # In rows.
     contents: Any
     following: Any  # The next pool's cursor. None after the last of a pass.
+    witness: Any = None
 
 
 class Streamed(Dataset):
@@ -71,7 +73,8 @@ class Streamed(Dataset):
         while self._marks[-1].row < position:
             self._pool(len(self._marks) - 1)
         number = bisect_left(self._marks, position, key=_ROW)
-        return self._marks[number - (self._marks[number].row > position)]
+        mark = self._marks[number]
+        return self._marks[number - 1] if mark.row > position else mark._replace(witness=None)
 
     def passes(self, position: int, most: float = float("inf")) -> int:
         while True:
@@ -112,6 +115,7 @@ class Streamed(Dataset):
         with self._lock:
             if number not in self._pools:
                 mark, pool = self._marks[number], self._build(self._marks[number])
+                self._marks[number] = mark._replace(witness=pool.witness)
                 if number + 1 == len(self._marks):
                     ended = pool.following is None
                     following = Mark(mark.row + pool.size, mark.passes + ended, mark.epoch + ended, pool.following)

@@ -78,6 +78,9 @@ class RawCorpus(Corpus):
         places["line"] = units["line"]
         return Origins([self._files[number].path for number in used.tolist()], places)
 
+    def tokenizer_file(self) -> tuple[str, bytes] | None:
+        return self._encoder.tokenizer_file
+
     def read(self, starts: Ints, lengths: Ints) -> Tokens:
         found, places, lengths = self._find(starts, lengths)
         return gather(found.tokens, places, lengths)
