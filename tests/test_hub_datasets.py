@@ -114,6 +114,54 @@ def test_folders_divide_into_splits_by_name(tmp_path, caplog):
         load_dataset(tmp_path / "c")
 
 
+def write_names(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(json.dumps({"name": name}))
+
+
+def test_a_folder_is_read_through_its_links_and_in_the_format_asked_for(tmp_path):
+    write_names(tmp_path, "in [1]/a/1.jsonl", "in [1]/notes.txt", "elsewhere/2.jsonl")
+    (folder := tmp_path / "in [1]").joinpath("b").symlink_to(tmp_path / "elsewhere")
+    for options in ({}, {"data_files": "*/*.jsonl"}):
+        assert load_dataset(folder, split="train", **options)["name"] == ["in [1]/a/1.jsonl", "elsewhere/2.jsonl"]
+    assert load_dataset("text", data_dir=folder, split="train")["text"] == [(folder / "notes.txt").read_text()]
+
+
+def test_files_given_in_no_order_are_sorted(tmp_path):
+    write_names(tmp_path, *(names := [f"{number:02}.jsonl" for number in range(20)]))
+    backwards = [tmp_path / name for name in reversed(names)]
+    for files, expected in ((set(map(str, backwards)), names), (iter(backwards), names), (backwards, names[::-1])):
+        assert load_dataset("json", data_files=files, split="train")["name"] == expected
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_folder_in_a_bucket_divides_as_a_local_one(bucket, tmp_path, streaming):
+    write_names(tmp_path, "one/a.jsonl", "one/b.jsonl", "two/train.jsonl", "two/test.jsonl")
+    card = "---\nconfigs:\n- config_name: default\n  data_files:\n  - {split: fit, path: one/b*}\n---\n# Data\n"
+    (tmp_path / "README.md").write_text(card)
+    bucket.fs.put(f"{tmp_path}/", bucket.url, recursive=True)
+
+    def names(*arguments, **options):
+        splits = load_dataset(*arguments, streaming=streaming, storage_options=bucket.options, **options)
+        return {split: [row["name"] for row in rows] for split, rows in splits.items()}
+
+    for root in (str(tmp_path), bucket.url):
+        assert names(root) == {"fit": ["one/b.jsonl"]}
+        assert names(root, data_dir="one", data_files="a.*") == {"train": ["one/a.jsonl"]}
+        assert names("json", data_dir=f"{root}/two/") == {"train": ["two/train.jsonl"], "test": ["two/test.jsonl"]}
+
+
+def test_a_signed_url_is_not_shown_or_taken_for_a_name(tmp_path):
+    write_names(tmp_path, "a.jsonl")
+    with FileServer(tmp_path) as server:
+        server.query = "signature=secret"
+        assert load_dataset(f"{server.url}?{server.query}", data_files="a.jsonl")["train"]["name"] == ["a.jsonl"]
+        with pytest.raises(DataError, match="data_files") as error:
+            load_dataset(f"{server.url}/a.jsonl?{server.query}")
+    assert "secret" not in str(error.value)
+
+
 @pytest.mark.parametrize("streaming", [False, True])
 @pytest.mark.parametrize("options", [{}, {"delimiter": "\t"}, {"sep": "\t", "quoting": 3}])
 def test_the_original_layout_of_mrpc(tmp_path, options, streaming):

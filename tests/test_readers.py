@@ -329,3 +329,28 @@ def test_tables_and_iterators(tmp_path):
         assert decoded(lmdl.encode(source, tmp_path / str(number), tokenizer="bytes")) == TEXTS
     with pytest.raises(lmdl.DataError, match="item 2: 'text' holds int"):
         lmdl.encode(iter(["a", 1]), tmp_path / "bad", tokenizer="bytes")
+
+
+@pytest.mark.parametrize("pattern", ["", "**", "**/*.jsonl", "*"])
+def test_a_glob_reads_nothing_from_a_stray_folder(tmp_path, pattern):
+    folder = tmp_path / "in [1]"
+    for name in ("part-0.jsonl", "_temporary/0/part-0.jsonl", "_temporary/0/part-1.jsonl"):
+        (folder / name).parent.mkdir(exist_ok=True, parents=True)
+        (folder / name).write_bytes(jsonl([name]))
+    store = lmdl.encode(folder / pattern, tmp_path / "a", tokenizer="bytes")
+    assert (decoded(store), counts(store)) == (["part-0.jsonl"], {"stray_files_skipped": 1})
+    assert len(lmdl.encode(folder / "_temporary/*/*", tmp_path / "b", tokenizer="bytes")) == 2
+
+
+def test_a_link_back_up_repeats_no_file_or_store(tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    (folder / "a.txt").write_text("a")
+    lmdl.encode(folder, folder / "a.lmd", tokenizer="bytes")
+    (folder / "again").symlink_to(folder)
+    for read in (
+        lambda path: lmdl.encode(path, tmp_path / "b", tokenizer="bytes"),
+        lmdl.open_corpus,
+        lmdl.load_dataset,
+    ):
+        with pytest.raises(lmdl.DataError, match="link to a folder that holds it"):
+            read(folder)

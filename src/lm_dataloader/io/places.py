@@ -3,11 +3,11 @@
 import glob
 import os
 import posixpath
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from .folders import expand, walk
 from .retry import Denied, Missing
 from .urls import StorageOptions, is_url, public, service, with_credentials
 
@@ -124,8 +124,7 @@ def is_provided(path: Place) -> bool:
 def files_under(path: Place) -> list[Place]:
     """The files that a file, folder or glob names, but for hidden ones: those are still being written."""
     if isinstance(path, Path):
-        matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))
-        return [file for match in matches for file in _walk(match)]
+        return [Path(file) for match in expand(str(path)) for file in _visible(match)]
     if service(path.url) == "http":
         return []  # It has no listings, and the page that stands for a folder is no file.
     from .remote import list_files
@@ -143,12 +142,6 @@ def files_under(path: Place) -> list[Place]:
     return [RemotePath(url, path.site) for url in visible]
 
 
-def _walk(path: Path) -> Iterator[Path]:
-    if not path.is_dir():
-        yield path
-        return
-    children = [child for child in path.iterdir() if not child.name.startswith(".")]
-    if not children:
-        yield path  # An empty folder may be what is left of a store.
-    for child in children:
-        yield from _walk(child)
+def _visible(path: str) -> list[str]:
+    """With the empty folders: one may be what is left of a store."""
+    return [name for name, _ in walk(path, lambda entry: entry.name[0] != ".")] if os.path.isdir(path) else [path]

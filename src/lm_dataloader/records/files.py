@@ -1,6 +1,5 @@
 """From paths, folders and globs to a list of files, each with its format."""
 
-import glob
 import hashlib
 import os
 import re
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from ..errors import DataError
 from ..io.compression import COMPRESSIONS
+from ..io.folders import expand, walk
 from ..io.parallel import in_order
 from ..io.urls import StorageOptions, is_url, public, shown
 from .options import FILE_FORMATS
@@ -132,54 +132,44 @@ def find_files(
 
 
 def _find_local(given: str | os.PathLike[str], file_format: str | None) -> tuple[list[File], list[str]]:
-    pattern = os.path.expanduser(given)
-    if os.path.exists(pattern):  # A name may hold brackets without being a glob.
-        matches = [pattern]
-    else:
-        matches = sorted(glob.glob(pattern, recursive=True), key=lambda path: path.split(os.sep))
-    found: dict[str, None] = {}  # `data/**` matches a folder and what is in it.
+    pattern = os.path.expanduser(given).replace(os.sep, "/")
+    paths: list[str] = []
     strays: list[str] = []
-    for match in matches:
-        if match != pattern and is_stray(os.path.basename(match)) and not _chosen(match, pattern):
-            strays.append(match)
+
+    def keep(entry: os.DirEntry[str]) -> bool:
+        if stray := is_stray(entry.name):
+            strays.append(entry.path)
+        return not stray
+
+    for match in expand(pattern):
+        if stray := _stray_part(match.replace(os.sep, "/"), pattern):
+            strays.append(os.path.abspath(stray))
+        elif os.path.isdir(match):
+            paths += [path for path, is_file in walk(os.path.abspath(match), keep) if is_file]
         else:
-            found.update(dict.fromkeys(_walk(os.path.abspath(match), strays) if os.path.isdir(match) else [match]))
-    files = [_describe(path, file_format) for path in dict.fromkeys(map(os.path.abspath, found))]
-    return files, list(map(os.path.abspath, strays))
+            paths.append(os.path.abspath(match))
+    # `data/**` matches a folder and what is in it.
+    return [_describe(path, file_format) for path in dict.fromkeys(paths)], strays
 
 
 def _find_remote(url: str, file_format: str | None, options: StorageOptions) -> tuple[list[File], list[str]]:
     from ..io.remote import list_files
 
     files, strays = [], []
-    asked_for = set(public(url).split("/"))
     for file in list_files(url, options):
-        if any(is_stray(part) and part not in asked_for for part in file.name.split("/")):
-            strays.append(file.name)
+        if stray := _stray_part(file.name, public(url)):
+            strays.append(stray)
         else:
             version = "" if file.size is None else file.version
             files.append(File(file.name, _known_kind(file.name, file_format), file.size or 0, version, file))
     return files, strays
 
 
-def _chosen(match: str, pattern: str) -> bool:
-    """Whether a glob asks for this very name, as `*/README.md` does."""
-    return os.path.basename(match) == os.path.basename(pattern)
-
-
-def _walk(folder: str, strays: list[str], above: tuple[str, ...] = ()) -> Iterator[str]:
-    real = os.path.realpath(folder)
-    if real in above:
-        raise DataError(f"{folder} is a link to a folder that holds it. Remove the link, or use a glob.")
-    with os.scandir(folder) as listing:
-        entries = sorted(listing, key=lambda entry: entry.name)
-    for entry in entries:
-        if is_stray(entry.name):
-            strays.append(entry.path)
-        elif entry.is_dir():
-            yield from _walk(entry.path, strays, (*above, real))
-        else:
-            yield entry.path
+def _stray_part(path: str, pattern: str) -> str | None:
+    """`path` up to its first stray name, unless the pattern asks for that very name, as `*/README.md` does."""
+    parts, asked_for = path.split("/"), pattern.split("/")
+    ends = (end for end, part in enumerate(parts, 1) if part not in asked_for and is_stray(part))
+    return next(("/".join(parts[:end]) for end in ends), None)
 
 
 def _known_kind(path: str, file_format: str | None) -> Kind:

@@ -4,9 +4,8 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import xxhash
@@ -15,7 +14,8 @@ from ..errors import DataError
 from ..io.atomic import staged
 from ..io.cache import cache_folder
 from ..io.parallel import in_order
-from ..io.urls import is_url
+from ..io.places import Place, RemotePath, files_under, place
+from ..io.urls import StorageOptions, is_url, public, with_credentials
 from ..records.files import is_stray, kind_of
 from .files import log
 
@@ -32,25 +32,60 @@ _SHARD = re.compile(r"data/(\w+)-\d{5}-of-\d{5}.*")
 _GLOB = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
 
-def folder_splits(root: str, config: str | None, data_files: Paths | Mapping[str, Paths] | None) -> Splits:
-    if data_files is not None:
-        return {
-            split: [path if is_url(path) else os.path.join(root, path) for path in paths]
-            for split, paths in _given(data_files).items()
-        }
-    if is_url(root):
-        raise DataError("data_dir takes a local folder. Give URLs as data_files.")
-    folder = Path(root).expanduser()
-    if (folder / "dataset_dict.json").exists() or (folder / "state.json").exists():
-        raise DataError(f"{folder} was written by save_to_disk. Open it with load_from_disk.")
-    names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-    configs = None
-    if (card := folder / "README.md").exists():
-        from huggingface_hub import metadata_load
+def joined_path(root: str, name: str) -> str:
+    """`name` in a folder or under a URL, unless it is a URL or an absolute path itself."""
+    if is_url(name) or os.path.isabs(name):
+        return name
+    return with_credentials(f"{public(root).rstrip('/')}/{name}", root) if is_url(root) else os.path.join(root, name)
 
-        configs = (metadata_load(card) or {}).get("configs")
-    splits = _splits(str(folder), names, _declared(str(folder), configs, config))
-    return {split: [str(folder / name) for name in found] for split, found in splits.items()}
+
+def folder_splits(
+    root: str,
+    config: str | None,
+    data_files: Paths | Mapping[str, Paths] | None,
+    file_format: str | None,
+    storage_options: StorageOptions,
+) -> Splits:
+    if data_files is not None:
+        splits = _given(data_files)
+    else:
+        folder = place(root, storage_options)
+        names = _names_in(folder)
+        if "dataset_dict.json" in names or "state.json" in names:
+            raise DataError(f"{folder} was written by save_to_disk. Open it with load_from_disk.")
+        configs = _configs(folder / "README.md") if "README.md" in names else None
+        splits = _splits(str(folder), names, _declared(str(folder), configs, config), file_format)
+    return {split: [joined_path(root, name) for name in names] for split, names in splits.items()}
+
+
+def _names_in(folder: Place) -> list[str]:
+    prefix = f"{folder}/".replace(os.sep, "/")
+    paths = [
+        str(file).replace(os.sep, "/")
+        for file in files_under(folder)
+        if isinstance(file, RemotePath) or not file.is_dir()
+    ]
+    if names := [path.removeprefix(prefix) for path in paths if path.startswith(prefix)]:
+        return names
+    if isinstance(folder, RemotePath):
+        folder.raise_denial()
+    raise DataError(f"{folder} is no folder with files to list. Check it, or name the files with data_files.")
+
+
+def _configs(card: Place) -> list[dict[str, Any]] | None:
+    """The configurations in the YAML block that a README may start with."""
+    text = card.read_bytes().decode("utf-8-sig", "replace")
+    if not text.lstrip().startswith("---"):
+        return None
+    from huggingface_hub import RepoCard
+
+    try:
+        configs: list[dict[str, Any]] | None = RepoCard(text).data.get("configs")
+    except Exception as error:  # Those of YAML, or a ValueError.
+        raise DataError(
+            f"{card} starts with a block that is not valid ({error}). Fix it, or pass data_files."
+        ) from None
+    return configs
 
 
 def hub_splits(
@@ -111,13 +146,22 @@ def _listing(name: str, revision: str | None, token: str | bool | None) -> dict[
 
 def _given(data_files: Paths | Mapping[str, Paths]) -> Splits:
     splits = data_files if isinstance(data_files, Mapping) else {"train": data_files}
-    found = {
-        str(split): [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
-        for split, paths in splits.items()
-    }
+    found = {str(split): _in_a_fixed_order(paths) for split, paths in splits.items()}
     if not found or not all(found.values()):
         raise DataError("data_files, or one of its splits, is empty. Check the glob that made the list.")
     return found
+
+
+def _in_a_fixed_order(paths: Paths) -> list[str]:
+    """The order of a set, or of `Path.glob`, differs between ranks."""
+    if isinstance(paths, str | os.PathLike):
+        return [os.fspath(paths)]
+    found = list(paths)
+    unordered = isinstance(paths, set | frozenset) or (
+        isinstance(paths, Iterator) and all(isinstance(path, os.PathLike) for path in found)
+    )
+    names = list(map(os.fspath, found))
+    return sorted(names, key=lambda name: name.split(os.sep)) if unordered else names
 
 
 def _declared(dataset: str, configs: list[dict[str, Any]] | None, config: str | None) -> tuple[str, Splits | None]:
@@ -135,13 +179,15 @@ def _declared(dataset: str, configs: list[dict[str, Any]] | None, config: str | 
     return entry.get("data_dir") or "", _given(patterns) if patterns else None
 
 
-def _splits(dataset: str, names: Sequence[str], declared: tuple[str, Splits | None]) -> Splits:
+def _splits(
+    dataset: str, names: Sequence[str], declared: tuple[str, Splits | None], file_format: str | None = None
+) -> Splits:
     folder, patterns = declared
     prefix = folder.strip("/") + "/" if folder.strip("/.") else ""
     inside = sorted(name.removeprefix(prefix) for name in names if name.startswith(prefix))
     inside = [name for name in inside if not any(map(is_stray, name.split("/")))]
     if patterns is None:
-        splits = _by_name(dataset, inside)
+        splits = _by_name(dataset, inside, file_format)
     else:
         splits = {split: _matching(dataset, inside, globs) for split, globs in patterns.items()}
     return {split: [prefix + name for name in found] for split, found in splits.items()}
@@ -158,12 +204,13 @@ def _matching(dataset: str, names: list[str], globs: list[str]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def _by_name(dataset: str, names: list[str]) -> Splits:
+def _by_name(dataset: str, names: list[str], file_format: str | None) -> Splits:
     """As on the Hub: by the names of shards, else of folders, else of files; or else all is "train"."""
     formats = Counter(filter(None, (kind_of(name, None).format for name in names)))
     if not formats:
         raise DataError(f"{dataset} has no JSON, Parquet, CSV, text or Arrow files. Name the files with data_files.")
-    data = [name for name in names if kind_of(name, None).format == formats.most_common(1)[0][0]]
+    chosen = file_format if file_format in formats else formats.most_common(1)[0][0]
+    data = [name for name in names if kind_of(name, None).format == chosen]
     splits: Splits = {}
     for match in filter(None, map(_SHARD.fullmatch, data)):
         splits.setdefault(match[1], []).append(match[0])

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import DataError
-from ..io.urls import StorageOptions
+from ..io.urls import StorageOptions, is_url
 from ..records.files import find_files
 from ..records.options import FILE_FORMATS, Reading
 from . import saved
 from .convert import converted
 from .files import Files
-from .layouts import Fetch, Paths, folder_splits, hub_splits
+from .layouts import Fetch, Paths, folder_splits, hub_splits, joined_path
 from .source import Source
 from .splits import DatasetDict
 from .stream import IterableDataset
@@ -41,23 +41,25 @@ def load_dataset(
 ) -> Any:
     """A table of the records in some files, or with `streaming` a stream; without `split`, a dict of splits.
 
-    `path` is a format ("json", "parquet", "csv", "tsv", "text" or "arrow") for `data_files`, or a folder, or the name
-    of a dataset on the Hugging Face Hub, of which `name` is the configuration. `options` say how to read the files.
+    `path` is a format ("json", "parquet", "csv", "tsv", "text" or "arrow") for `data_files`, or a folder or its URL, or
+    a dataset's name on the Hugging Face Hub, of which `name` is the configuration. `options` say how to read the files.
     """
     path = os.fspath(path)
-    if path in FILE_FORMATS and data_files is None and data_dir is None:
+    file_format = path if path in FILE_FORMATS else None
+    if file_format and data_files is None and data_dir is None:
         raise DataError(f"load_dataset({path!r}) needs data_files or data_dir.")
     fetch: Fetch = list
-    if path in FILE_FORMATS or os.path.isdir(os.path.expanduser(path)):
-        root = os.path.join("" if path in FILE_FORMATS else path, data_dir or "")
-        splits = folder_splits(root, name, data_files)
+    if file_format or is_url(path) or os.path.isdir(os.path.expanduser(path)):
+        root = "" if file_format else path
+        root = joined_path(root, os.fspath(data_dir)) if data_dir else root
+        splits = folder_splits(root, name, data_files, file_format, storage_options)
     else:
         splits, fetch = hub_splits(path, name, data_dir, data_files, revision, token, streaming)
         storage_options = {"token": token} if token is not None else None
     requests = [_request(one, splits) for one in ([split] if isinstance(split, str) else split or splits)]
 
     def files_of(name: str) -> Files:
-        files, strays = find_files(fetch(splits[name]), path if path in FILE_FORMATS else None, storage_options)
+        files, strays = find_files(fetch(splits[name]), file_format, storage_options)
         found = Files(files, _reading(files[0].kind.format, options), column_types or {})
         found.report({"stray_files_skipped": len(strays)})
         return found
