@@ -9,9 +9,11 @@ import lzma
 import tarfile
 from itertools import count
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from texts import SAMPLE, decoded
@@ -354,3 +356,15 @@ def test_a_link_back_up_repeats_no_file_or_store(tmp_path):
     ):
         with pytest.raises(lmdl.DataError, match="link to a folder that holds it"):
             read(folder)
+
+
+@pytest.mark.parametrize("key", ["text", "input_ids"])
+@pytest.mark.parametrize("form", [lambda ids: ids, list, torch.from_numpy])
+def test_a_generator_may_fill_the_same_ids_for_every_record(tmp_path, form, key):
+    def records():
+        ids = np.zeros(2, np.int64)
+        for ids[:] in ([1, 2], [3, 4], [5, 6]):
+            yield {"input_ids": form(ids)}
+
+    store = lmdl.encode(records(), tmp_path / "a", json_key=key)
+    assert [store[number].tolist() for number in range(3)] == [[1, 2], [3, 4], [5, 6]]

@@ -1,7 +1,8 @@
 """Records that are Python objects: the user's own, and JSON rows that Arrow's parser refuses."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,9 +35,14 @@ def value_of(record: object, key: str, kind: pa.DataType, ledger: Ledger) -> Any
         return mended(value, ledger)
     if kind != TEXT:
         ids = value.tolist() if hasattr(value, "tolist") else value
-        if isinstance(ids, list | tuple) and all(type(id) is int and abs(id) < 2**63 for id in ids):
+        if isinstance(ids, list | tuple) and _are_integers(ids):
             return ids
     raise BadRecord(wrong_type(key, type(value).__name__, kind))
+
+
+def _are_integers(ids: Sequence[Any]) -> bool:
+    whole = all(kind is int or issubclass(kind, np.integer) for kind in set(map(type, ids)))
+    return whole and min(ids, default=0) >= -(2**63) and max(ids, default=0) < 2**63
 
 
 def mended(text: str, ledger: Ledger) -> str:
@@ -92,14 +98,14 @@ class ObjectChunk(Chunk):
 
 
 def _snapshot(value: Any) -> Any:
-    """A copy, since a generator may reuse its lists and dicts. pandas gives lists as arrays."""
-    if isinstance(value, str):
+    """A copy, since a generator may reuse its lists, dicts and arrays. pandas gives lists as arrays."""
+    if isinstance(value, str | int):
         return value
     if isinstance(value, Mapping):
         return {name: _snapshot(inner) for name, inner in value.items()}
     if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object):
         return [_snapshot(inner) for inner in value]
-    return value
+    return value.copy() if isinstance(value, np.ndarray) else value.clone() if hasattr(value, "clone") else value
 
 
 def object_chunks(records: Iterable[Any], key: str | None) -> Iterator[Chunk]:
@@ -108,16 +114,13 @@ def object_chunks(records: Iterable[Any], key: str | None) -> Iterator[Chunk]:
     size, first = 0, 1
     for record in records:
         if key is None:
-            record, size = _snapshot(record), size + _WHOLE_RECORD_BYTES
+            size += _WHOLE_RECORD_BYTES
         elif isinstance(record, Mapping):
-            # Keep only the field in use: the rest may be large, and a generator may reuse its dict.
-            try:
+            # Keep only the field in use: the rest may be large.
+            with suppress(BadRecord):
                 record = find_field(record, key)
-            except BadRecord:
-                record = dict(record)
-            else:
                 record = {key: record} if isinstance(record, Mapping) else record
-        held.append(record)
+        held.append(_snapshot(record))
         size += 64 + (len(record) if hasattr(record, "__len__") else 0)
         if size >= chunk.CHUNK_BYTES:
             yield ObjectChunk(files=["<iterable>"], lines=first + np.arange(len(held)), records=held)
