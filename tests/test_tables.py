@@ -6,6 +6,7 @@ import os
 import pickle
 import subprocess
 import sys
+from datetime import UTC, date, datetime
 from pathlib import Path
 
 import datasets
@@ -22,6 +23,7 @@ import lm_dataloader as lmdl
 from lm_dataloader import DataError, load_dataset, load_from_disk
 
 ROWS = [{"id": n, "text": f"{n} {SAMPLE[n % len(SAMPLE)][:40]}", "tags": [n] * (n % 4), "x": n / 8} for n in range(300)]
+NOON = datetime(2024, 1, 2, 12)
 
 
 def write(path, rows):
@@ -410,3 +412,43 @@ def test_a_function_may_fill_the_same_array_for_every_batch(tmp_path):
 def test_csv_digits_are_numbers_only_without_leading_zeros_or_rounding(tmp_path):
     (path := tmp_path / "rows.csv").write_text(f"a,b,c,d,e\n0,1,1,1,1\n10,01,00,{10**17},{10**19}\n")
     assert both(str(path), "csv")[1] == {"a": 10, "b": "01", "c": "00", "d": 10**17, "e": str(10**19)}
+
+
+def test_column_types_that_cannot_apply_are_named(tmp_path, caplog):
+    (path := tmp_path / "a.csv").write_text("zip\n12\n")
+    other = write(tmp_path / "b.jsonl", [{"zip": "12"}])
+    for mistake, message in {
+        lambda: load(path, "csv", column_types={"Zip": "string"}): "no column 'Zip'",
+        lambda: load(path, "csv", column_types={"zip": "int"}): "gives 'zip' the type 'int'",
+        lambda: load(other, column_types={"zip": "int64"}): "is for CSV",
+        lambda: load_dataset(tmp_path, data_files=["a.csv", "b.jsonl"]): "Load them separately",
+    }.items():
+        with pytest.raises(DataError, match=message):
+            mistake()
+    assert list(load(path, "csv", streaming=True, column_types={"Zip": "string"})) == [{"zip": 12}]
+    assert "['Zip']" in caplog.text
+
+
+@pytest.mark.parametrize("batch_bytes", [1, 2**20])
+def test_class_names_stay_only_while_they_hold_for_every_row(tmp_path, monkeypatch, batch_bytes):
+    monkeypatch.setattr("lm_dataloader.tables.storage.BATCH_BYTES", batch_bytes)
+    for file, names in {"a": ["no", "yes"], "b": ["no", "yes"], "c": ["yes", "no"]}.items():
+        features = datasets.Features(y=datasets.ClassLabel(names=names))
+        datasets.Dataset.from_dict({"y": [0, 0, 1, 1]}, features).to_parquet(tmp_path / f"{file}.parquet")
+    table = load(str(tmp_path / "[ab].parquet"), "parquet")
+    assert table.map(lambda b: {"y": list(b["y"])}, batched=True, batch_size=2).features["y"].names == ["no", "yes"]
+    doubled = table.map(lambda b: {"y": [2 * y for y in b["y"]]}, batched=True, batch_size=2)
+    assert repr(doubled.features["y"]) == repr(load(tmp_path, "parquet").features["y"]) == "Value('int64')"
+
+
+@pytest.mark.parametrize("values", [[date(2024, 1, 2), NOON], [NOON, NOON.replace(tzinfo=UTC)], [NOON, 3]])
+def test_map_refuses_times_that_one_type_would_alter(ours, values):
+    assert ours.select([0, 1]).map(lambda row: {"t": values[0] if row["id"] else None})["t"] == [None, values[0]]
+    with pytest.raises(DataError, match="no one Arrow type"):
+        ours.select([0, 1]).map(lambda row: {"t": values[row["id"]]})
+
+
+def test_map_keeps_the_rows_for_which_it_gives_no_column(tmp_path):
+    table = load(write(tmp_path / "rows.jsonl", [{"id": n} for n in range(2500)]))
+    result = table.map(lambda row: {"late": 1} if row["id"] >= 2000 else {}, remove_columns="id")
+    assert result["late"] == [None] * 2000 + [1] * 500

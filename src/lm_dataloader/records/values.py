@@ -59,7 +59,9 @@ def _nested_lists(array: np.ndarray[Any, Any]) -> pa.Array:
 
 
 def _is_faithful(values: list[Any], kind: pa.DataType) -> bool:
-    """Arrow gives objects each other's keys, makes 1.0 of True, and makes bytes of text."""
+    """Arrow gives objects each other's keys, makes 1.0 of True, makes bytes of text, and drops times and time zones."""
+    if pa.types.is_temporal(kind):
+        return len({(type(value), not getattr(value, "tzinfo", None)) for value in values if value is not None}) <= 1
     if pa.types.is_floating(kind) or pa.types.is_binary(kind):
         return {bool, str}.isdisjoint(map(type, values))
     if pa.types.is_struct(kind):

@@ -20,7 +20,9 @@ from ..records.chunk import Chunk
 from ..records.ledger import Ledger
 from ..records.read import Reader
 from .csv_types import column_types, typed
+from .features import from_hugging_face
 from .files import Files, whole_documents
+from .formats import check_columns
 from .storage import Mapped, Scratch, replace_file, unify, write_parts
 
 _VERSION = 1  # Of what the same files convert to.
@@ -75,7 +77,8 @@ def _convert(splits: Sequence[Files], folder: Path) -> None:
 def _batches(split: Files, summary: dict[str, Any]) -> Iterator[pa.RecordBatch]:
     def parse(chunk: Chunk) -> tuple[pa.RecordBatch, Ledger]:
         ledger = Ledger(split.reading.skip_bad)
-        return chunk.table(ledger), ledger
+        batch = chunk.table(ledger)
+        return batch.cast(from_hugging_face(batch.schema)) if batch.schema.metadata else batch, ledger
 
     reader = Reader(split.files, split.reading, None, cpu_count())
     size = sum(file.size for file in split.files) or None
@@ -89,7 +92,9 @@ def _batches(split: Files, summary: dict[str, Any]) -> Iterator[pa.RecordBatch]:
 
 
 def _type_columns(paths: list[Path], split: Files) -> None:
-    types = column_types(Mapped(paths).batches, split.column_types)
+    batches = Mapped(paths).batches
+    check_columns(list(split.column_types), list(dict.fromkeys(name for b in batches for name in b.schema.names)))
+    types = column_types(batches, split.column_types)
     for path in paths if types else ():
         schema = typed(pa.RecordBatch.from_pylist([], Mapped([path]).schema), types).schema
         replace_file(path, schema, (typed(batch, types) for batch in Mapped([path]).batches))

@@ -6,13 +6,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
+import pyarrow as pa
 
+from ..errors import DataError
 from ..records.chunk import Chunk
 from ..records.files import File
 from ..records.options import Reading
 from ..records.text import Fragment, TextChunk
 
 log = logging.getLogger("lm_dataloader.counts")
+_CSV = ("csv", "tsv")
 
 
 @dataclass(frozen=True)
@@ -21,9 +24,23 @@ class Files:
     reading: Reading
     column_types: Mapping[str, str] = field(default_factory=dict)  # Of CSV columns, where the user gives them.
 
+    def __post_init__(self) -> None:
+        for file in self.files:
+            if (file.kind.format in _CSV) != self.is_csv:  # Text in the other files would be typed as CSV's is.
+                raise DataError(f"Only one of {self.files[0].path} and {file.path} is CSV. Load them separately.")
+        if self.column_types and not self.is_csv:
+            raise DataError(f"column_types is for CSV, which {self.name} is not. Convert the columns with map.")
+        for name, kind in self.column_types.items():
+            try:
+                pa.field(name, kind)
+            except (TypeError, ValueError):
+                raise DataError(
+                    f"column_types gives {name!r} the type {kind!r}. Choose one such as 'string', 'int64' or 'float32'."
+                ) from None
+
     @property
     def is_csv(self) -> bool:
-        return self.reading.file_format in ("csv", "tsv")
+        return self.reading.file_format in _CSV
 
     @property
     def name(self) -> str:

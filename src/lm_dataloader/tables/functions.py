@@ -149,6 +149,8 @@ class Call:
             intact = {name for name, values in columns.items() if given.intact(name, values)}
         else:
             columns, intact = self._map_rows(batch, first)
+            if not columns:  # The rows stay: those of other batches may have columns.
+                return batch.select([])
         fields, arrays = [], []
         for name, values in columns.items():
             old = batch.schema.field(name) if name in batch.schema.names else None

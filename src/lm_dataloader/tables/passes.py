@@ -45,7 +45,9 @@ def _write(
 ) -> list[Path]:
     tasks = (partial(function, batch, first) for first, batch in _batches(table, starts, title))
     results = in_order(tasks, cpu_count()) if threads else (task() for task in tasks)
-    batches = chain.from_iterable(pa.table(result).to_batches() for result in results)
+    batches = chain.from_iterable(
+        result.to_batches() if isinstance(result, pa.Table) else [result] for result in results
+    )
     return write_parts(folder / str(starts.start), batches)
 
 

@@ -13,7 +13,7 @@ from ..records.ledger import Ledger
 from ..records.read import Reader
 from ..records.values import Block
 from .csv_types import column_types, typed_where_possible
-from .files import Files, whole_documents
+from .files import Files, log, whole_documents
 from .steps import Place, Run
 
 _ROWS_FOR_TYPES = 1000
@@ -39,6 +39,9 @@ class Source:
             first.append(chunk.table(Ledger(skip_bad=True))[:wanted])
             if not (wanted := wanted - len(first[-1])):
                 break
+        # No error, since a later file or another split may have the column.
+        if absent := set(self.split.column_types).difference(*(batch.schema.names for batch in first)):
+            log.warning("%s: column_types names %s, which its first rows lack.", self.split.name, sorted(absent))
         return column_types(first, self.split.column_types)
 
     def runs(self, order: Sequence[int], place: Place) -> Iterator[Run]:

@@ -131,7 +131,7 @@ def _joined(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     held: list[pa.RecordBatch] = []
     size = 0
     for batch in batches:
-        if held and batch.schema != held[0].schema:
+        if held and not _same(batch.schema, held[0].schema):
             yield pa.concat_batches(held)
             held, size = [], 0
         held.append(batch)
@@ -151,7 +151,7 @@ def write_parts(prefix: Path, batches: Iterable[pa.RecordBatch], lasting: bool =
             wider = batch.schema if schema is None else common_schema([schema, batch.schema])
             with suppress(pa.ArrowInvalid):
                 batch = conformed(batch, wider)
-            if writer is None or batch.schema != schema:
+            if writer is None or not _same(batch.schema, schema):
                 stack.close()
                 schema = batch.schema
                 paths.append(prefix.with_name(f"{prefix.name}-{len(paths):05}.arrow"))
@@ -168,11 +168,11 @@ def unify(paths: list[Path]) -> list[Path]:
     """Rewrite those of the files that lack a column of the others, or have it in a narrower type."""
     schemas = [_map(path)[0] for path in paths]
     schema = common_schema(schemas)
-    narrow = [path for path, own in zip(paths, schemas, strict=True) if own != schema]
+    narrow = [path for path, own in zip(paths, schemas, strict=True) if not _same(own, schema)]
     for name in {name for path in narrow for name in _inexact(path, schema)}:
         schema = schema.set(schema.get_field_index(name), pa.field(name, JSON))
     for path, own in zip(paths, schemas, strict=True):
-        if own != schema:
+        if not _same(own, schema):
             replace_file(path, schema, (conformed(batch, schema) for batch in _map(path)[1]))
     return paths
 
@@ -193,17 +193,25 @@ def _inexact(path: Path, schema: pa.Schema) -> Iterator[str]:
                 yield name
 
 
+def _same(a: pa.Schema, b: pa.Schema) -> bool:
+    return bool(a.equals(b, check_metadata=True))
+
+
 def common_schema(schemas: list[pa.Schema]) -> pa.Schema:
+    """A column keeps only the notes on which all agree: class names that some rows lost may no longer be true."""
     fields: dict[str, pa.Field] = {}
     for schema in schemas:
         for field in schema:
             known = fields.get(field.name, field)
-            fields[field.name] = known.with_type(common_type(known.type, field.type)).with_nullable(True)
-    return pa.schema(fields.values(), schemas[0].metadata if schemas else None)
+            notes = {
+                key: value for key, value in (known.metadata or {}).items() if (field.metadata or {}).get(key) == value
+            }
+            fields[field.name] = pa.field(field.name, common_type(known.type, field.type), metadata=notes or None)
+    return pa.schema(fields.values())
 
 
 def conformed(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-    if batch.schema == schema:
+    if _same(batch.schema, schema):
         return batch
     own, nulls = set(batch.schema.names), pa.nulls(len(batch))
     columns = [widened(batch[field.name] if field.name in own else nulls, field.type, field.name) for field in schema]
