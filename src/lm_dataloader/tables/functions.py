@@ -24,6 +24,8 @@ from ..records.values import (
 from .features import note, with_note
 from .formats import Format, check_columns
 
+ROWS_AT_ONCE = 1000  # The default size of a batch, as in `datasets`.
+
 
 class LazyBatch(MutableMapping[str, Any]):
     """A dict of columns. Those that the function never looks at stay in Arrow."""

@@ -14,6 +14,7 @@ from . import saved
 from .convert import converted
 from .files import Files
 from .layouts import Fetch, Paths, folder_splits, hub_splits, joined_path
+from .pipeline import Pipeline
 from .source import Source
 from .splits import DatasetDict
 from .stream import IterableDataset
@@ -68,7 +69,7 @@ def load_dataset(
     if streaming:
         if any(start or stop for _, start, stop in requests):
             raise DataError("A stream has no length to slice. Use take and skip.")
-        results: list[Any] = [IterableDataset(Source(wanted[name])) for name, _, _ in requests]
+        results: list[Any] = [IterableDataset(Pipeline(Source(wanted[name]))) for name, _, _ in requests]
     else:
         cache = Path(cache_dir).expanduser().absolute() if cache_dir else None
         if any(files.is_csv for files in wanted.values()):  # A column's type must not depend on the split.

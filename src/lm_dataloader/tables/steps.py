@@ -6,7 +6,7 @@ A place is plain data, `[start, skip]`: what its step needs to begin a block, an
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import chain, compress
+from itertools import chain, compress, groupby
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -105,12 +105,20 @@ class Batched(Step):
 
 @dataclass(frozen=True)
 class Columns(Step):
-    """A change to the columns of blocks of any size."""
-
-    function: Callable[[Block], Block]
+    choose: Callable[[list[str]], dict[str, str]]  # From the columns to the new name of each that stays.
 
     def blocks(self, upstream: Upstream, place: Place, seen: int) -> Iterator[tuple[list[Any], Block]]:
-        return (([run.place(), 0], self.function(run.records)) for run in upstream(place))
+        return (([run.place(), 0], self._reshaped(run.records)) for run in upstream(place))
+
+    def _reshaped(self, block: Block) -> Block:
+        if not isinstance(block, list):
+            names = self.choose(block.schema.names)
+            return block.select(list(names)).rename_columns(list(names.values()))
+        records = []
+        for keys, alike in groupby(block, list):
+            names = self.choose(keys)
+            records += [{new: record[old] for old, new in names.items()} for record in alike]
+        return records
 
 
 @dataclass(frozen=True)

@@ -1,59 +1,54 @@
 """A stream: records read as they are needed, through lazy steps."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
 from typing import TYPE_CHECKING, Any, Self
 
-import pyarrow as pa
 import xxhash
 
 from ..errors import DataError
-from ..io.checksum import checksum_of
 from ..io.extras import require
 from ..io.pytorch import IterableForTorch, SharedNumbers, worker_share
-from ..order import permutation
 from ..records.values import Block, Record, to_batch, to_records
 from .features import Padding
 from .formats import Format, check_columns, lacking, listed, renamed
-from .functions import Call
-from .source import Source
-from .steps import Batched, Columns, Deal, Filter, Map, Place, Run, Shuffle, Slice, Step, passing, regrouped
+from .functions import ROWS_AT_ONCE, Call
+from .pipeline import WHOLE, Pipeline, Share, State, sealed
+from .steps import Batched, Columns, Filter, Map, Run, Shuffle, Slice, Step, passing, regrouped
 
 if TYPE_CHECKING:
     from .tokenizing import Tokenize
 
-State = dict[str, Any]
-_STATE_VERSION = 1
-_FILES = 0x57EA4  # A purpose of `permutation`.
-_WHOLE = (0, 1)  # The share of the only reader: its number, and how many there are.
-_ROWS_AT_ONCE = 1000
 # Shared with workers: the epoch, whether the position is theirs, and the ticket of a state that is not yet used.
 _EPOCH, _IN_WORKERS, _TICKET = range(3)
+
+
+@dataclass
+class _Cursor:
+    share: Share = WHOLE
+    run: Run | None = None  # The last that was begun.
+    delivered: int = 0  # Of its records.
 
 
 class IterableDataset(IterableForTorch):
     """Records in a fixed order, with nothing stored. `load_dataset(..., streaming=True)` makes one."""
 
-    def __init__(
-        self, source: Source, steps: Sequence[Step] = (), format: Format | None = None, padding: Padding | None = None
-    ) -> None:
-        self._source = source
-        self._steps = tuple(steps)
+    def __init__(self, pipeline: Pipeline, format: Format | None = None, padding: Padding | None = None) -> None:
+        self._pipeline = pipeline
         self._format = format or Format()
         self.padding = padding  # What `tokenize` recorded, if it is one of the steps.
         self.epoch = 0
         self._loaded: State | None = None
         self._ticket = 0  # Of `_loaded`, where copies in workers could each use it.
-        self._cursor: list[Any] = [None, 0, _WHOLE]  # The last run, how much of it was delivered, and whose it is.
+        self._cursor = _Cursor()
         self._shared = SharedNumbers(0, False, 0)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_cursor": [None, 0, _WHOLE]}
+        return vars(self) | {"_cursor": _Cursor()}
 
     def __copy__(self) -> Self:
-        return self._with(self._steps, self._format)
+        return self._with(self._pipeline, self._format)
 
     def __getattr__(self, name: str) -> Any:
         raise lacking(self, name)
@@ -63,7 +58,7 @@ class IterableDataset(IterableForTorch):
 
     @property
     def num_shards(self) -> int:
-        return len(self._source.split.files)
+        return len(self._pipeline.source.split.files)
 
     @property
     def column_names(self) -> list[str]:
@@ -76,22 +71,16 @@ class IterableDataset(IterableForTorch):
                 "A stream with a loaded state cannot then be shuffled, sliced or numbered. "
                 "Build the whole stream first, and call load_state_dict last."
             )
-        steps = list(self._steps)
-        # What a map would give and a slice then drop need not be mapped.
-        place = len(steps)
-        while isinstance(step, Slice) and place and _keeps_rows(steps[place - 1]):
-            place -= 1
-        steps.insert(place, step)
-        return self._with(steps, self._format)
+        return self._with(self._pipeline.then(step), self._format)
 
-    def _with(self, steps: Sequence[Step], format: Format) -> Self:
-        stream = type(self)(self._source, steps, format, self.padding)
+    def _with(self, pipeline: Pipeline, format: Format) -> Self:
+        stream = type(self)(pipeline, format, self.padding)
         stream.set_epoch(self.epoch)
         if state := self.resume_point:
             place = state["place"]
-            for _ in steps[len(self._steps) :]:  # A new step begins where the others go on.
+            for _ in pipeline.steps[len(self._pipeline.steps) :]:  # A new step begins where the others go on.
                 place = [[place, 0], 0]
-            stream.load_state_dict(_sealed(state | stream.identity() | {"place": place}))
+            stream.load_state_dict(pipeline.state(place, state["epoch"], state["worker"]))
         return stream
 
     def map(
@@ -101,7 +90,7 @@ class IterableDataset(IterableForTorch):
         *,
         input_columns: str | Sequence[str] | None = None,
         batched: bool = False,
-        batch_size: int | None = _ROWS_AT_ONCE,
+        batch_size: int | None = ROWS_AT_ONCE,
         remove_columns: str | Sequence[str] | None = None,
         fn_kwargs: Mapping[str, Any] | None = None,
     ) -> Self:
@@ -117,7 +106,7 @@ class IterableDataset(IterableForTorch):
         *,
         input_columns: str | Sequence[str] | None = None,
         batched: bool = False,
-        batch_size: int | None = _ROWS_AT_ONCE,
+        batch_size: int | None = ROWS_AT_ONCE,
         fn_kwargs: Mapping[str, Any] | None = None,
     ) -> Self:
         call = Call(function, batched, with_indices, listed(input_columns), fn_kwargs or {}, self._format)
@@ -131,7 +120,7 @@ class IterableDataset(IterableForTorch):
         return self._tokenized(Tokenize(tokenizer, column, pair, **options))
 
     def _tokenized(self, step: "Tokenize") -> Self:
-        stream = self._then(Batched(step.describe(), step, step.batch_size or _ROWS_AT_ONCE))
+        stream = self._then(Batched(step.describe(), step, step.batch_size or ROWS_AT_ONCE))
         stream.padding = step.padding
         return stream
 
@@ -141,27 +130,27 @@ class IterableDataset(IterableForTorch):
     def skip(self, n: int) -> Self:
         return self._then(Slice(_count(n)))
 
-    def shuffle(self, seed: int | None = None, *, buffer_size: int = _ROWS_AT_ONCE) -> Self:
+    def shuffle(self, seed: int | None = None, *, buffer_size: int = ROWS_AT_ONCE) -> Self:
         """Shuffle the files, and the records `buffer_size` at a time. The seed is 0 unless given."""
         if buffer_size < 1:
             raise DataError(f"buffer_size is {buffer_size}, but must be at least 1.")
         return self._then(Shuffle(seed or 0, buffer_size))
 
     def select_columns(self, column_names: str | Sequence[str]) -> Self:
-        return self._then(Columns(partial(_reshaped, partial(_selected, listed(column_names)))))
+        return self._then(Columns(partial(_selected, listed(column_names))))
 
     def remove_columns(self, column_names: str | Sequence[str]) -> Self:
-        return self._then(Columns(partial(_reshaped, partial(_remaining, listed(column_names)))))
+        return self._then(Columns(partial(_remaining, listed(column_names))))
 
     def rename_column(self, original_column_name: str, new_column_name: str) -> Self:
         return self.rename_columns({original_column_name: new_column_name})
 
     def rename_columns(self, column_mapping: Mapping[str, str]) -> Self:
-        return self._then(Columns(partial(_reshaped, partial(_new_names, dict(column_mapping)))))
+        return self._then(Columns(partial(_new_names, dict(column_mapping))))
 
     def with_format(self, type: str | None = None) -> Self:
         """Give numbers as "torch" tensors or "numpy" arrays."""
-        return self._with(self._steps, Format.of(type))
+        return self._with(self._pipeline, Format.of(type))
 
     def to_datasets(self) -> Any:
         """The same records as a Hugging Face `datasets.IterableDataset`."""
@@ -170,37 +159,16 @@ class IterableDataset(IterableForTorch):
 
     def all_records(self, later_epochs: int = 0) -> Iterator[Record]:
         """From the beginning, with no worker's share and no format."""
-        for run in self._runs(None, self.epoch + later_epochs, _WHOLE):
+        for run in self._pipeline.runs(None, self.epoch + later_epochs):
             yield from to_records(run.records)
 
     def set_epoch(self, epoch: int) -> None:
         """Shuffle anew, except before `take`, `skip` or a step `with_indices`, where records would change sides."""
         if epoch != self.epoch:
-            self.epoch, self._cursor = epoch, [None, 0, _WHOLE]
+            self.epoch, self._cursor = epoch, _Cursor()
             self._start_at(None)
         if not worker_share():
             self._shared[_EPOCH], self._shared[_IN_WORKERS] = epoch, False
-
-    def _runs(self, place: Place, epoch: int, share: tuple[int, int]) -> Iterator[Run]:
-        # Up to the last step that counts records, every worker and every epoch must see the same ones.
-        fixed = max((number + 1 for number, step in enumerate(self._steps) if step.positional), default=0)
-        steps = [
-            replace(step, epoch=epoch) if isinstance(step, Shuffle) and number >= fixed else step
-            for number, step in enumerate(self._steps)
-        ]
-        order = list(range(self.num_shards))
-        first = next((step for step in steps if step.positional or isinstance(step, Shuffle)), None)
-        if isinstance(first, Shuffle):
-            order = permutation(len(order), first.key, _FILES).tolist()
-        worker, workers = share
-        if not fixed and len(order) >= workers:
-            order = order[worker::workers]
-        elif workers > 1:
-            steps.insert(fixed, Deal(worker, workers))
-        upstream: Callable[[Place], Iterator[Run]] = partial(self._source.runs, order)
-        for step in steps:
-            upstream = partial(step.runs, upstream)
-        return upstream(place)
 
     def __iter__(self) -> Iterator[Record]:
         """From the beginning, or once from a state just loaded. In a DataLoader's worker, that worker's share."""
@@ -209,47 +177,45 @@ class IterableDataset(IterableForTorch):
             if self._shared[_TICKET] and not state:
                 return _loaded_too_late()
             self.epoch = state["epoch"] if state else self._shared[_EPOCH]
-        share = worker or _WHOLE
-        place = self._place(state, share)
+        share = worker or WHOLE
+        place = self._pipeline.place_of(state, share)
         self._shared[_IN_WORKERS], self._shared[_TICKET] = worker is not None, 0
-        self._loaded, self._cursor = None, [Run([], *place) if place else None, 0, share]
-        return self._records(self._runs(place, self.epoch, share), self._cursor)
+        self._loaded, self._cursor = None, _Cursor(share, Run([], *place) if place else None)
+        return self._records(self._pipeline.runs(place, self.epoch, share), self._cursor)
 
-    def _records(self, runs: Iterator[Run], cursor: list[Any]) -> Iterator[Record]:
+    def _records(self, runs: Iterator[Run], cursor: _Cursor) -> Iterator[Record]:
         for run in runs:
             records = self._format.records(to_batch(run.records)) if self._format.kind else to_records(run.records)
-            cursor[0] = run
-            for cursor[1], record in enumerate(records, 1):
+            cursor.run = run
+            for cursor.delivered, record in enumerate(records, 1):
                 yield record
 
-    def blocks(
-        self, size: int, state: State | None = None, epoch: int | None = None
-    ) -> Iterator[tuple[State, pa.RecordBatch | list[Record]]]:
+    def blocks(self, size: int, state: State | None = None, epoch: int | None = None) -> Iterator[tuple[State, Block]]:
         """All records from `state` on, `size` at a time, each block with the state before it.
 
         This neither uses nor moves the stream's own position, and takes no worker's share.
         """
         epoch = state["epoch"] if state else self.epoch if epoch is None else epoch
-        blank = self._state(None, epoch, _WHOLE)
-        for place, block in regrouped(self._runs(self._place(state, _WHOLE), epoch, _WHOLE), size):
-            yield _sealed(blank | {"place": place}), block
+        beginning = self._pipeline.state(None, epoch)
+        for place, block in regrouped(self._pipeline.runs(self._pipeline.place_of(state), epoch), size):
+            yield sealed(beginning | {"place": place}), block
 
     def state_dict(self) -> State:
         """The position after the last record delivered, as plain data."""
         if state := self._unused_state():
             return state
-        run, delivered, share = self._cursor
         if self._shared[_IN_WORKERS] and not worker_share():
             raise DataError(
                 "The stream's position is in the DataLoader's workers. "
                 "Save the state of a Loader or of torchdata's StatefulDataLoader, or use num_workers=0."
             )
-        return _sealed(self._state(run and run.place(delivered), self.epoch, share))
+        cursor = self._cursor
+        return self._pipeline.state(cursor.run and cursor.run.place(cursor.delivered), self.epoch, cursor.share)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration start where `state` was taken."""
-        self._check(state)
-        if state.get("checksum") != _sealed(state)["checksum"]:
+        self._pipeline.check(state)
+        if state.get("checksum") != sealed(state)["checksum"]:
             raise DataError("The state is damaged or was edited. Load another checkpoint.")
         self.set_epoch(state["epoch"])
         self._start_at(dict(state))
@@ -273,51 +239,13 @@ class IterableDataset(IterableForTorch):
 
     def identity(self) -> State:
         """What a state must share with this stream."""
-        return {
-            "version": _STATE_VERSION,
-            "files": self._source.identity,
-            "steps": [s.describe() for s in self._steps],
-        }
-
-    def _state(self, place: Place, epoch: int, share: tuple[int, int]) -> State:
-        return self.identity() | {"epoch": epoch, "worker": list(share), "place": place}
-
-    def _check(self, state: Mapping[str, Any]) -> None:
-        own = self._state(None, 0, _WHOLE)
-        if not isinstance(state, Mapping) or own.keys() - state.keys():
-            raise DataError("This is not the state of an lm_dataloader stream. Pass what its state_dict() gave.")
-        for key in ("version", "files", "steps"):
-            if state[key] != own[key]:
-                raise DataError(
-                    f"The state is of another stream: it has {key} {state[key]}, and this one {own[key]}. "
-                    "Build the stream as it was, from the same files with the same options."
-                )
-
-    def _place(self, state: State | None, share: tuple[int, int]) -> Place:
-        if state is None:
-            return None
-        self._check(state)
-        if state["place"] and tuple(state["worker"]) != share:
-            raise DataError(
-                f"The state is that of one reader of {state['worker'][1]}, and this is one of {share[1]}. "
-                "Resume with the same num_workers, through a Loader or torchdata's StatefulDataLoader."
-            )
-        return list(state["place"]) if state["place"] else None
-
-
-def _sealed(state: Mapping[str, Any]) -> State:
-    """Any position would seem to make sense, so a state has a checksum of its own."""
-    return {**state, "checksum": checksum_of([state[key] for key in ("epoch", "worker", "place")])}
+        return self._pipeline.identity()
 
 
 def _loaded_too_late() -> Iterator[Record]:
     """Fails at the first record, since an error in `__iter__` would kill a persistent worker."""
     yield from ()
     raise DataError("The state was loaded after these persistent workers began. Make a new DataLoader.")
-
-
-def _keeps_rows(step: Step) -> bool:
-    return isinstance(step, Columns) or (type(step) is Map and not step.positional)
 
 
 def _size(batch_size: int | None) -> int | None:
@@ -341,15 +269,3 @@ def _remaining(removed: list[str], names: list[str]) -> dict[str, str]:
 
 def _new_names(mapping: dict[str, str], names: list[str]) -> dict[str, str]:
     return dict(zip(names, renamed(names, mapping), strict=True))
-
-
-def _reshaped(choose: Callable[[list[str]], dict[str, str]], block: Block) -> Block:
-    """`choose` gives the new name of each column that stays."""
-    if not isinstance(block, list):
-        names = choose(block.schema.names)
-        return block.select(list(names)).rename_columns(list(names.values()))
-    records = []
-    for keys, alike in groupby(block, list):
-        names = choose(keys)
-        records += [{new: record[old] for old, new in names.items()} for record in alike]
-    return records

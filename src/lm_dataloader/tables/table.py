@@ -21,14 +21,13 @@ from ..records.values import Record, to_records
 from . import passes, saved
 from .features import Padding, feature_of, from_hugging_face, note, to_hugging_face
 from .formats import Format, check_columns, lacking, listed, renamed
-from .functions import Call
+from .functions import ROWS_AT_ONCE, Call
 from .splits import DatasetDict
 from .storage import Mapped
 
 if TYPE_CHECKING:
     from .tokenizing import Tokenize
 
-_ROWS_AT_ONCE = 1000
 _FINGERPRINT_ROWS = 256
 _SHUFFLE, _SPLIT = 0x7AB1E, 0x7AB1F  # Purposes of `permutation`.
 
@@ -148,7 +147,7 @@ class Dataset:
         return self._format.records(self.to_arrow(rows, self._format.shown(self.schema.names)))
 
     def __iter__(self) -> Iterator[Record]:
-        return chain.from_iterable(map(self.__getitems__, self._slices(_ROWS_AT_ONCE // 4)))
+        return chain.from_iterable(map(self.__getitems__, self._slices(ROWS_AT_ONCE // 4)))
 
     def iter(self, batch_size: int) -> Iterator[dict[str, Any]]:
         return map(self.__getitem__, self._slices(batch_size))
@@ -228,7 +227,7 @@ class Dataset:
         *,
         input_columns: str | Sequence[str] | None = None,
         batched: bool = False,
-        batch_size: int | None = _ROWS_AT_ONCE,
+        batch_size: int | None = ROWS_AT_ONCE,
         remove_columns: str | Sequence[str] | None = None,
         fn_kwargs: Mapping[str, Any] | None = None,
         num_proc: int | None = None,
@@ -241,7 +240,7 @@ class Dataset:
         call = Call(function, batched, with_indices, given, fn_kwargs or {}, self._format, removed)
         if not len(self):
             return self.remove_columns(removed)
-        size = batch_size if batched else _ROWS_AT_ONCE
+        size = batch_size if batched else ROWS_AT_ONCE
         return self._result(passes.mapped(self, call.map_table, size, desc or "Map", processes=num_proc))
 
     def _result(self, data: Mapped) -> Self:
@@ -257,7 +256,7 @@ class Dataset:
         *,
         input_columns: str | Sequence[str] | None = None,
         batched: bool = False,
-        batch_size: int | None = _ROWS_AT_ONCE,
+        batch_size: int | None = ROWS_AT_ONCE,
         fn_kwargs: Mapping[str, Any] | None = None,
         num_proc: int | None = None,
         desc: str | None = None,
@@ -266,7 +265,7 @@ class Dataset:
         """The rows for which `function` is true."""
         call = Call(function, batched, with_indices, listed(input_columns), fn_kwargs or {}, self._format)
         source = self.select_columns(call.input_columns or self.schema.names)
-        size = batch_size if batched else _ROWS_AT_ONCE
+        size = batch_size if batched else ROWS_AT_ONCE
         return self.select(passes.kept(source, call.keep, size, desc or "Filter", num_proc))
 
     def tokenize(self, tokenizer: Any, column: str = "text", pair: str | None = None, **options: Any) -> Self:
@@ -306,7 +305,7 @@ class Column(Sequence[Any]):
         return self._table[key][self._name]
 
     def __iter__(self) -> Iterator[Any]:
-        return chain.from_iterable(batch[self._name] for batch in self._table.iter(4 * _ROWS_AT_ONCE))
+        return chain.from_iterable(batch[self._name] for batch in self._table.iter(4 * ROWS_AT_ONCE))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, list | Column) and list(self) == list(other)
