@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -136,11 +137,31 @@ def test_resume_neither_reads_nor_maps_what_came_before(stream_of, tmp_path, suf
     stream = stream_of(suffix, 1).map(lambda row: seen.append(row))
     assert len(list(islice(stream, 50))) == len(seen) == 50
     stream.load_state_dict(stream.state_dict())
-    with (tmp_path / f"0.{suffix}").open("r+b") as file:
+    before = (path := tmp_path / f"0.{suffix}").stat()
+    with path.open("r+b") as file:
         file.seek(10)
         file.write(b"\xff" * 300)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert [row["text"] for row in stream] == [row["text"] for row in ROWS[50:]]
     assert len(seen) <= 61
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "jsonl.gz", "txt"])
+@pytest.mark.parametrize("when", ["before", "during", "resumed"])
+def test_a_file_that_grows_is_refused_and_none_of_the_new_lines_is_given(stream_of, tmp_path, suffix, when):
+    stream, texts = stream_of(suffix, 1), []
+    running = iter(stream)
+    next(running)
+    state = stream.state_dict()
+    with (tmp_path / f"0.{suffix}").open("ab") as file:
+        file.write(WRITERS[suffix]([{"text": "late"}]))
+    if when == "resumed":
+        stream.load_state_dict(state)
+    with pytest.raises(DataError, match=f"0.{suffix} changed while it was in use"):
+        texts.extend(row["text"] for row in (running if when == "during" else stream))
+    assert "late" not in texts
+    with pytest.raises(DataError, match="same files"):
+        load_dataset(tmp_path, data_files=f"*.{suffix}", split="train", streaming=True).load_state_dict(state)
 
 
 def test_a_bad_line_has_its_number_after_a_resume(stream_of, tmp_path):

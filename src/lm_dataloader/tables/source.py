@@ -63,10 +63,13 @@ class Source:
     def _tasks(self, reader: Reader, order: Sequence[int], start: Any, skip: int) -> Iterator[Callable[[], Any]]:
         first_turn, mark = start
         for turn in range(first_turn, len(order)):
-            for chunk in whole_documents(reader.from_mark(self.split.files[order[turn]], mark and Mark(*mark))):
+            file = self.split.files[order[turn]]
+            for chunk in whole_documents(reader.from_mark(file, mark and Mark(*mark))):
+                file.check_unchanged()  # Or ranks, workers and a resumed run would each see other records.
                 mark = list(chunk.mark) if chunk.mark else mark
                 skip -= len(chunk.lines)
                 yield partial(self._parse, chunk, [turn, mark], skip >= 0)
+            file.check_unchanged()
             mark = None
 
     def _parse(self, chunk: Chunk, start: list[Any], skipped: bool) -> tuple[list[Any], Block | Ints, Ledger]:
