@@ -368,3 +368,33 @@ def test_a_generator_may_fill_the_same_ids_for_every_record(tmp_path, form, key)
 
     store = lmdl.encode(records(), tmp_path / "a", json_key=key)
     assert [store[number].tolist() for number in range(3)] == [[1, 2], [3, 4], [5, 6]]
+
+
+def test_small_texts_are_read_alike_with_or_without_a_mark(tmp_path):
+    files = [b"a\r", b"\nb\r\nc", b"", BOM + b"d", b"e\n\xe9", "f".encode("utf-16"), "gh".encode("utf-16-le"), b"i"]
+    for number, data in enumerate(files):
+        (tmp_path / f"{number}.txt").write_bytes(data)
+    store = lmdl.encode(tmp_path / "*.txt", tmp_path / "a", tokenizer="bytes", skip_bad=True)
+    assert decoded(store) == ["a\r", "\nb\nc", "d", "i"]
+    assert [(entry["file"][-5], entry["line"]) for entry in skipped(store)] == [("4", 2), ("5", 1), ("6", 1)]
+    sources, places = store.origins(list(range(4)))
+    assert [(sources[source][-5], line) for source, line in places.tolist()] == [(name, 1) for name in "0137"]
+
+
+@pytest.mark.parametrize("suffix", ["xz", "bz2"])
+def test_files_unpacked_side_by_side_keep_their_order(tmp_path, chunk_bytes, monkeypatch, suffix):
+    chunk_bytes(100)
+    monkeypatch.setattr("lm_dataloader.io.compression._PIECE_BYTES", 100)
+    parts = [[f"{file} {row}" for row in range(size)] for file, size in enumerate([900, 3, 200, 1, 50, 700, 8])]
+    for number, texts in enumerate(parts):
+        data = tar({"a.jsonl": jsonl(texts), f".stray{number}": b""})
+        (tmp_path / f"{number}.tar.{suffix}").write_bytes(COMPRESS[suffix](data))
+    store = lmdl.encode(tmp_path / f"*.{suffix}", tmp_path / "a", tokenizer="bytes", workers=3)
+    assert decoded(store) == [text for texts in parts for text in texts]
+    assert [entry["file"][-1] for entry in skipped(store)] == list("0123456")
+    assert store.meta.encoding["input_bytes"] == sum(path.stat().st_size for path in tmp_path.glob(f"*.{suffix}"))
+
+
+def test_a_stream_for_each_record(read):
+    texts = [f"{number} {number**9}" for number in range(6000)]
+    assert read("a.jsonl.gz", b"".join(gzip.compress(jsonl([text])) + bytes(9) for text in texts)) == texts

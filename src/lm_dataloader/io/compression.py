@@ -14,6 +14,7 @@ else:
     from backports import zstd
 
 _PIECE_BYTES = 2**20
+_INPUT_BYTES = 2**17  # The rest of the input is copied at each stream's end, and some files have one for each record.
 _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "gzip": lambda: igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_GZIP),
     # The window is for files made with `zstd --long=31`.
@@ -31,7 +32,7 @@ class DamagedError(Exception):
 def decompress(pieces: Iterable[bytes], compression: str) -> Iterator[bytes]:
     # The standard library's file objects take a damaged later stream for trailing garbage, and drop it silently.
     stream = _DECOMPRESSORS[compression]()
-    for data in pieces:
+    for data in (piece[at : at + _INPUT_BYTES] for piece in pieces for at in range(0, len(piece), _INPUT_BYTES)):
         while data or not (stream.eof or stream.needs_input):
             if stream.eof:
                 if not (data := data.lstrip(b"\0")):  # Tapes and xz pad between streams.

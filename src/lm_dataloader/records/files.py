@@ -43,6 +43,9 @@ class Kind(NamedTuple):
     tar_compression: str | None = None
 
 
+COLUMNAR = (Kind("parquet"), Kind("arrow"))
+
+
 class File(NamedTuple):
     path: str  # Of a URL, only what may be stored and shown.
     kind: Kind
@@ -61,7 +64,7 @@ class File(NamedTuple):
         if self.remote:
             from ..io.streams import open_remote
 
-            return open_remote(self.remote, offset, seekable=self.kind in (Kind("parquet"), Kind("arrow")))
+            return open_remote(self.remote, offset, seekable=self.kind in COLUMNAR)
         stream = open(self.path, "rb", buffering=0)  # noqa: SIM115
         if offset:
             stream.seek(offset)

@@ -68,6 +68,11 @@ def to_utf8(pieces: Iterable[bytes], encoding: str) -> tuple[Iterator[bytes], in
     return chain([head[bom:]], pieces), bom
 
 
+def is_unmarked(data: bytes) -> bool:
+    """Whether `to_utf8` surely leaves a UTF-8 file as it is."""
+    return not data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and 0 not in data[:4]
+
+
 def _transcode(pieces: Iterable[bytes], encoding: str) -> Iterator[bytes]:
     try:
         for text in codecs.iterdecode(pieces, encoding):

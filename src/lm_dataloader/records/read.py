@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby, islice
 from typing import Any, cast
 
 import pyarrow as pa
@@ -13,13 +13,15 @@ from ..io.parallel import in_order
 from . import chunk, columnar, tar
 from .chunk import ByteChunk, Chunk, Fault, Mark
 from .csv import CsvFramer
-from .files import File, Kind, contents, is_stray, kind_of, unknown_format
-from .framing import Framer, cut
+from .files import COLUMNAR, File, Kind, contents, is_stray, kind_of, unknown_format
+from .framing import Framer, cut, is_unmarked
 from .json import JsonChunk, JsonFramer
 from .options import Reading
 from .text import TextChunk, TextFramer
 
-_COLUMNAR = ("parquet", "arrow")
+_TEXT = Kind("text")
+_SLOW = {"xz", "bzip2"}  # One thread unpacks these more slowly than the others tokenize.
+_CHUNKS_AHEAD = 16
 _FILE_COST = 2048  # Opening a file takes about as long as reading this many bytes of it.
 
 
@@ -35,21 +37,27 @@ class Reader:
         self.strays: list[str] = []
 
     def __iter__(self) -> Iterator[Chunk]:
-        for small, files in groupby(self._files, _is_small):
-            if small:
-                for size, chunks in in_order(
-                    (partial(self._read_group, group) for group in _groups(files)), self._workers
-                ):
-                    self.bytes_read += size
-                    yield from chunks
-            else:
-                for file in files:
-                    yield from joined(self.chunks_of(file))
+        for reader, chunks in in_order((partial(self._begin, group) for group in _groups(self._files)), self._workers):
+            before = self.bytes_read
+            for part in chunks:
+                self.bytes_read = before + reader.bytes_read
+                yield part
+            self.bytes_read = before + reader.bytes_read
+            self.strays += reader.strays
+
+    def _begin(self, files: list[File]) -> tuple["Reader", Iterable[Chunk]]:
+        """The reading that is worth doing ahead, on any thread, and so with counts of its own."""
+        reader, file = Reader(files, self._reading, self._keys), files[0]
+        if _is_small(file):
+            return reader, list(reader._small_files())
+        chunks = joined(reader.chunks_of(file))
+        slow = file.version and self._workers > 1 and {file.kind.compression, file.kind.tar_compression} & _SLOW
+        return reader, chain(list(islice(chunks, _CHUNKS_AHEAD)), chunks) if slow else chunks
 
     def from_mark(self, file: File, mark: Mark | None, stop: int | None = None) -> Iterator[Chunk]:
         """One file's chunks from a mark, up to the offset of a later one. It gives marks only where a file can seek."""
         seekable = file.kind == Kind(file.kind.format) and self._reading.encoding.startswith("utf-8") and file.version
-        if mark is None or file.kind.format in _COLUMNAR:
+        if mark is None or file.kind in COLUMNAR:
             for part in self.chunks_of(file, mark):
                 if part.mark and stop is not None and part.mark.offset >= stop:
                     return
@@ -62,17 +70,23 @@ class Reader:
                 framer = self._framer(str(file.kind.format), **mark.learnt)
                 yield from cut(file.path, pieces, "utf-8", framer, mark.offset, mark.line)
 
-    def _read_group(self, files: list[File]) -> tuple[int, list[Chunk]]:
-        def chunks() -> Iterator[Chunk]:
-            for file, data in zip(files, contents(files), strict=True):
-                yield from self._chunks(file.path, iter([data]), file.kind)
-
-        return sum(file.size for file in files), list(joined(chunks()))
+    def _small_files(self) -> Iterator[Chunk]:
+        self.bytes_read = sum(file.size for file in self._files)
+        undivided = self._reading.split_on is None and self._reading.encoding == "utf-8"
+        files = zip(self._files, contents(self._files), strict=True)
+        for as_it_is, run in groupby(files, lambda read: undivided and read[0].kind == _TEXT and is_unmarked(read[1])):
+            if as_it_is:
+                alike, texts = zip(*run, strict=True)
+                yield TextChunk.of_files([file.path for file in alike], texts)
+            else:
+                yield from joined(
+                    part for file, data in run for part in self._chunks(file.path, iter([data]), file.kind)
+                )
 
     def chunks_of(self, file: File, mark: Mark | None = None) -> Iterator[Chunk]:
         before = self.bytes_read
         with file.open() as stream:
-            if file.kind in [Kind(name) for name in _COLUMNAR]:
+            if file.kind in COLUMNAR:
                 for part in columnar.file_chunks(file.path, stream, str(file.kind.format), self._keys, mark):
                     self.bytes_read = before + min(stream.tell(), file.size)
                     yield part
@@ -91,11 +105,11 @@ class Reader:
         try:
             if kind.tar:
                 yield from self._members(name, pieces, kind)
-            elif kind.format in _COLUMNAR:
-                source = pa.BufferReader(b"".join(pieces))
-                yield from columnar.file_chunks(name, source, kind.format, self._keys)
             elif kind.format is None:
                 raise DamagedError(unknown_format(os.path.basename(name)))
+            elif Kind(kind.format) in COLUMNAR:
+                source = pa.BufferReader(b"".join(pieces))
+                yield from columnar.file_chunks(name, source, kind.format, self._keys)
             else:
                 yield from cut(name, pieces, self._reading.encoding, self._framer(kind.format))
         except DamagedError as error:
@@ -131,15 +145,17 @@ def _is_small(file: File) -> bool:
 
 
 def _groups(files: Iterable[File]) -> Iterator[list[File]]:
-    group: list[File] = []
-    weight = 0
-    for file in files:
-        group.append(file)
-        if (weight := weight + _weight(file)) >= chunk.CHUNK_BYTES:
+    """Small files a chunk's worth at a time, and the others alone."""
+    for small, run in groupby(files, _is_small):
+        group: list[File] = []
+        weight = 0
+        for file in run:
+            group.append(file)
+            if not small or (weight := weight + _weight(file)) >= chunk.CHUNK_BYTES:
+                yield group
+                group, weight = [], 0
+        if group:
             yield group
-            group, weight = [], 0
-    if group:
-        yield group
 
 
 def joined(chunks: Iterable[Chunk], enough: int = 0) -> Iterator[Chunk]:

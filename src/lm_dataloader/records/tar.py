@@ -44,7 +44,8 @@ def members(pieces: Iterator[bytes]) -> Iterator[tuple[str, Iterator[bytes]]]:
     stream = _Stream(pieces)
     try:
         with tarfile.open(fileobj=stream, mode="r|", tarinfo=_StrictInfo) as archive:
-            for member in archive:
+            while member := archive.next():
+                archive.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
                 if not member.isdir():
                     yield member.name, _contents(archive, member)
     except tarfile.TarError as error:

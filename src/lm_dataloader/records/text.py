@@ -1,10 +1,10 @@
 """Plain text: a file is one document, or is divided on lines, paragraphs or a separator."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -29,6 +29,15 @@ class TextChunk(ByteChunk):
             ledger.counts["crlf_line_ends_changed"] += pc.sum(pc.count_substring(texts, "\r\n")).as_py() or 0
             texts = pc.replace_substring(texts, "\r\n", "\n")
         return texts
+
+    @classmethod
+    def of_files(cls, files: list[str], texts: Sequence[bytes]) -> Self:
+        """Many files of one document each."""
+        sizes = np.array(list(map(len, texts)), np.int64)
+        ends = (sizes + 1).cumsum() - 1
+        starts, numbers, lines = ends - sizes, np.arange(len(files)), np.ones(len(files), np.int64)
+        data = b"\n".join(texts)
+        return cls(files=files, file_numbers=numbers, lines=lines, data=data, starts=starts, ends=ends, shifts=-starts)
 
     def undecodable(self, record: int, error: UnicodeDecodeError, ledger: Ledger) -> str | None:
         file, line = self.file_of(record), int(self.lines[record]) + error.object.count(b"\n", 0, error.start)
