@@ -163,6 +163,13 @@ def test_dataloader_workers_share_the_files(ours):
     assert list(pickle.loads(pickle.dumps(table))[5]) == ["id"]
 
 
+def test_a_function_that_runs_out_is_an_error_and_not_the_end(ours, tmp_path):
+    for data in (ours, load(tmp_path / "rows.jsonl", streaming=True)):
+        for method in (data.map, data.filter):
+            with pytest.raises(RuntimeError, match="StopIteration"):
+                list(method(lambda row: next(iter(())) if row["id"] == 9 else row))
+
+
 def test_results_are_never_reused_and_go_with_their_table(ours):
     state = {"n": 1}
     first = ours.map(function := lambda row: {"n": state["n"]})

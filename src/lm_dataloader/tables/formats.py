@@ -1,6 +1,6 @@
 """Arrow columns as the lists, NumPy arrays or tensors that the user asked for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -24,7 +24,7 @@ class Format(NamedTuple):
             raise DataError(f"There is no format {kind!r}. Choose 'torch', 'numpy' or None.")
         return cls(_KINDS[kind], None if columns is None else tuple(listed(columns)), output_all_columns)
 
-    def shown(self, names: Sequence[str]) -> list[str]:
+    def shown(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if self.columns is None or self.output_all_columns or name in self.columns]
 
     def column(self, name: str, array: pa.Array | pa.ChunkedArray) -> Any:

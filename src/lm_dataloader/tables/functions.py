@@ -1,6 +1,6 @@
 """How a user's function is called for `map` and `filter`, alike for tables and streams."""
 
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import is_
@@ -94,16 +94,26 @@ class Call:
             arguments.append(index)
         return self.function(*arguments, **self.keywords)
 
+    def each(self, records: Iterable[Record], first: int) -> Iterator[Any]:
+        """The function's results, lazily. Not by `map`, which would take its StopIteration for the end."""
+        function = self.function
+        if self.input_columns or self.with_indices or self.keywords:
+            return (self(record, index) for index, record in enumerate(records, first))
+        return (function(record) for record in records)
+
     def records(self, block: Block) -> list[Record]:
         return block if isinstance(block, list) and not self.format.kind else self.format.records(to_batch(block))
 
     def merged(self, given: Mapping[str, Any], columns: Mapping[str, Any], result: Any) -> dict[str, Any]:
         """The columns that stay, and the function's over them."""
-        kept = {name: value for name, value in columns.items() if name not in self.removed}
-        if isinstance(result, Mapping) and result is not given:
-            kept.update(result)
-        elif result is not None and result is not given:
+        kept = dict(columns)
+        for name in self.removed:
+            kept.pop(name, None)
+        if result is None or result is given:
+            return kept
+        if not isinstance(result, dict) and not isinstance(result, Mapping):  # The first test is much the faster.
             raise DataError(f"The function of map returned a {type(result).__name__}. Return a dict of columns.")
+        kept.update(result)
         return kept
 
     def map_batch(self, block: Block, first: int) -> tuple[dict[str, Any], LazyBatch, int]:
@@ -135,11 +145,13 @@ class Call:
 
     def map_records(self, block: Block, first: int) -> Iterator[Record]:
         """One at a time. What the function leaves alone stays as it was before the format."""
-        records = enumerate(self.records(block), first)
+        records = self.records(block)
         if not self.format.kind:
-            yield from (self.merged(record, record, self(record, index)) for index, record in records)
+            yield from map(self.merged, records, records, self.each(records, first))
             return
-        for (index, record), fresh, plain in zip(records, self.records(block), to_records(block), strict=True):
+        for index, (record, fresh, plain) in enumerate(
+            zip(records, self.records(block), to_records(block), strict=True), first
+        ):
             given = dict(record)
             result = self.merged(record, record, self(record, index))
             same = (name for name in plain if name in result and result[name] is given[name])
@@ -162,8 +174,8 @@ class Call:
 
     def _map_rows(self, batch: pa.Table, first: int) -> tuple[dict[str, Any], set[str]]:
         before = {name: list(values) for name, values in self.format.batch(batch).items()}
-        records = enumerate(from_columns(before, len(batch)), first)
-        columns = to_columns([self.merged(record, record, self(record, index)) for index, record in records])
+        records = from_columns(before, len(batch))
+        columns = to_columns(list(map(self.merged, records, records, self.each(records, first))))
         intact = {name for name in before.keys() & columns.keys() if all(map(is_, before[name], columns[name]))}
         for name in [name for name in intact if _mutable(batch[name], self.format)]:
             if not _equal(columns[name], list(self.format.column(name, batch[name])), self.format):
@@ -173,7 +185,7 @@ class Call:
     def keep(self, block: Block, first: int) -> np.ndarray[Any, Any]:
         """For each record, whether the filter passes it."""
         if not self.batched:
-            return np.array([bool(self(row, index)) for index, row in enumerate(self.records(block), first)], bool)
+            return np.fromiter(map(bool, self.each(self.records(block), first)), bool, len(block))
         given = LazyBatch(to_batch(block) if self.format.kind else block, self.format)
         verdicts = np.asarray(self(given, list(range(first, first + len(block))))).astype(bool)
         if verdicts.shape != (len(block),):

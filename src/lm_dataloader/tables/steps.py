@@ -144,8 +144,8 @@ class Map(Step):
 class Filter(Map):
     def _results(self, block: Block, first: int) -> Iterator[Block]:
         given = self.call.records(block)
-        for row, record in enumerate(to_records(block) if self.call.format.kind else given):
-            yield [record] if self.call(given[row], first + row) else []
+        plain = to_records(block) if self.call.format.kind else given
+        return ([record] if passes else [] for record, passes in zip(plain, self.call.each(given, first), strict=True))
 
 
 def passing(call: Call, block: Block, first: int) -> Block:

@@ -4,6 +4,7 @@ import os
 import shutil
 import tempfile
 import weakref
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from itertools import pairwise
@@ -59,10 +60,11 @@ class Mapped:
             self.schema, batches = _map(path)
             self.batches += filter(len, batches)
         self.offsets = np.cumsum([0, *map(len, self.batches)])
+        self._starts: list[int] = self.offsets.tolist()  # For one row, a list is the faster to search.
         self._scratch = scratch
 
     def __len__(self) -> int:
-        return int(self.offsets[-1])
+        return self._starts[-1]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self.paths, self._stamps)
@@ -70,11 +72,17 @@ class Mapped:
     def __deepcopy__(self, memo: Any) -> "Mapped":
         return self
 
+    def locate(self, row: int) -> tuple[int, int]:
+        """The number of a row's batch, and its place there."""
+        number = bisect_right(self._starts, row) - 1
+        return number, row - self._starts[number]
+
     def slice(self, start: int, stop: int, names: list[str]) -> list[pa.RecordBatch]:
-        number, parts = int(self.offsets.searchsorted(start, "right")) - 1, []
+        parts = []
         while start < stop:
-            parts.append(self.batches[number].slice(start - self.offsets[number], stop - start).select(names))
-            start, number = start + len(parts[-1]), number + 1
+            number, place = self.locate(start)
+            parts.append(self.batches[number].slice(place, stop - start).select(names))
+            start += len(parts[-1])
         return parts
 
     def take(self, rows: Ints, names: list[str]) -> list[pa.RecordBatch]:

@@ -132,15 +132,20 @@ class Dataset:
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, str):
             return Column(self.select_columns(key), key)
-        names = self._format.shown(self.schema.names)
-        if isinstance(key, slice) or (isinstance(key, Iterable) and getattr(key, "ndim", 1) > 0):
-            return self._format.batch(self.to_arrow(key, names))
-        if not -len(self) <= (row := operator.index(key)) < len(self):
-            raise self._outside(row)
-        row = int(self._rows[row])
-        (batch,) = self._data.slice(row, row + 1, self._stored)
-        columns = zip(self.schema.names, batch.columns, strict=True)
-        return {name: self._format.column(name, array)[0] for name, array in columns if name in names}
+        if isinstance(key, int) or not (isinstance(key, slice | Iterable) and getattr(key, "ndim", 1) > 0):
+            return self._row(operator.index(key))
+        return self._format.batch(self.to_arrow(key, self._format.shown(self.schema.names)))
+
+    def _row(self, row: int) -> Record:
+        try:
+            number, place = self._data.locate(int(self._rows[row]))
+        except IndexError:
+            raise self._outside(row) from None
+        batch, stored = self._data.batches[number], dict(zip(self.schema.names, self._stored, strict=True))
+        return {
+            name: self._format.column(name, batch[stored[name]].slice(place, 1))[0]
+            for name in self._format.shown(stored)
+        }
 
     def __getitems__(self, rows: Sequence[int] | slice) -> list[Record]:
         """PyTorch's DataLoader takes each batch with this."""
