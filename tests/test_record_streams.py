@@ -146,9 +146,12 @@ def test_resume_neither_reads_nor_maps_what_came_before(stream_of, tmp_path, suf
     assert len(seen) <= 61
 
 
-@pytest.mark.parametrize("suffix", ["jsonl", "jsonl.gz", "txt"])
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "txt"])
 @pytest.mark.parametrize("when", ["before", "during", "resumed"])
-def test_a_file_that_grows_is_refused_and_none_of_the_new_lines_is_given(stream_of, tmp_path, suffix, when):
+def test_a_file_that_grows_is_refused_and_none_of_the_new_lines_is_given(
+    stream_of, tmp_path, chunk_bytes, suffix, when
+):
+    chunk_bytes(20)  # So that reading ahead does not reach the end.
     stream, texts = stream_of(suffix, 1), []
     running = iter(stream)
     next(running)

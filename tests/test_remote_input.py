@@ -103,6 +103,14 @@ def test_an_outage_is_not_a_bad_file_to_skip(site, tmp_path, monkeypatch, name):
     assert not (tmp_path / "out.lmd").exists()
 
 
+def test_a_setting_that_is_no_number_is_named(site, tmp_path, monkeypatch):
+    monkeypatch.setenv("LMD_RETRY_SECONDS", "5m")
+    with FileServer(site) as server:
+        server.fault = lambda request: Fault(503)
+        with pytest.raises(lmdl.DataError, match="LMD_RETRY_SECONDS is '5m'"):
+            texts_from(f"{server.url}/a.parquet", tmp_path)
+
+
 def test_only_the_used_column_of_parquet_is_fetched(site, tmp_path):
     with FileServer(site) as server:
         assert texts_from(f"{server.url}/a.parquet", tmp_path) == TEXTS

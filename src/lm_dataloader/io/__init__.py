@@ -1,1 +1,1 @@
-"""Paths, atomic writes and the cache folder."""
+"""Paths and URLs, compression, atomic writes and the cache."""

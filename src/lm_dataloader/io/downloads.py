@@ -19,6 +19,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from ..errors import DataError
 from .cache import cache_folder
+from .settings import number_setting
 
 _DEFAULT_LIMIT = 100 * 10**9
 # Each process holds a lock for life, which the system frees however it ends. Process ids repeat across containers.
@@ -152,12 +153,9 @@ class Downloads:
         return pinned
 
     def _limit(self, used: int) -> int:
-        if not (setting := os.environ.get("LMD_CACHE_GB")):
+        if (gigabytes := number_setting("LMD_CACHE_GB")) is None:
             return min(_DEFAULT_LIMIT, (used + shutil.disk_usage(self.root).free) // 2)
-        try:
-            return int(float(setting) * 1e9)
-        except ValueError:
-            raise DataError(f"LMD_CACHE_GB is {setting!r}, but must be a number, such as 500.") from None
+        return int(gigabytes * 1e9)
 
 
 def _held(locks: Iterable[Path]) -> Iterable[str]:

@@ -1,10 +1,10 @@
 """Which failures of a request pass with time, and how long to wait for that."""
 
-import os
 import random
 import time
 
 from ..errors import DataError
+from .settings import number_setting
 
 _PASSING = {408, 425, 429, 500, 502, 503, 504, *range(520, 525)}
 # By name, since the clients that define them need not be installed.
@@ -14,6 +14,7 @@ _NETWORK_FAULTS = {
     *("HTTPClientError", "IncompleteReadError"),  # botocore
     "TransportError",  # httpx, google-auth
 }
+_PATIENCE_SECONDS = 300.0
 _FIRST_CONTACT_SECONDS = 3.0
 _LONGEST_PAUSE = 20.0
 
@@ -73,7 +74,8 @@ class Backoff:
         problem = f"HTTP {status}" if status else str(error) if isinstance(error, Garbled) else type(error).__name__
         if not (status in _PASSING if status else _is_network_fault(error)):
             raise DataError(f"{self._name} cannot be used ({problem}). Check the URL and storage_options.") from None
-        patience = float(os.environ.get("LMD_RETRY_SECONDS") or 300)
+        if (patience := number_setting("LMD_RETRY_SECONDS")) is None:
+            patience = _PATIENCE_SECONDS
         if not (status or self._answered_before):  # More likely a wrong address than an outage.
             patience = min(patience, _FIRST_CONTACT_SECONDS)
         if self._since is None:

@@ -1,1 +1,1 @@
-"""Files to Arrow record batches, and the tables and streams built on them."""
+"""Files to chunks of records, and chunks to Arrow arrays."""

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import xxhash
 from tqdm import tqdm
 
 from ..errors import DataError
 from ..io.atomic import locked, staged
 from ..io.cache import cache_folder
+from ..io.checksum import digest_of
 from ..io.parallel import cpu_count, in_order
 from ..records.chunk import Chunk
 from ..records.ledger import Ledger
@@ -23,7 +23,7 @@ from .csv_types import column_types, typed
 from .features import from_hugging_face
 from .files import Files, whole_documents
 from .formats import check_columns
-from .storage import Mapped, Scratch, replace_file, unify, write_parts
+from .storage import Mapped, Scratch, common_schema, replace_file, unify, write_parts
 
 _VERSION = 1  # Of what the same files convert to.
 _SUMMARY = "splits.json"
@@ -36,8 +36,8 @@ def converted(splits: Sequence[Files], cache: Path | None) -> list[Mapped]:
         _convert(splits, scratch.path)
         return _open(splits, scratch.path, scratch)
     root = cache or cache_folder("tables")
-    source = _hash(_VERSION, [([file.identity for file in s.files], s.reading, s.column_types) for s in splits])
-    target = root / f"{source}-{_hash([(file.size, file.version) for split in splits for file in split.files])}"
+    source = digest_of((_VERSION, [([file.identity for file in s.files], s.reading, s.column_types) for s in splits]))
+    target = root / f"{source}-{digest_of([(file.size, file.version) for split in splits for file in split.files])}"
     if not (target / _SUMMARY).exists():
         with locked(target):  # Of many ranks, one converts.
             if not (target / _SUMMARY).exists():
@@ -46,10 +46,6 @@ def converted(splits: Sequence[Files], cache: Path | None) -> list[Mapped]:
                 with staged(target) as folder:
                     _convert(splits, folder)
     return _open(splits, target, None)
-
-
-def _hash(*values: Any) -> str:
-    return xxhash.xxh3_64_hexdigest(ascii(values).encode())
 
 
 def _open(splits: Sequence[Files], folder: Path, scratch: Scratch | None) -> list[Mapped]:
@@ -92,9 +88,9 @@ def _batches(split: Files, summary: dict[str, Any]) -> Iterator[pa.RecordBatch]:
 
 
 def _type_columns(paths: list[Path], split: Files) -> None:
-    batches = Mapped(paths).batches
-    check_columns(list(split.column_types), list(dict.fromkeys(name for b in batches for name in b.schema.names)))
-    types = column_types(batches, split.column_types)
+    # Nothing here holds on to a map, since Windows cannot replace a file that has one.
+    check_columns(list(split.column_types), common_schema([Mapped([path]).schema for path in paths]).names)
+    types = column_types(Mapped(paths).batches, split.column_types)
     for path in paths if types else ():
         schema = typed(pa.RecordBatch.from_pylist([], Mapped([path]).schema), types).schema
         replace_file(path, schema, (typed(batch, types) for batch in Mapped([path]).batches))

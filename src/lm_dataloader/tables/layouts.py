@@ -8,11 +8,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import xxhash
-
 from ..errors import DataError
 from ..io.atomic import staged
 from ..io.cache import cache_folder
+from ..io.checksum import digest_of
 from ..io.parallel import in_order
 from ..io.places import Place, RemotePath, files_under, place
 from ..io.urls import StorageOptions, is_url, public, with_credentials
@@ -119,7 +118,7 @@ def _listing(name: str, revision: str | None, token: str | bool | None) -> dict[
     from huggingface_hub import HfApi, errors
 
     api = HfApi(token=token)
-    kept = cache_folder("hub") / xxhash.xxh3_64_hexdigest(ascii((api.endpoint, name, revision)).encode())
+    kept = cache_folder("hub") / digest_of((api.endpoint, name, revision))
     try:
         info = api.dataset_info(name, revision=revision, timeout=30)
     except Exception as error:  # Those of the HTTP client are of its own classes, which change between releases.
@@ -160,7 +159,7 @@ def _in_a_fixed_order(paths: Paths) -> list[str]:
     unordered = isinstance(paths, set | frozenset) or (
         isinstance(paths, Iterator) and all(isinstance(path, os.PathLike) for path in found)
     )
-    names = list(map(os.fspath, found))
+    names = [os.fspath(path) for path in found]
     return sorted(names, key=lambda name: name.split(os.sep)) if unordered else names
 
 

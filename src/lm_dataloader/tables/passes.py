@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -15,11 +15,14 @@ from ..io.parallel import cpu_count, in_order
 from ..records.chunk import Ints
 from .storage import Mapped, Scratch, unify, write_parts
 
-if TYPE_CHECKING:
-    from .table import Dataset
-
 T = TypeVar("T")
 Function = Callable[[pa.Table, int], Any]  # Of some rows, uncopied, and the number of the first.
+
+
+class Rows(Protocol):
+    def __len__(self) -> int: ...
+
+    def to_arrow(self, rows: slice) -> pa.Table: ...
 
 
 def stored(batches: Iterable[pa.RecordBatch]) -> Mapped:
@@ -28,20 +31,20 @@ def stored(batches: Iterable[pa.RecordBatch]) -> Mapped:
 
 
 def mapped(
-    table: "Dataset", function: Function, size: int | None, title: str, processes: int | None = 1, threads: bool = False
+    table: Rows, function: Function, size: int | None, title: str, processes: int | None = 1, threads: bool = False
 ) -> Mapped:
     scratch = Scratch()
     parts = _shares(partial(_write, table, function, scratch.path, threads), len(table), size, title, processes)
     return Mapped(unify(list(chain.from_iterable(parts))), scratch)
 
 
-def kept(table: "Dataset", function: Function, size: int | None, title: str, processes: int | None) -> Ints:
+def kept(table: Rows, function: Function, size: int | None, title: str, processes: int | None) -> Ints:
     """The numbers of the rows that pass."""
     return np.concatenate(_shares(partial(_passing, table, function), len(table), size, title, processes))
 
 
 def _write(
-    table: "Dataset", function: Function, folder: Path, threads: bool, starts: range, title: str | None
+    table: Rows, function: Function, folder: Path, threads: bool, starts: range, title: str | None
 ) -> list[Path]:
     tasks = (partial(function, batch, first) for first, batch in _batches(table, starts, title))
     results = in_order(tasks, cpu_count()) if threads else (task() for task in tasks)
@@ -51,12 +54,12 @@ def _write(
     return write_parts(folder / str(starts.start), batches)
 
 
-def _passing(table: "Dataset", function: Function, starts: range, title: str | None) -> Ints:
+def _passing(table: Rows, function: Function, starts: range, title: str | None) -> Ints:
     found = [first + function(batch, first).nonzero()[0] for first, batch in _batches(table, starts, title)]
     return np.concatenate([np.empty(0, np.int64), *found])
 
 
-def _batches(table: "Dataset", starts: range, title: str | None) -> Iterator[tuple[int, pa.Table]]:
+def _batches(table: Rows, starts: range, title: str | None) -> Iterator[tuple[int, pa.Table]]:
     with tqdm(desc=title, total=len(table), unit=" rows", delay=1, disable=None if title else True) as bar:
         for first in starts:
             batch = table.to_arrow(slice(first, first + starts.step))

@@ -2,8 +2,11 @@
 
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
+
+import pyarrow as pa
 
 from ..errors import DataError
 from ..io.atomic import staged
@@ -12,10 +15,13 @@ from .features import to_hugging_face
 from .formats import Format
 from .storage import Mapped, write_file
 
-if TYPE_CHECKING:
-    from .table import Dataset
-
 SPLITS, STATE, _INFO, _DATA = "dataset_dict.json", "state.json", "dataset_info.json", "data-00000-of-00001.arrow"
+
+
+class Contents(NamedTuple):
+    schema: pa.Schema
+    batches: Iterable[pa.RecordBatch]
+    format: Format
 
 
 def local_folder(path: str | os.PathLike[str]) -> Path:
@@ -24,7 +30,7 @@ def local_folder(path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser().resolve()
 
 
-def save(data: "Dataset | dict[str, Dataset]", path: str | os.PathLike[str]) -> None:
+def save(data: Contents | dict[str, Contents], path: str | os.PathLike[str]) -> None:
     target = local_folder(path)
     if target.exists() and not _only_tables(target):
         raise DataError(f"{target} holds more than a saved table, and would be replaced. Choose another folder.")
@@ -46,13 +52,13 @@ def _only_tables(folder: Path) -> bool:
     return not names or {name for name in names if not name.endswith(".arrow")} == {STATE, _INFO}
 
 
-def _write(table: "Dataset", folder: Path) -> None:
-    write_file(folder / _DATA, to_hugging_face(table.schema), table.arrow_batches())
-    kind, columns, output_all_columns = table._format
+def _write(table: Contents, folder: Path) -> None:
+    write_file(folder / _DATA, to_hugging_face(table.schema), table.batches)
+    kind, columns, output_all_columns = table.format
     state: dict[str, Any] = {
         "_data_files": [{"filename": _DATA}],
         "_fingerprint": os.urandom(8).hex(),  # `datasets` reuses results by this, so it may not be only a sample's.
-        "_format_columns": columns and [name for name in columns if name in table.column_names],
+        "_format_columns": columns and [name for name in columns if name in table.schema.names],
         "_format_kwargs": {},
         "_format_type": kind,
         "_output_all_columns": output_all_columns,

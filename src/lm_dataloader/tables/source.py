@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
 
-import xxhash
-
+from ..io.checksum import digest_of
 from ..io.parallel import in_order
 from ..records.chunk import Chunk, Ints, Mark
 from ..records.ledger import Ledger
@@ -30,7 +29,7 @@ class Source:
         files = [(os.path.basename(file.path), file.size) for file in self.split.files]
         reading = self.split.reading
         options = (reading.file_format, reading.split_on, reading.encoding, reading.delimiter, reading.quoted)
-        return xxhash.xxh3_64_hexdigest(ascii((files, options)).encode())
+        return digest_of((files, options))
 
     @cached_property
     def _csv_types(self) -> dict[str, str]:

@@ -44,7 +44,7 @@ class DatasetDict(dict[str, Any]):
             table.set_format(*arguments, **options)
 
     def save_to_disk(self, dataset_dict_path: str | os.PathLike[str]) -> None:
-        saved.save(self, dataset_dict_path)
+        saved.save({split: table._contents() for split, table in self.items()}, dataset_dict_path)
 
     def to_datasets(self) -> Any:
         datasets = require("datasets", "to_datasets")

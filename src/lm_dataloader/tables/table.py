@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
 from ..errors import DataError
+from ..io.checksum import digest_of
 from ..io.extras import require
 from ..order import permutation
 from ..records.chunk import Ints
@@ -88,7 +88,7 @@ class Dataset:
         """A hash of the length and of evenly spaced rows, equal for any copy."""
         count = min(len(self), _FINGERPRINT_ROWS)
         sample = self.to_arrow(np.arange(count) * (len(self) - 1) // max(1, count - 1))
-        return xxhash.xxh3_64_hexdigest(ascii((len(self), self.column_names, to_records(sample))).encode())
+        return digest_of((len(self), self.column_names, to_records(sample)))
 
     def to_arrow(self, rows: Any = slice(None), columns: Sequence[str] | None = None) -> pa.Table:
         """A slice of the rows, or those with the given numbers, in any order and with any repeats."""
@@ -286,7 +286,10 @@ class Dataset:
 
     def save_to_disk(self, dataset_path: str | os.PathLike[str]) -> None:
         """Write a folder that `load_from_disk` opens, ours or that of `datasets`."""
-        saved.save(self, dataset_path)
+        saved.save(self._contents(), dataset_path)
+
+    def _contents(self) -> saved.Contents:
+        return saved.Contents(self.schema, self.arrow_batches(), self._format)
 
     def to_datasets(self) -> Any:
         """The same table as a Hugging Face `datasets.Dataset`."""

@@ -6,15 +6,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
 from ..errors import DataError
+from ..io.checksum import digest_of
 from ..records.chunk import TEXT, Ints
 from ..records.values import Block, to_batch
 from ..tokenize.ragged import Ragged
 from ..tokenize.tokenizer import Tokenizer
 from .features import Padding, with_note
 from .formats import check_columns, listed
+from .functions import ROWS_AT_ONCE
 from .template import load_template
 
 T = TypeVar("T")
@@ -48,7 +49,7 @@ class Tokenize:
         return_attention_mask: bool | None = None,
         pad_token_id: int | None = None,
         remove_columns: str | Sequence[str] | None = None,
-        batch_size: int = 1000,
+        batch_size: int = ROWS_AT_ONCE,
         engine: str = "auto",
     ) -> None:
         self.columns = [column, *listed(pair)]
@@ -90,7 +91,7 @@ class Tokenize:
             ids = reference.encode_strings([_SAMPLE])
         tokens = (reference.summary[0], ids, [tuple(slot) for slot in template.slots], self._outputs, self.removed)
         lengths = (self._max_length, self._truncation, template.truncation_side, self._pad_to, self._multiple)
-        digest = xxhash.xxh3_64_hexdigest(ascii((tokens, lengths, tuple(self.padding))).encode())
+        digest = digest_of((tokens, lengths, tuple(self.padding)))
         return f"tokenize {', '.join(self.columns)} with tokenizer and options {digest}"
 
     def exactly(self, job: Callable[[], T]) -> T:
