@@ -5,15 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
 
-import xxhash
-
+from ..io.checksum import digest_of
 from ..io.parallel import in_order
 from ..records.chunk import Chunk, Ints, Mark
 from ..records.ledger import Ledger
 from ..records.read import Reader
 from ..records.values import Block
 from .csv_types import column_types, typed_where_possible
-from .files import Files, whole_documents
+from .files import Files, log, whole_documents
 from .steps import Place, Run
 
 _ROWS_FOR_TYPES = 1000
@@ -30,7 +29,7 @@ class Source:
         files = [(os.path.basename(file.path), file.size) for file in self.split.files]
         reading = self.split.reading
         options = (reading.file_format, reading.split_on, reading.encoding, reading.delimiter, reading.quoted)
-        return xxhash.xxh3_64_hexdigest(ascii((files, options)).encode())
+        return digest_of((files, options))
 
     @cached_property
     def _csv_types(self) -> dict[str, str]:
@@ -39,6 +38,9 @@ class Source:
             first.append(chunk.table(Ledger(skip_bad=True))[:wanted])
             if not (wanted := wanted - len(first[-1])):
                 break
+        # No error, since a later file or another split may have the column.
+        if absent := set(self.split.column_types).difference(*(batch.schema.names for batch in first)):
+            log.warning("%s: column_types names %s, which its first rows lack.", self.split.name, sorted(absent))
         return column_types(first, self.split.column_types)
 
     def runs(self, order: Sequence[int], place: Place) -> Iterator[Run]:
@@ -60,10 +62,13 @@ class Source:
     def _tasks(self, reader: Reader, order: Sequence[int], start: Any, skip: int) -> Iterator[Callable[[], Any]]:
         first_turn, mark = start
         for turn in range(first_turn, len(order)):
-            for chunk in whole_documents(reader.from_mark(self.split.files[order[turn]], mark and Mark(*mark))):
+            file = self.split.files[order[turn]]
+            for chunk in whole_documents(reader.from_mark(file, mark and Mark(*mark))):
+                file.check_unchanged()  # Or ranks, workers and a resumed run would each see other records.
                 mark = list(chunk.mark) if chunk.mark else mark
                 skip -= len(chunk.lines)
                 yield partial(self._parse, chunk, [turn, mark], skip >= 0)
+            file.check_unchanged()
             mark = None
 
     def _parse(self, chunk: Chunk, start: list[Any], skipped: bool) -> tuple[list[Any], Block | Ints, Ledger]:

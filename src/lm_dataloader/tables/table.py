@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
 from ..errors import DataError
+from ..io.checksum import digest_of
 from ..io.extras import require
 from ..order import permutation
 from ..records.chunk import Ints
@@ -21,14 +21,13 @@ from ..records.values import Record, to_records
 from . import passes, saved
 from .features import Padding, feature_of, from_hugging_face, note, to_hugging_face
 from .formats import Format, check_columns, lacking, listed, renamed
-from .functions import Call
+from .functions import ROWS_AT_ONCE, Call
 from .splits import DatasetDict
 from .storage import Mapped
 
 if TYPE_CHECKING:
     from .tokenizing import Tokenize
 
-_ROWS_AT_ONCE = 1000
 _FINGERPRINT_ROWS = 256
 _SHUFFLE, _SPLIT = 0x7AB1E, 0x7AB1F  # Purposes of `permutation`.
 
@@ -89,7 +88,7 @@ class Dataset:
         """A hash of the length and of evenly spaced rows, equal for any copy."""
         count = min(len(self), _FINGERPRINT_ROWS)
         sample = self.to_arrow(np.arange(count) * (len(self) - 1) // max(1, count - 1))
-        return xxhash.xxh3_64_hexdigest(ascii((len(self), self.column_names, to_records(sample))).encode())
+        return digest_of((len(self), self.column_names, to_records(sample)))
 
     def to_arrow(self, rows: Any = slice(None), columns: Sequence[str] | None = None) -> pa.Table:
         """A slice of the rows, or those with the given numbers, in any order and with any repeats."""
@@ -133,22 +132,27 @@ class Dataset:
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, str):
             return Column(self.select_columns(key), key)
-        names = self._format.shown(self.schema.names)
-        if isinstance(key, slice) or (isinstance(key, Iterable) and getattr(key, "ndim", 1) > 0):
-            return self._format.batch(self.to_arrow(key, names))
-        if not -len(self) <= (row := operator.index(key)) < len(self):
-            raise self._outside(row)
-        row = int(self._rows[row])
-        (batch,) = self._data.slice(row, row + 1, self._stored)
-        columns = zip(self.schema.names, batch.columns, strict=True)
-        return {name: self._format.column(name, array)[0] for name, array in columns if name in names}
+        if isinstance(key, int) or not (isinstance(key, slice | Iterable) and getattr(key, "ndim", 1) > 0):
+            return self._row(operator.index(key))
+        return self._format.batch(self.to_arrow(key, self._format.shown(self.schema.names)))
+
+    def _row(self, row: int) -> Record:
+        try:
+            number, place = self._data.locate(int(self._rows[row]))
+        except IndexError:
+            raise self._outside(row) from None
+        batch, stored = self._data.batches[number], dict(zip(self.schema.names, self._stored, strict=True))
+        return {
+            name: self._format.column(name, batch[stored[name]].slice(place, 1))[0]
+            for name in self._format.shown(stored)
+        }
 
     def __getitems__(self, rows: Sequence[int] | slice) -> list[Record]:
         """PyTorch's DataLoader takes each batch with this."""
         return self._format.records(self.to_arrow(rows, self._format.shown(self.schema.names)))
 
     def __iter__(self) -> Iterator[Record]:
-        return chain.from_iterable(map(self.__getitems__, self._slices(_ROWS_AT_ONCE // 4)))
+        return chain.from_iterable(map(self.__getitems__, self._slices(ROWS_AT_ONCE // 4)))
 
     def iter(self, batch_size: int) -> Iterator[dict[str, Any]]:
         return map(self.__getitem__, self._slices(batch_size))
@@ -228,7 +232,7 @@ class Dataset:
         *,
         input_columns: str | Sequence[str] | None = None,
         batched: bool = False,
-        batch_size: int | None = _ROWS_AT_ONCE,
+        batch_size: int | None = ROWS_AT_ONCE,
         remove_columns: str | Sequence[str] | None = None,
         fn_kwargs: Mapping[str, Any] | None = None,
         num_proc: int | None = None,
@@ -241,7 +245,7 @@ class Dataset:
         call = Call(function, batched, with_indices, given, fn_kwargs or {}, self._format, removed)
         if not len(self):
             return self.remove_columns(removed)
-        size = batch_size if batched else _ROWS_AT_ONCE
+        size = batch_size if batched else ROWS_AT_ONCE
         return self._result(passes.mapped(self, call.map_table, size, desc or "Map", processes=num_proc))
 
     def _result(self, data: Mapped) -> Self:
@@ -257,7 +261,7 @@ class Dataset:
         *,
         input_columns: str | Sequence[str] | None = None,
         batched: bool = False,
-        batch_size: int | None = _ROWS_AT_ONCE,
+        batch_size: int | None = ROWS_AT_ONCE,
         fn_kwargs: Mapping[str, Any] | None = None,
         num_proc: int | None = None,
         desc: str | None = None,
@@ -266,7 +270,7 @@ class Dataset:
         """The rows for which `function` is true."""
         call = Call(function, batched, with_indices, listed(input_columns), fn_kwargs or {}, self._format)
         source = self.select_columns(call.input_columns or self.schema.names)
-        size = batch_size if batched else _ROWS_AT_ONCE
+        size = batch_size if batched else ROWS_AT_ONCE
         return self.select(passes.kept(source, call.keep, size, desc or "Filter", num_proc))
 
     def tokenize(self, tokenizer: Any, column: str = "text", pair: str | None = None, **options: Any) -> Self:
@@ -282,7 +286,10 @@ class Dataset:
 
     def save_to_disk(self, dataset_path: str | os.PathLike[str]) -> None:
         """Write a folder that `load_from_disk` opens, ours or that of `datasets`."""
-        saved.save(self, dataset_path)
+        saved.save(self._contents(), dataset_path)
+
+    def _contents(self) -> saved.Contents:
+        return saved.Contents(self.schema, self.arrow_batches(), self._format)
 
     def to_datasets(self) -> Any:
         """The same table as a Hugging Face `datasets.Dataset`."""
@@ -306,7 +313,7 @@ class Column(Sequence[Any]):
         return self._table[key][self._name]
 
     def __iter__(self) -> Iterator[Any]:
-        return chain.from_iterable(batch[self._name] for batch in self._table.iter(4 * _ROWS_AT_ONCE))
+        return chain.from_iterable(batch[self._name] for batch in self._table.iter(4 * ROWS_AT_ONCE))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, list | Column) and list(self) == list(other)
