@@ -77,14 +77,14 @@ def test_ranks_take_as_many_steps_on_uneven_files(tmp_path):
 
 
 NEW_WORDS = """
-import sys, numpy as np, lm_dataloader.tokenize.engines as engines, lm_dataloader as lmdl
-engines.CACHE_BYTES_PER_CORE, engines.cpu_count = 2**23, lambda: 2
+import sys, numpy as np, lm_dataloader.tokenize.giga as giga, lm_dataloader as lmdl
+giga.CACHE_BYTES_PER_CORE, giga.cpu_count = 2**23, lambda: 2
 rng, memory = np.random.default_rng(0), []
 def texts():
     for _ in range(400):
         letters = rng.integers(97, 123, (10000, 10), np.uint8)
         letters[:, 0] = 32
-        memory.append(engines._private_memory())
+        memory.append(giga._private_memory())
         yield letters.tobytes().decode()
 store = lmdl.encode(texts(), sys.argv[2], tokenizer=sys.argv[1], workers=2)
 print(store.meta.encoding["engine"].split()[0], max(memory[:200]) >> 20, max(memory[200:]) >> 20)

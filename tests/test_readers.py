@@ -398,3 +398,13 @@ def test_files_unpacked_side_by_side_keep_their_order(tmp_path, chunk_bytes, mon
 def test_a_stream_for_each_record(read):
     texts = [f"{number} {number**9}" for number in range(6000)]
     assert read("a.jsonl.gz", b"".join(gzip.compress(jsonl([text])) + bytes(9) for text in texts)) == texts
+
+
+def test_an_arrow_file_with_a_damaged_offset(tmp_path):
+    path, table = tmp_path / "a.arrow", pa.table({"text": ["oak", "elm", "fir"]})
+    with pa.ipc.new_file(path, table.schema) as writer:
+        writer.write_table(table)
+    offsets = np.array([0, 3, 6, 9], "<i4").tobytes()
+    path.write_bytes(path.read_bytes().replace(offsets, np.array([0, 2**30, 6, 9], "<i4").tobytes()))
+    with pytest.raises(lmdl.DataError, match=r"a\.arrow, row 1: the file is truncated or damaged"):
+        lmdl.encode(path, tmp_path / "out", tokenizer="bytes")

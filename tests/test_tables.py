@@ -459,3 +459,10 @@ def test_map_keeps_the_rows_for_which_it_gives_no_column(tmp_path):
     table = load(write(tmp_path / "rows.jsonl", [{"id": n} for n in range(2500)]))
     result = table.map(lambda row: {"late": 1} if row["id"] >= 2000 else {}, remove_columns="id")
     assert result["late"] == [None] * 2000 + [1] * 500
+
+
+def test_split_names_may_have_capitals(tmp_path):
+    for name in ("Train", "TEST"):
+        (tmp_path / f"{name}.csv").write_text(f"text\n{name}\n")
+    splits = lmdl.load_dataset(str(tmp_path))
+    assert {name: list(table["text"]) for name, table in splits.items()} == {"train": ["Train"], "test": ["TEST"]}

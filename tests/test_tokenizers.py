@@ -15,7 +15,7 @@ from texts import LLAMA_SPLIT, SAMPLE, documents, expected, library_encoder, odd
 from transformers import AutoTokenizer, ByT5Tokenizer
 
 import lm_dataloader as lmdl
-from lm_dataloader.tokenize import engines
+from lm_dataloader.tokenize import giga
 from lm_dataloader.tokenize.ranks import BYTE_SPELLING
 
 TEXTS = [*SAMPLE, *odd_texts(1500)]
@@ -180,8 +180,8 @@ def test_records_that_hold_ids(tmp_path):
 
 
 def test_an_engine_that_goes_wrong_on_real_text_is_dropped(encode, trained, monkeypatch, tmp_path):
-    right = engines.Gigatoken.encode
-    monkeypatch.setattr(engines.Gigatoken, "encode", lambda self, texts: right(self, replace(texts, "zebra", "horse")))
+    right = giga.Gigatoken.encode
+    monkeypatch.setattr(giga.Gigatoken, "encode", lambda self, texts: right(self, replace(texts, "zebra", "horse")))
     from pyarrow.compute import replace_substring as replace
 
     texts = ["a zebra crossed the road"] * 200
@@ -265,3 +265,31 @@ print(ids)
         for cores in ("one", "many")
     )
     assert one == many
+
+
+FORK_IN_MID_CALL = """
+import os, signal, sys, threading
+from lm_dataloader.tokenize.load import load_reference
+from lm_dataloader.tokenize.ragged import text_array
+from lm_dataloader.tokenize.tokenizer import Tokenizer
+tokenizer = Tokenizer(load_reference(sys.argv[1]))
+texts = text_array(["one word, and then " * count for count in [9000] * 30 + [0, 150_000, 0]])
+want = tokenizer.reference.encode(texts.slice(29)).tolist()
+assert tokenizer.engine.startswith("gigatoken") and tokenizer.encode(texts).tolist()[29:] == want
+def keep_busy():
+    while True:
+        tokenizer.encode(texts)
+for _ in range(4):
+    threading.Thread(target=keep_busy, daemon=True).start()
+for _ in range(3):
+    if not (child := os.fork()):
+        signal.alarm(60)
+        os._exit(tokenizer.encode(texts).tolist()[29:] != want)
+    assert os.waitpid(child, 0)[1] == 0
+os._exit(0)
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_large_batches_in_a_child_forked_while_every_cache_is_in_use(trained):
+    assert subprocess.run([sys.executable, "-c", FORK_IN_MID_CALL, trained["gpt"]], timeout=300).returncode == 0

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import xxhash
 
 from ..errors import DataError
+from ..io.checksum import digest_of
 from ..io.urls import StorageOptions
 from ..records.chunk import Chunk
 from ..records.columnar import batch_chunks
@@ -57,9 +57,7 @@ class Input:
         """Equal only while the files are untouched. None where that cannot be known."""
         if self.size is None:
             return None
-        return xxhash.xxh3_64_hexdigest(
-            ascii([(file.identity, file.size, file.version) for file in self.files]).encode()
-        )
+        return digest_of([(file.identity, file.size, file.version) for file in self.files])
 
     def ignore_output(self, store: Path) -> None:
         """What an earlier run left among the input is no stray: a run that carries on must count as the first did."""

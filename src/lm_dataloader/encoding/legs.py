@@ -7,7 +7,7 @@ import numpy as np
 
 from ..records import chunk as chunks
 from ..records.chunk import Chunk, Fault, Mark
-from ..records.files import File
+from ..records.files import COLUMNAR, File
 from ..records.read import Reader, joined
 from ..records.select import take
 from .encoder import Encoder
@@ -62,7 +62,7 @@ class Route:
         self._reader: Reader | None = None
         self._bytes_before = sum(leg.size for leg in legs[: start.leg])
         self._bytes_passed = 0  # Of the leg under way, by seeking.
-        if start.mark and (leg := legs[start.leg]).files[0].kind.format not in ("parquet", "arrow"):
+        if start.mark and (leg := legs[start.leg]).files[0].kind not in COLUMNAR:
             self._bytes_passed = start.mark.offset - (leg.start.offset if leg.start else 0)
         self.size = sum(leg.size for leg in legs)
         self.strays = list(start.strays)

@@ -98,12 +98,16 @@ def batch_chunks(file: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]
     return _chunks(file, schema, ((None, batch) for batch in batches), keys, 1)
 
 
-def _chunks(file: str, schema: pa.Schema, batches: Batches, keys: Keys, row: int) -> Iterator[Chunk]:
+def _chunks(
+    file: str, schema: pa.Schema, batches: Batches, keys: Keys, row: int, check: bool = False
+) -> Iterator[Chunk]:
     try:
         for group, batch in batches:
             if keys is not None:
                 used = {*keys, *(key.partition(".")[0] for key in keys)}
                 batch = batch.select([number for number, name in enumerate(batch.schema.names) if name in used] or [0])
+            if check:  # An Arrow file is read as it lies, and a wrong offset would reach outside it.
+                batch.validate(full=True)
             step = max(1, len(batch) * chunk.CHUNK_BYTES // max(1, batch.nbytes))
             for start in range(0, len(batch), step):
                 part = batch.slice(start, step)
@@ -123,7 +127,7 @@ def file_chunks(
     except (pa.ArrowException, OSError) as error:
         yield _damaged(file, 1, error)
     else:
-        yield from _chunks(file, schema, batches, keys, row)
+        yield from _chunks(file, schema, batches, keys, row, check=file_format == "arrow")
 
 
 def row_group_chunks(file: str, source: BinaryIO, group: int, row: int, keys: Keys) -> Iterator[Chunk]:

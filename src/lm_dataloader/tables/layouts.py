@@ -226,7 +226,7 @@ def _by_name(dataset: str, names: list[str], file_format: str | None) -> Splits:
 def _by_keyword(dataset: str, names: list[str], part: Callable[[str], str]) -> Splits:
     splits: Splits = {}
     for name in names:
-        words = set(re.split(r"[-._ 0-9/]", part(name)))
+        words = set(re.split(r"[-._ 0-9/]", part(name).lower()))
         found = [split for split, keywords in _KEYWORDS.items() if words & set(keywords.split("|"))]
         if len(found) > 1:
             raise DataError(f"{dataset}: by its name, {name} is in the splits {found}. Choose with data_files.")

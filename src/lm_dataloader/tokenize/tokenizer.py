@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 
 from .checked import CheckedEngine, EngineMismatch
 from .cuts import Cutter
-from .engines import Engine, Fastokens, Gigatoken, Tokie
+from .engines import Engine, Fastokens, Tokie
+from .giga import Gigatoken
 from .ragged import Ragged, text_array, utf8
 from .reference import Reference
 from .words import Words

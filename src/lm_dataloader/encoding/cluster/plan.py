@@ -4,9 +4,8 @@ from bisect import bisect_left, bisect_right
 from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
 
-import xxhash
-
 from ...errors import DataError
+from ...io.checksum import digest_of
 from ...records.files import File, Kind
 from ...records.seeking import may_have_separators
 from ..encoder import Encoder
@@ -71,4 +70,4 @@ def _job(source: Input, encoder: Encoder, count: int) -> str:
     # Of a local file only the time of its last change: `chmod` or a new link must not divide a job in two.
     files = [(f.identity, f.size, f.version if f.remote else f.version.partition(":")[0]) for f in source.files]
     recipe = encoder.recipe(dated=False) or (encoder.options.plain(), asdict(encoder.info))
-    return xxhash.xxh3_64_hexdigest(ascii((recipe, files, count)).encode())
+    return digest_of((recipe, files, count))
