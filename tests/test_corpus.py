@@ -208,3 +208,15 @@ def test_a_replaced_store_never_gives_other_tokens(tmp_path):
     store._data._map = None  # As when it makes room for other stores.
     with pytest.raises(lmdl.DataError, match="changed after it was opened"):
         store[501]
+
+
+def test_each_of_many_cold_stores_is_asked_for_its_ranges_first(tmp_path, monkeypatch):
+    stores = [write_store(tmp_path / str(n), [list(range(100 * n, 100 * n + 100))]) for n in range(20)]
+    asked, prefetch = [], mapped.MappedItems.prefetch
+    monkeypatch.setattr(mapped, "_disk_waits", itertools.count().__next__)
+    monkeypatch.setattr(mapped.MappedItems, "prefetch", lambda *args: asked.append(args[1].tolist()) or prefetch(*args))
+    starts = np.arange(7, 2000, 100)
+    assert (
+        lmdl.open_corpus(stores).read(starts, np.full(20, 3)).tolist() == (starts[:, None] + [0, 1, 2]).ravel().tolist()
+    )
+    assert asked == [[7]] * 20

@@ -27,9 +27,19 @@ _WEIGHT_LIMIT = 2**48
 
 def _scramble(x: Any) -> Any:
     """A bijection of 64 bits, for a Python integer or a uint64 array."""
-    x = x * _ODD[1] & _MASK
+    if isinstance(x, int):
+        x = x * _ODD[1] & _MASK
+        return (x ^ x >> 32) * _ODD[2] & _MASK
+    x = x * _ODD[1]  # An array wraps by itself.
     x ^= x >> 32
-    return x * _ODD[2] & _MASK
+    x *= _ODD[2]
+    return x
+
+
+def _divmod(x: Any, divisor: int) -> tuple[Any, Any]:
+    """NumPy divides by one number several times faster than it takes the remainder."""
+    quotient = x // divisor
+    return quotient, x - quotient * divisor
 
 
 def keyed_hash(key: Any, value: Any) -> Any:
@@ -42,9 +52,10 @@ def _feistel(index: Any, size: int, key: Any) -> Any:
     """A bijection of the smallest near-square rectangle that holds `size` cells."""
     height = math.isqrt(size - 1) + 1
     width = -(-size // height)
-    left, right = divmod(index, width)
+    left, right = _divmod(index, width)
     for turn in range(_ROUNDS):
-        left, right = right, (left + (_scramble(right ^ key ^ turn << 32) >> 24)) % height
+        total = left + (_scramble(right ^ key ^ turn << 32) >> 24)
+        left, right = right, total - total // height * height
         height, width = width, height
     return left * width + right
 
@@ -68,12 +79,17 @@ def permute(positions: Ints, size: int, seed: int) -> Ints:
     key = _key(size, seed)
     if size > _SMALL and len(positions) <= _FEW:
         return np.array([_permute_one(position, size, key) for position in positions.tolist()], np.int64)
-    passes, items = np.divmod(positions.astype(np.uint64), np.uint64(size))
+    if size > _SMALL and len(positions) > _CACHED:
+        order = np.empty(len(positions), np.int64)
+        for first in range(0, len(positions), _CACHED):
+            order[first : first + _CACHED] = permute(positions[first : first + _CACHED], size, seed)
+        return order
+    passes, items = _divmod(positions.astype(np.uint64), size)
     if size <= _SMALL:
         distinct, which = np.unique(passes, return_inverse=True)
         hashes = keyed_hash(keyed_hash(key, distinct)[:, None], np.arange(size, dtype=np.uint64))
         orders = np.argsort(hashes).astype(np.int64, copy=False)  # A bijection leaves no ties.
-        return orders[which, items]
+        return np.asarray(orders[which, items])
     keys = keyed_hash(key, passes)
     items = _feistel(items, size, keys)
     for i in np.flatnonzero(items >= size).tolist():  # About one in sqrt(size) lands on a spare cell.
@@ -98,11 +114,7 @@ def unpermute(items: Ints, size: int, seed: int) -> Ints:
 
 def permutation(size: int, seed: int, purpose: int) -> Ints:
     """All of `range(size)`, in an order unrelated to that for rows, or for another `purpose`, with the same seed."""
-    order = np.arange(size)
-    for first in range(0, size, _CACHED):
-        block = order[first : first + _CACHED]
-        block[:] = permute(block, size, keyed_hash(seed & _MASK, purpose))
-    return order
+    return permute(np.arange(size), size, keyed_hash(seed & _MASK, purpose))
 
 
 def _permute_one(position: int, size: int, key: int) -> int:

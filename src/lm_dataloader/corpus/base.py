@@ -15,6 +15,7 @@ from ..io.parallel import in_order
 from ..order import Ints
 from .cached import Uncached, cached
 from .images import NO_IMAGES, Images, combined
+from .mapped import MappedItems, probes
 from .meta import Origins, TokenizerInfo
 from .ranges import Tokens, bounds, copy_ranges, groups
 from .weights import Weights, common_weight_dtype
@@ -57,7 +58,18 @@ class Spans(NamedTuple):
         def read(corpus: Corpus, chosen: Ints) -> None:
             corpus.read_into(target, places[chosen], self.starts[chosen], self.lengths[chosen])
 
+        self._prefetch()
         for_each(self.corpora, self.corpus, read)
+
+    def _prefetch(self) -> None:
+        """Among many files, each has too few ranges to keep the disk busy."""
+        if len(self.corpora) == 1:
+            return
+        probed = zip(probes(self.corpus), probes(self.starts), strict=True)
+        if any(items.is_cold(start) for number, start in probed for items in self.corpora[number].on_disk):
+            for number, chosen in groups(self.corpus):
+                for items in self.corpora[number].on_disk:
+                    items.prefetch(self.starts[chosen], self.lengths[chosen])
 
     @property
     def weight_dtype(self) -> np.dtype[Any] | None:
@@ -67,6 +79,7 @@ class Spans(NamedTuple):
         def read(corpus: Corpus, chosen: Ints) -> None:
             corpus.read_weights_into(target, places[chosen], self.starts[chosen], self.lengths[chosen])
 
+        self._prefetch()
         for_each(self.corpora, self.corpus, read)
 
     def read_images(self, places: Ints) -> Images:
@@ -92,6 +105,7 @@ class Corpus(Uncached, ABC):
     tokenizer: TokenizerInfo | None
     weight_dtype: np.dtype[Any] | None = None  # bool for a mask, float32 where there are other weights than 0 and 1.
     remote = False  # Whether its own reads wait for a server.
+    on_disk: Sequence[MappedItems] = ()  # Local files that have an item for each of its tokens.
 
     @abstractmethod
     def __len__(self) -> int: ...

@@ -14,7 +14,7 @@ from ..io.places import Place, RemotePath
 from ..order import Ints
 from .base import Corpus
 from .cached import cached
-from .files import DataFile
+from .files import DataFile, on_disk
 from .mapped import MappedFile
 from .ranges import Tokens
 from .weights import Weights
@@ -43,6 +43,7 @@ class FlatCorpus(Corpus):
     def __init__(self, path: Place, tokens: TokenRun, documents: int, ends: Callable[[], Ints]) -> None:
         self.path, self.dtype, self.tokenizer = path, tokens.dtype, None
         self.remote = isinstance(path, RemotePath)
+        self.on_disk = on_disk(tokens.file, tokens.dtype, tokens.offset)
         self._tokens, self._documents, self._find_ends = tokens, documents, ends
 
     def __len__(self) -> int:
@@ -90,6 +91,7 @@ class Masked(Corpus):
                 " Check dtype, or copy the files again."
             )
         self.path, self.dtype, self.tokenizer, self.remote = path, corpus.dtype, corpus.tokenizer, corpus.remote
+        self.on_disk = [*corpus.on_disk, *on_disk(marks.file, marks.dtype, marks.offset)]
         self._corpus, self._marks, self._untrained = corpus, marks, untrained
 
     def __len__(self) -> int:

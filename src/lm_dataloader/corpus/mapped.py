@@ -6,10 +6,10 @@ import sys
 import threading
 import weakref
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from ..errors import DataError
 from ..order import Ints
@@ -92,28 +92,46 @@ class MappedFile:
         copy_ranges(self._items_for(dtype, starts, lengths, 0), starts, target, places, lengths)
 
     def _items_for(self, dtype: np.dtype[Any], starts: Ints, lengths: Ints, offset: int) -> Tokens:
-        """All items, with these ranges in memory."""
-        width = dtype.itemsize
-        self.fetch(starts + offset // width if offset else starts, lengths, width)
-        return np.frombuffer(self.buffer(), dtype, (self.size - offset) // width, offset)
+        """All items, with these ranges on their way into memory."""
+        items = MappedItems(self, dtype.itemsize, offset)
+        if any(map(items.is_cold, probes(starts))):
+            items.prefetch(starts, lengths, wait=True)
+        return np.frombuffer(self.buffer(), dtype, (self.size - offset) // dtype.itemsize, offset)
 
-    def fetch(self, starts: Ints, lengths: Ints, width: int) -> None:
-        """If these ranges of `width`-byte items seem not to be in memory, ask the disk for all of them at once."""
-        if sys.platform == "win32":
+
+def probes(values: Ints) -> list[int]:
+    """A few, to stand for all. None where there are too few to gain by prefetching."""
+    if len(values) < 4 * _PROBES or sys.platform == "win32":
+        return []
+    return list(values[:: len(values) // _PROBES].tolist())
+
+
+class MappedItems(NamedTuple):
+    """Items of `width` bytes from `offset` on. Left to itself, the system reads half a megabyte around each."""
+
+    file: MappedFile
+    width: int
+    offset: int = 0
+
+    def is_cold(self, item: int) -> bool:
+        """Whether it was not in memory. Prefetching would halve the speed of warm reads."""
+        if not self.file.size:
+            return False
+        data, waits = self.file.buffer(), _disk_waits()
+        data[min(self.offset + item * self.width, self.file.size - 1)]
+        return _disk_waits() != waits
+
+    def prefetch(self, starts: Ints, lengths: Ints, wait: bool = False) -> None:
+        """Ask the disk for all of these ranges at once."""
+        if sys.platform == "win32" or not isinstance(mapped := self.file.buffer(), mmap.mmap):
             return
-        if len(starts) < 4 * _PROBES or not isinstance(mapped := self.buffer(), mmap.mmap):
-            return
-        data: NDArray[np.uint8] = np.frombuffer(mapped, np.uint8)
-        probes, pages = np.minimum(starts[:: len(starts) // _PROBES] * width, self.size - 1), windows(data, 1)
-        waits = _disk_waits()
-        pages[probes]
-        if _disk_waits() == waits:  # Hints would halve the speed of warm reads.
-            return
-        firsts = (starts * width // mmap.PAGESIZE)[lengths > 0]
-        counts = -(-(starts + lengths) * width // mmap.PAGESIZE)[lengths > 0] - firsts
+        starts, lengths = self.offset + starts[lengths > 0] * self.width, lengths[lengths > 0] * self.width
+        firsts = starts // mmap.PAGESIZE
+        counts = -(-(starts + lengths) // mmap.PAGESIZE) - firsts
         for first, count in zip(firsts.tolist(), counts.tolist(), strict=True):
             mapped.madvise(mmap.MADV_WILLNEED, first * mmap.PAGESIZE, count * mmap.PAGESIZE)
-        pages[expand(firsts, counts) * mmap.PAGESIZE]  # Wait for the disk here, where the GIL is free.
+        if wait:  # Here, where the GIL is free.
+            windows(np.frombuffer(mapped, np.uint8), 1)[expand(firsts, counts) * mmap.PAGESIZE]
 
 
 if hasattr(os, "register_at_fork"):  # Another thread may hold the lock at the moment of a fork.

@@ -51,6 +51,9 @@ def windows(data: Tokens, width: int) -> Tokens:
 
 def copy_ranges(source: Tokens, starts: Ints, target: Tokens, places: Ints, lengths: Ints) -> None:
     """Copy each range of `source` to its place in `target`."""
+    if len(lengths) > 2 and (width := _common(lengths)) and width * len(lengths) <= _LONG:
+        windows(target, width)[places] = windows(source, width)[starts]
+        return
     if len(lengths) <= _FEW or lengths.max() > _LONG:
         for start, place, length in zip(starts.tolist(), places.tolist(), lengths.tolist(), strict=True):
             target[place : place + length] = source[start : start + length]
@@ -71,6 +74,11 @@ def copy_ranges(source: Tokens, starts: Ints, target: Tokens, places: Ints, leng
             windows(target, width)[places[chosen]] = items[starts[chosen]].view(source.dtype).reshape(-1, width)
 
 
+def _common(lengths: Ints) -> int:
+    """The length that all have, or 0."""
+    return int(lengths[0]) if len(lengths) and lengths[0] == lengths[-1] and (lengths == lengths[0]).all() else 0
+
+
 def _bit_length(values: Ints) -> Ints:
     bits: Ints = np.frexp(values)[1].astype(np.int64)
     return bits
@@ -78,8 +86,8 @@ def _bit_length(values: Ints) -> Ints:
 
 def gather(data: Tokens, starts: Ints, lengths: Ints) -> Tokens:
     """A copy of these ranges of `data`, end to end."""
-    if len(lengths) and lengths[0] == lengths[-1] and (lengths == lengths[0]).all():
-        return windows(data, int(lengths[0]))[starts].reshape(-1)
+    if width := _common(lengths):
+        return windows(data, width)[starts].reshape(-1)
     edges = bounds(lengths)
     tokens = np.empty(edges[-1], data.dtype)
     copy_ranges(data, starts, tokens, edges[:-1], lengths)

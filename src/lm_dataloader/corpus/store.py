@@ -14,7 +14,7 @@ from ..io.urls import StorageOptions
 from ..order import Ints
 from .base import Corpus
 from .cached import cached
-from .files import DataFile, open_file
+from .files import DataFile, on_disk, open_file
 from .images import NO_IMAGES, Images, StoredImages
 from .index import Index
 from .layout import IMAGE_INDEX, IMAGES, INDEX, META, ORIGINS, SOURCES, SUFFIX, TOKENS, WEIGHT_DTYPES, WEIGHTS
@@ -71,9 +71,11 @@ class MMapIndexedDataset(Corpus):
                 f" index has {len(self):,} and {self._index.tokens:,}. Copy the store again, or encode it again."
             )
         self._check_small(self._index.file)
+        self.on_disk = on_disk(self._data, self.dtype)
         if self.meta and self.meta.weights:
             self.weight_dtype = WEIGHT_DTYPES[self.meta.weights]
             self._weights = self._open_weights(self.meta.tokens * self.weight_dtype.itemsize)
+            self.on_disk += on_disk(self._weights, self.weight_dtype)
         self._images = self._open_images() if self.meta and IMAGES in self.meta.checksums else None
 
     def _open(self, file: Place) -> DataFile:

@@ -200,10 +200,12 @@ class StoreWriter:
 
 
 def _sequence_counts(sizes: NDArray[np.int64]) -> NDArray[np.int64]:
-    return np.maximum(1, -(-sizes // MAX_SEQUENCE))
+    return np.ones_like(sizes) if sizes.max(initial=0) <= MAX_SEQUENCE else np.maximum(1, -(-sizes // MAX_SEQUENCE))
 
 
 def _sequence_lengths(sizes: NDArray[np.int64]) -> NDArray[np.int64]:
+    if sizes.max(initial=0) <= MAX_SEQUENCE:
+        return sizes
     counts = _sequence_counts(sizes)
     lengths = np.full(int(counts.sum()), MAX_SEQUENCE, np.int64)
     lengths[np.cumsum(counts) - 1] = sizes - (counts - 1) * MAX_SEQUENCE

@@ -16,6 +16,7 @@ from .cursor import Pace
 _PLAN_ROWS = 2**17
 _PLAN_SPANS = 2**19
 _READ_TOKENS = 2**21
+_CORPORA_IN_A_READ, _LARGEST_READ = 16, 8  # With more, a read grows, up to so many times its size.
 _READS_AHEAD = 2
 
 
@@ -49,9 +50,10 @@ class Feed:
     def read(self, plan: Plan) -> Rows:
         return self.dataset.read(plan, self.isolate)
 
-    def _read_limit(self, rows_per_batch: int) -> int:
+    def _read_limit(self, rows_per_batch: int, scale: int = 1) -> int:
         """The most batches in a read. Pixels take far more room and time than tokens."""
-        return 1 if self.dataset.image_transform else max(_READ_TOKENS // (rows_per_batch * self.dataset.seq_length), 1)
+        batches = scale * _READ_TOKENS // (rows_per_batch * self.dataset.seq_length)
+        return 1 if self.dataset.image_transform else max(batches, 1)
 
     def batches(self, first: int) -> Iterator[Rows]:
         """Every batch from number `first` on."""
@@ -89,7 +91,7 @@ class Feed:
         per_plan, per_read = 16, 1
         while True:
             plan = self.plan(first, per_plan)
-            read_limit = self._read_limit(size)
+            read_limit = self._read_limit(size, min(len(plan.spans.corpora) // _CORPORA_IN_A_READ + 1, _LARGEST_READ))
             done = 0
             while done < per_plan:
                 yield self.read(plan.between(done * size, (done + per_read) * size)), min(per_read, per_plan - done)

@@ -142,6 +142,7 @@ class _MemoryWatch:
         self._ceiling = _private_memory() + self._budget
         self._is_shared = False
         self._drops_in_vain = 0
+        self._looked_at = 0
 
     def allow_for(self, size: int) -> None:
         self._ceiling += size
@@ -149,15 +150,17 @@ class _MemoryWatch:
 
     def is_full(self, bytes_seen: int) -> bool:
         """Whether to drop an instance that has seen so much text."""
-        if bytes_seen * _CACHE_BYTES_PER_TEXT_BYTE < self._budget // 2:
+        growth = (bytes_seen - self._looked_at) * _CACHE_BYTES_PER_TEXT_BYTE
+        if growth < self._budget // (8 if self._looked_at else 2):
             return False
+        self._looked_at = bytes_seen
         if (memory := _private_memory()) >= self._ceiling:
             _trim_heap()
             memory = _private_memory()
         if memory < self._ceiling:
             self._drops_in_vain = 0
             return False
-        self._drops_in_vain += 1
+        self._drops_in_vain, self._looked_at = self._drops_in_vain + 1, 0
         if self._is_shared and self._drops_in_vain > 2:  # Something else has grown, such as a model.
             self._ceiling = memory + self._budget
         return True

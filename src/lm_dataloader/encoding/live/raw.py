@@ -23,7 +23,7 @@ from ...records.files import File
 from ..encoder import Encoder
 from .units import DOCUMENTS, KEPT, KEPT_TOKENS, OFFSETS, PIECE, UNIT, UNITS, Units, as_chunk, piece_texts
 
-_TASK_BYTES = 2**22
+_TASK_BYTES = 3 * 2**19
 _THREAD_BYTES = 2**17  # Less is not worth dividing.
 _READING_MEMORY = 2**28  # For the text and the tokens of the batches that are read ahead.
 
