@@ -10,6 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from ..corpus.ranges import bounds
+from ..order import Ints
 from ..records.chunk import between
 from ..records.objects import BadRecord
 from ..tokenize.function import Function
@@ -19,7 +21,6 @@ from ..tokenize.reference import HuggingFace, Reference
 from .marks import Specials
 from .sample import Passage
 
-Ints = NDArray[np.int64]
 _BYTES_OF_SPELLING = {spelling: byte for byte, spelling in BYTE_SPELLING.items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _STAYS_SPECIAL = "it quotes a special token, which this tokenizer cannot keep as text. Remove it, or change it."
@@ -46,23 +47,30 @@ class Spellings:
         # The second half has each token as it reads where the tokenizer itself put a space before it.
         self._table = pa.array(spellings + [token.removeprefix(b" ") for token in spellings], pa.large_binary())
 
-    def lengths(self, encoded: Ragged, texts: pa.Array) -> tuple[Ints, NDArray[np.bool_]]:
-        """Each token's length in bytes, and the texts for which those are right."""
-        ids, edges = encoded.ids.astype(np.int64), encoded.offsets
-        lengths, exact = self._spell(ids, edges, texts)
-        if not exact.all():  # SentencePiece's kind put a space at the start, and some after each added token too.
-            at_start, after_added = np.zeros((2, len(ids) + 1), bool)
-            at_start[edges], after_added[1:] = True, self._is_added[ids]
-            for spaced in (at_start, at_start | after_added):
-                other_lengths, fits = self._spell(ids + self._size * spaced[:-1], edges, texts)
-                lengths = np.where((fits & ~exact).repeat(encoded.sizes), other_lengths, lengths)
-                exact = exact | fits
-        return lengths, exact
+    def edges(self, encoded: Ragged, texts: pa.Array) -> tuple[Ints, NDArray[np.bool_]]:
+        """Where the tokens meet, in bytes, when spelled end to end, and the texts that they spell exactly."""
+        edges, exact = self._spell(encoded, texts)
+        for after_added in (False, True):  # SentencePiece's kind put a space first, and some after each added token.
+            if exact.all():
+                break
+            others = np.flatnonzero(~exact)
+            tokens = encoded.take(others)
+            other_edges, fits = self._spell(self._spaced(tokens, after_added), texts.take(others))
+            if fits.any():
+                lengths = np.diff(edges)
+                lengths[(~exact).repeat(encoded.sizes)] = np.diff(other_edges)
+                edges, exact[others] = bounds(lengths), fits
+        return edges, exact
 
-    def _spell(self, entries: Ints, edges: Ints, texts: pa.Array) -> tuple[Ints, NDArray[np.bool_]]:
-        data, offsets = utf8(self._table.take(entries))
-        spelled = between(data.data, offsets[edges], pa.large_binary())
-        return np.diff(offsets), pc.equal(spelled, texts.view(pa.large_binary())).to_numpy(zero_copy_only=False)
+    def _spaced(self, tokens: Ragged, after_added: bool) -> Ragged:
+        spaced = np.concatenate([[False], self._is_added[tokens.ids] & after_added])
+        spaced[tokens.offsets] = True
+        return Ragged(tokens.ids + self._size * spaced[:-1], tokens.sizes)
+
+    def _spell(self, entries: Ragged, texts: pa.Array) -> tuple[Ints, NDArray[np.bool_]]:
+        data, edges = utf8(self._table.take(entries.ids))
+        spelled = between(data.data, edges[entries.offsets], pa.large_binary())
+        return edges, pc.equal(spelled, texts.view(pa.large_binary())).to_numpy(zero_copy_only=False)
 
 
 class Located(NamedTuple):

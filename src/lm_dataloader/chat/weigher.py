@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..corpus.ranges import bounds
 from ..errors import DataError
 from ..io.urls import StorageOptions
 from ..records.chunk import between
@@ -149,24 +150,22 @@ class Weigher:
             sizes = np.zeros(len(passages), np.int64)
             return Ragged(sizes[:0], sizes), Ragged(np.empty(0, np.float32), sizes), sizes > 0
         data, piece_edges = utf8(text_array(list(chain.from_iterable(passage.texts for passage in passages))))
-        first_pieces = np.array([0, *accumulate(len(passage.texts) for passage in passages)])
-        text_edges = piece_edges[first_pieces]
+        counts = np.array([len(passage.texts) for passage in passages])
+        text_edges = piece_edges[bounds(counts)]
         texts = between(data.data, text_edges)
         tokens = tokenizer.encode(texts)
-        lengths, exact = self._spellings.lengths(tokens, texts)
-        lengths *= exact.repeat(tokens.sizes)  # The other texts' tokens must not put these out of step.
-        skipped = np.diff(text_edges) * ~exact
-        starts = lengths.cumsum() - lengths + (skipped.cumsum() - skipped).repeat(tokens.sizes)
+        token_edges, exact = self._spellings.edges(tokens, texts)
         if not isinstance(self._reference, HuggingFace) and self._controls.keys() - self._reference.specials.keys():
             exact &= [not self._specials.occur_in("".join(passage.texts)) for passage in passages]
 
+        # Each piece's start in the spelling, and its first token. An inexact text keeps to its own tokens.
+        offsets = tokens.offsets
+        starts = piece_edges[:-1] + (token_edges[offsets] - text_edges)[:-1].repeat(counts)
+        firsts = token_edges.searchsorted(starts).clip(offsets[:-1].repeat(counts), offsets[1:].repeat(counts))
         piece_weights = np.fromiter(chain.from_iterable(passage.weights for passage in passages), np.float32)
-        firsts = starts.searchsorted(piece_edges)
-        firsts[-1] = len(starts)
-        weights = piece_weights.repeat(np.diff(firsts))
-        begun = np.flatnonzero((firsts[:-1] > 0) & (np.diff(piece_edges) > 0))
-        straddling = begun[(starts + lengths)[firsts[begun] - 1] > piece_edges[begun]]
-        np.maximum.at(weights, firsts[straddling] - 1, piece_weights[straddling])
+        weights = piece_weights.repeat(np.diff(firsts, append=len(tokens.ids)))
+        straddled = np.flatnonzero((token_edges[firsts] > starts) & (np.diff(piece_edges) > 0))
+        np.maximum.at(weights, firsts[straddled] - 1, piece_weights[straddled])
         return tokens, Ragged(weights, tokens.sizes), exact
 
     def _encode_slowly(self, passage: Passage) -> tuple[NDArray[np.int64], Weights]:
