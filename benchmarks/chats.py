@@ -79,7 +79,6 @@ def batches(scratch: Path) -> list[Result]:
 def run(corpora: list[Path], scratch: Path) -> list[Result]:
     corpus = next((path for path in corpora if path.name == "english.jsonl"), corpora[0])
     return [
-        # Fields besides role and content, as in tool calls and reasoning, cost a second rendering.
         encoding("Encoding chats with masks, replies with extra fields", corpus, scratch, {"name": "helper"}),
         encoding("Encoding chats with masks", corpus, scratch, {}),
         *batches(scratch),

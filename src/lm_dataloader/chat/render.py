@@ -16,15 +16,16 @@ from .template import TAG_END, TAG_START, Template
 
 _SLOT = re.compile(r"(Slot\d+text)")
 
-Shape = tuple[tuple[str, float, float], ...]  # Each turn's role, its weight, and the weight of its one region.
+# Each turn's role, its weight, the weight of its one region, and the numbers of its text and of its fields' texts.
+Shape = tuple[tuple[str, float, float, int, tuple[tuple[str, int], ...]], ...]
 
 
 class _Frame(NamedTuple):
-    """The passage of any plain chat of one shape, with a slot for each message's text."""
+    """The passage of any chat of one shape, with slots for its texts."""
 
     texts: list[str]
     weights: list[float]
-    slots: list[int]
+    slots: list[tuple[int, int]]  # A place in `texts`, and which of the chat's texts goes there.
     counts: dict[str, int]
 
 
@@ -61,30 +62,44 @@ class Renderer:
         return messages
 
     def _framed(self, chat: Chat, text: str, ledger: Ledger) -> Passage | None:
-        """The quick way: most renderings are their messages' texts, set into a frame that many chats share."""
-        plain = [turn for turn in chat.turns if not turn.fields and len(turn.regions) == 1]
-        if chat.variables or chat.image_token or len(plain) < len(chat.turns):
+        """The quick way: most renderings are their messages' texts, set into a frame that many chats share.
+
+        The frame has only the fields that hold text. If it gives the true rendering, the others did nothing.
+        """
+        if chat.variables or chat.image_token:
             return None
-        frame = self._frame(
-            tuple([(turn.role, turn.weight, turn.regions[0].weight) for turn in chat.turns]), chat.weight
-        )
-        contents = [turn.regions[0].text for turn in chat.turns]
-        if frame is None or self.specials.occur_in("\0".join(contents)):
+        shape, fillings = [], []
+        for turn in chat.turns:
+            role, regions, weight, fields, _ = turn
+            if len(regions) != 1 or (fields and _has_calls(turn)):
+                return None
+            number = len(fillings)
+            fillings.append(regions[0].text)
+            numbers: tuple[tuple[str, int], ...] = ()
+            for name, value in fields.items():
+                if isinstance(value, str) and value.strip():
+                    fillings.append(value)
+                    numbers += ((name, fillings.index(value, number + 1)),)  # Reasoning comes under several names.
+            shape.append((role, weight, regions[0].weight, number, numbers))
+        frame = self._frame(tuple(shape), chat.weight)
+        if frame is None or self.specials.occur_in("\0".join(fillings)):
             return None
         texts = frame.texts.copy()
-        for form in (str, str.strip):
-            for slot, content in zip(frame.slots, contents, strict=True):
-                texts[slot] = form(content)
+        for _ in range(2):  # Many templates trim the texts.
+            for place, number in frame.slots:
+                texts[place] = fillings[number]
             if "".join(texts) == text:
                 if frame.counts:
                     ledger.counts.update(frame.counts)
                 return Passage(texts, frame.weights)
+            fillings = [filling.strip() for filling in fillings]
         return None
 
     def _make_frame(self, shape: Shape, background: float) -> _Frame | None:
-        names = [f"Slot{number}text" for number in range(len(shape))]
+        slot = "Slot{}text".format
         turns = [
-            Turn(role, [Region(name, own)], weight) for name, (role, weight, own) in zip(names, shape, strict=True)
+            Turn(role, [Region(slot(number), own)], weight, {name: slot(other) for name, other in numbers})
+            for role, weight, own, number, numbers in shape
         ]
         ledger = Ledger(False)
         try:
@@ -92,16 +107,16 @@ class Renderer:
             passage = self._traced(Chat(turns, {}, background), text, ledger)
         except BadRecord:
             return None
+        if passage.quoted or any(text.count(turn.regions[0].text) != 1 for turn in turns):
+            return None
         pieces = [
             (piece, weight)
             for whole, weight in zip(passage.texts, passage.weights, strict=True)
             for piece in filter(None, _SLOT.split(whole))
         ]
         texts = [piece for piece, _ in pieces]
-        slots = [place for place, piece in enumerate(texts) if _SLOT.fullmatch(piece)]
-        if [texts[slot] for slot in slots] != names:
-            return None
-        return _Frame(texts, [weight for _, weight in pieces], slots, dict(ledger.counts))
+        filled = [(place, int(piece[4:-4])) for place, piece in enumerate(texts) if _SLOT.fullmatch(piece)]
+        return _Frame(texts, [weight for _, weight in pieces], filled, dict(ledger.counts))
 
     def _traced(self, chat: Chat, text: str, ledger: Ledger) -> Passage:
         """The way that works for any chat."""
@@ -154,8 +169,11 @@ class Renderer:
 def _is_empty_reply(turn: Turn) -> bool:
     if turn.role != ASSISTANT or not turn.weight or has_text(turn):
         return False
-    has_calls = turn.fields.get("tool_calls") or turn.fields.get("function_calls")
-    return not (has_calls or turn.fields.get("reasoning_content", "").strip())
+    return not (_has_calls(turn) or turn.fields.get("reasoning_content", "").strip())
+
+
+def _has_calls(turn: Turn) -> bool:
+    return bool(turn.fields.get("tool_calls") or turn.fields.get("function_calls"))
 
 
 def _renamed(call: Message, name: str) -> Message:
@@ -199,9 +217,10 @@ def _account(chat: Chat, text: str, written: set[int], ledger: Ledger) -> None:
 
 
 def _conventional(turn: Turn) -> Turn:
-    """OpenAI's rows have no content beside a call, and its arguments as JSON text. Many templates take neither."""
+    """Many templates refuse what OpenAI's rows have: no content beside a call, its arguments as JSON text, and an
+    empty list of calls."""
     fields = dict(turn.fields)
-    if calls := fields.get("tool_calls"):
+    if calls := fields.pop("tool_calls", None):
         fields["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
     return turn._replace(regions=turn.regions or [Region("", turn.weight)], fields=fields)
 
