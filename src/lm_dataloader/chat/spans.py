@@ -101,18 +101,20 @@ class SpanFinder:
         found = [(at, at + len(stop)) for stop in self._grammar.stops if (at := find(stop, low, high)) >= 0]
         if found:
             return max(end for _, end in found) if take_last else min(found, key=lambda stop: stop[0])[1]
-        if not turn.fields.get("tool_calls"):
+        if not turn.fields.get("tool_calls") and (text_end is not None or not turn.fields.get("reasoning_content")):
             return low
         if following:
-            raise unknown_spans(f"nothing shows where the tool calls of message {number + 1} end")
+            raise unknown_spans(f"nothing shows where the tool calls or reasoning of message {number + 1} end")
         return len(self._text.rstrip())
 
     def _tagged_replies(self) -> Iterator[Span]:
         edges = self._landings.tagged
         replies = [number for number, turn in enumerate(self._turns) if turn.role == ASSISTANT]
+        ending_at = {self._text_end(number): number for number in replies}
         for start, end in zip(edges[::2], edges[1::2], strict=False):
-            seen = [owner for position, owner in self._landings.order if position <= end][-1:] or [0]
-            number = next((number for number in replies if number >= seen[0]), None)
+            # A mark at the very end may be the start of the next message.
+            seen = [owner for position, owner in self._landings.order if position < end][-1:] or [0]
+            number = ending_at.get(end, next((number for number in replies if number >= seen[0]), None))
             if number is None or start == end:
                 continue
             turn, following = self._turns[number], self._turns[number + 1 : number + 2]
