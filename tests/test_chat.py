@@ -105,6 +105,42 @@ def test_a_last_reply_that_is_rendered_differently(tokenizer):
     assert counts == {"reasoning_blocks_left_out_by_template": 1}
 
 
+def test_fields_get_the_ids_and_masks_of_transformers(tokenizer):
+    reply = "{% if m.reasoning_content %}<think>{{ m.reasoning_content|trim }}</think>{% endif %}{{ m.content }}"
+    reply += "{% if m.score %}{{ m.score }}{% endif %}{% if m.name == 'loud' %}!{% endif %}<stop>"
+    tagged = TAGGED.replace("{% generation %}{{ m.content + '<stop>' }}", "{% generation %}" + reply)
+    untagged = tagged.replace("{% generation %}", "").replace("{% endgeneration %}", "")
+    fields = [{}, {"name": "ann"}, {"name": "loud"}, {"score": 0}, {"score": 7}, {"tool_calls": []}]
+    fields += [{"reasoning_content": text} for text in ("why", " why\n", "", " ", "Slot0text")]
+    chats = [
+        [*chat("q"), says("assistant", "a", **one), *chat("r"), says("assistant", "b", **other)]
+        for one in fields
+        for other in fields
+    ]
+    right = tokenizer.apply_chat_template(chats, chat_template=tagged, return_assistant_tokens_mask=True)
+    for template in (tagged, untagged):
+        rows, counts = encoded(tokenizer, chats, chat_template=template)
+        assert [ids.tolist() for ids, _ in rows] == right["input_ids"] and not counts
+        assert [weights.tolist() for _, weights in rows] == right["assistant_masks"]
+
+
+@pytest.mark.parametrize(
+    "excess",
+    [
+        "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}",
+        "{{ 'x' * 10**8 }}",
+        "{{ (10**8 * [0])|length }}",
+        "{{ 2 ** (10**8) > 0 }}",
+    ],
+)
+def test_a_template_that_asks_too_much_is_refused(tokenizer, excess):
+    modest = "{% for i in range(2) %}{{ '-' * 2**i * (i * 3) }}{% endfor %}" + PLAIN
+    [(ids, _)], _ = encoded(tokenizer, [chat("q", "a")], chat_template=modest)
+    assert ids.tolist() == tokenizer.apply_chat_template(chat("q", "a"), chat_template=modest)["input_ids"]
+    with pytest.raises(DataError, match="more than 10,000,000"):
+        encoded(tokenizer, [chat("q", "a")], chat_template=excess + PLAIN, skip_bad=True)
+
+
 def calling(name, arguments):
     call = {"type": "function", "function": {"name": name, "arguments": arguments}}
     return [*chat("do it"), says("assistant", None, tool_calls=[call]), says("tool", "done\n"), says("assistant", "ok")]
@@ -222,6 +258,7 @@ def test_tokenizers_that_find_no_control_tokens_in_text(trained, family):
         ([{"role": "user", "text": "a"}], PLAIN, "no 'content'"),
         ([says("assistant", 4)], PLAIN, "holds int"),
         ([says("assistant", "a", weight=-1)], PLAIN, "loss weight is -1"),
+        ([says("assistant", "a", weight=10**400)], PLAIN, "loss weight is 1000"),
         ([says("user", [{"type": "image"}])], PLAIN, "has an image. Pass image_key"),
         ([says("user", [{"type": "audio"}])], PLAIN, "Only"),
     ],

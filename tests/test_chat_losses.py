@@ -126,3 +126,57 @@ def test_options_that_would_do_nothing_are_refused(encode):
             use()
     _, targets = next(iter(lmdl.Loader(dataset, 1, format="pair", tensors="np", isolate_documents=False)))
     assert targets[0].tolist() == dataset.with_format("pair", isolate_documents=False)[0][1].tolist()
+
+
+def test_a_null_is_an_absent_key(encode, tokenizer):
+    """As in a file that was exported from a table, where every message has the keys of all."""
+    earlier = [*chat("q"), says("assistant", "old", weight=None), *chat("r")]
+    row = {"prompt": earlier, "completion": [says("assistant", [{"type": None, "text": "new"}])]}
+    assert learned(tokenizer, encode([row], **PAIRS)) == [["new<stop>"]]
+    shared = [says(None, None, **{"from": name, "value": text}) for name, text in (("human", "q"), ("gpt", "a"))]
+    store = encode([[*shared, *chat("r", "b")]], chat_template=AGENT)
+    assert store[0].tolist() == tokenizer.apply_chat_template(chat("q", "a", "r", "b"), chat_template=AGENT).input_ids
+
+
+def test_an_empty_reasoning_key_does_not_hide_another(encode, tokenizer):
+    messages = [*chat("q"), says("assistant", "a", reasoning_content="", thinking="why")]
+    assert learned(tokenizer, encode([messages], chat_template=AGENT)) == [["<think>why</think>a<stop>"]]
+
+
+def test_a_replaced_system_field_is_counted(encode):
+    rows = [{"system": text, "messages": [says("system", "own"), *chat("q", "a")]} for text in ("own", "other")]
+    assert encode(rows).meta.encoding["counts"] == {"system_fields_replaced_by_a_system_message": 1}
+
+
+def test_an_empty_list_of_calls_is_no_call(encode, tokenizer):
+    strict = "{% if 'tool_calls' in messages[1] %}{{ raise_exception('one call at a time') }}{% endif %}" + TAGGED
+    messages = [*chat("q"), says("assistant", "a", tool_calls=[])]
+    assert learned(tokenizer, encode([messages], chat_template=strict)) == [["a<stop>"]]
+
+
+def test_reasoning_that_is_written_under_another_name_is_not_counted_as_lost(encode, tokenizer):
+    store = encode(
+        [[*chat("q"), says("assistant", "a", reasoning="why")]],
+        chat_template=AGENT.replace("m.reasoning_content", "m.thinking"),
+    )
+    assert learned(tokenizer, store) == [["<think>why</think>a<stop>"]] and store.meta.encoding["counts"] == {}
+
+
+NEXT_TAG_ENDS = (
+    "<|start|>{% for m in messages %}{% if m.role == 'user' %}{{ m.content }}<stop>{% else %}{% generation %}"
+    "{{ m.reasoning_content }}{{ m.content }}<|start|>{% endgeneration %}{% endif %}{% endfor %}"
+)
+
+
+def test_a_tag_that_touches_the_next_message_keeps_its_own_weight(encode, tokenizer):
+    """As in GLM, where the user's tag ends a reply."""
+    rows = [chat("q", "a", "r", "b")]
+    assert learned(tokenizer, encode(rows, chat_template=NEXT_TAG_ENDS, train_on="last")) == [["b<|start|>"]]
+    assert learned(tokenizer, encode([chat("q", "a", "r")], chat_template=NEXT_TAG_ENDS)) == [["a<|start|>"]]
+
+
+def test_reasoning_is_trained_in_a_last_reply_with_no_text_and_no_end(encode, tokenizer):
+    template = "{% for m in messages %}{{ '<|start|>' if m.role == 'user' else '<stop>' }}"
+    template += "{{ m.reasoning_content }}{{ m.content }}{% endfor %}"
+    rows = [[*chat("q"), says("assistant", text, reasoning="why")] for text in ("", None)]
+    assert learned(tokenizer, encode(rows, chat_template=template)) == [["why"], ["why"]]

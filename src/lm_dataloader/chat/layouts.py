@@ -51,8 +51,12 @@ class Layout:
                 return [Region(prompt, prompt_weight), Region(completion, 1.0)] if completion else []
             messages = _history(record) + _exchange(prompt, completion, prompt_weight)
         turns = [_turn(message, prompt_weight, ledger) for message in messages]
-        if turns and (system := record.get("system")) and turns[0].role != "system":
-            turns.insert(0, _turn({"role": "system", "content": system}, prompt_weight, ledger))
+        if turns and (system := record.get("system")):
+            first = _turn({"role": "system", "content": system}, prompt_weight, ledger)
+            if turns[0].role != "system":
+                turns.insert(0, first)
+            elif [region.text for region in turns[0].regions] != [region.text for region in first.regions]:
+                ledger.counts["system_fields_replaced_by_a_system_message"] += 1
         if self.train_on == "last":
             turns = _only_last(turns)
         return Chat(turns, _variables(record, ledger), prompt_weight)
@@ -119,8 +123,11 @@ def _exchange(prompt: Any, completion: Any, prompt_weight: float | None = None) 
         prompt = [{"role": "user", "content": prompt}]
     if isinstance(completion, str):
         completion = [{"role": ASSISTANT, "content": completion}]
-    weighted = [{"weight": prompt_weight, **turn} if isinstance(turn, Mapping) else turn for turn in prompt]
-    return [*weighted, *completion]
+    return [*(_with_default_weight(message, prompt_weight) for message in prompt), *completion]
+
+
+def _with_default_weight(message: Any, weight: float | None) -> Any:
+    return message | {"weight": weight} if isinstance(message, dict) and message.get("weight") is None else message
 
 
 def _history(record: Mapping[str, Any]) -> list[Any]:
@@ -142,18 +149,18 @@ def _turn(message: Any, prompt_weight: float, ledger: Ledger) -> Turn:
     if not isinstance(message, dict):
         raise BadRecord(f"a message is {type(message).__name__}, not an object with a role and content. Fix it.")
     name = message.get("role") or message.get("from")
-    role = role_of(name)
-    content = message.get("content") if "content" in message else message.get("value")
+    role, content = role_of(name), message.get("content")
+    content = message.get("value") if content is None else content
     weight = 1.0 if role == ASSISTANT else prompt_weight
     if len(message) == 2 and type(content) is str and name != "function_call":
         return Turn(role, (Region(mended(content, ledger), weight),), weight)
 
     scale = float(_is_trained(message))
     weight = _weight(message, weight) * scale
-    fields = {key: _plain(value, ledger) for key, value in message.items() if key not in _OWN_KEYS}
-    fields = {key: value for key, value in fields.items() if value is not None}
-    if (reasoning := next((fields[key] for key in _REASONING_KEYS if key in fields), None)) is not None:
-        fields = {"thinking": reasoning, **fields, "reasoning_content": _text(reasoning, "a reasoning block", ledger)}
+    fields = {key: _plain(one, ledger) for key, one in message.items() if key not in _OWN_KEYS and one is not None}
+    blocks = [_text(fields[key], "a reasoning block", ledger) for key in _REASONING_KEYS if key in fields]
+    if reasoning := next(filter(None, blocks), ""):  # Templates differ in the key that they read.
+        fields |= {"thinking": fields.get("thinking") or reasoning, "reasoning_content": reasoning}
     if name == "function_call" or "function_call" in fields:  # ShareGPT's form of a call, and OpenAI's older one.
         calls = fields.pop("function_call", None) or _plain(_parsed(content, "function_call"), ledger)
         calls, content = calls if isinstance(calls, list) else [calls], "" if name == "function_call" else content
@@ -174,7 +181,7 @@ def _turn(message: Any, prompt_weight: float, ledger: Ledger) -> Turn:
 def _part(part: Any, weight: float, ledger: Ledger) -> Region | Image:
     if isinstance(part, dict) and part.get("type") == "image":  # One with no source gets the next of `image_key`.
         return Image(part.get("image") or part.get("path"))
-    if not isinstance(part, dict) or part.get("type", "text") != "text":
+    if not isinstance(part, dict) or part.get("type") not in ("text", None):
         raise BadRecord(f'a message has the part {part!r:.60}. Only the types "text" and "image" can be read.')
     return Region(_text(part.get("text"), "a part's text", ledger), _weight(part, weight))
 
@@ -211,7 +218,7 @@ def _scaled(regions: Sequence[Region | Image], scale: float) -> list[Region | Im
 
 
 def checked_weight(weight: Any) -> float:
-    if not isinstance(weight, Real) or not 0 <= float(weight) < _MAX_WEIGHT:
+    if not isinstance(weight, Real) or not 0 <= weight < _MAX_WEIGHT:
         raise BadRecord(f"a loss weight is {weight!r:.60}, but must be a finite number, 0 or more. Fix it.")
     return float(weight)
 

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from datetime import UTC, datetime
 from typing import Any, NoReturn
 
@@ -11,8 +11,8 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import LoopContext
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.runtime import Context, LoopContext
+from jinja2.sandbox import ImmutableSandboxedEnvironment, safe_range
 
 from ..errors import DataError
 from ..io.places import place
@@ -28,6 +28,7 @@ CHATML = (
 TAG_START, TAG_END = "_generation_start", "_generation_end"
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_ATTRIBUTES = frozenset(("first", "last", "index", "index0"))
+_MAX_STEPS = _MAX_PRODUCT = 10**7
 
 
 class Template:
@@ -50,8 +51,11 @@ class Template:
     def render(self, messages: Sequence[Any], variables: Mapping[str, Any], prompt: bool = False) -> str:
         """With `prompt`, it ends with the header of a reply that is still to come."""
         names = {**self._defaults, **variables, "messages": messages, "add_generation_prompt": prompt}
+        names["range"] = _Ranges()
         try:
             return "".join(self._template.root_render_func(self._template.new_context(names, shared=True)))
+        except DataError:
+            raise
         except Exception as error:  # A template is a program, and can fail in any way.
             raise BadRecord(
                 f"the chat template refused this chat: {str(error)!r:.300}. Fix the row, or pass another chat_template."
@@ -92,7 +96,30 @@ def _now() -> datetime:
     return datetime.fromtimestamp(int(fixed), UTC) if fixed else datetime.now()
 
 
+class _Ranges:
+    """`range`, for one rendering. Jinja limits each range, but not loops within loops."""
+
+    _steps = 0
+
+    def __call__(self, *arguments: int) -> range:
+        numbers = safe_range(*arguments)
+        self._steps += len(numbers)
+        if self._steps > _MAX_STEPS:
+            raise _too_much(f"takes more than {_MAX_STEPS:,} steps of range() for one chat")
+        return numbers
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset(("*", "**"))
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        value, times = (right, left) if isinstance(right, Sized) else (left, right)
+        is_power = operator == "**" and isinstance(value, int)
+        size = value.bit_length() if is_power else len(value) if isinstance(value, Sized) else 0
+        if isinstance(times, int) and size * times > _MAX_PRODUCT:
+            raise _too_much(f"makes a value of more than {_MAX_PRODUCT:,} characters, items or bits with {operator}")
+        return super().call_binop(context, operator, left, right)
+
     def getattr(self, obj: Any, attribute: str) -> Any:
         """`message.role` and `loop.last` are plain data. The usual checks on them take most of a rendering's time."""
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
@@ -117,6 +144,11 @@ def _to_json(
 ) -> str:
     """Jinja's own filter escapes HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _too_much(deed: str) -> DataError:
+    """No BadRecord: with `skip_bad`, every row would take as long to fail."""
+    return DataError(f"The chat template {deed}. Fix it, or pass another chat_template.")
 
 
 def _raise(message: str) -> NoReturn:
