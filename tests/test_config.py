@@ -3,6 +3,7 @@ import logging
 import pickle
 import sys
 import uuid
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -287,6 +288,32 @@ def test_splits_are_the_same_offline_and_on_the_fly(tmp_path):
     assert fields(path, store=tmp_path / "out" / "train.lmd") == train
     assert fields(path, "eval_input", store=tmp_path / "out" / "val.lmd") == val
     assert main(["encode", "--config", str(path)]) == 0
+
+
+HALVES = {"data_splits": {"train": {"split_fraction": 0.5}, "val": {"split_fraction": 0.5}}}
+
+
+def test_a_section_of_another_name_is_not_given_the_training_split(tmp_path):
+    path = write_config(tmp_path, many(50), 4, setup=HALVES)
+    held_out, section = fields(path, "eval_input"), yaml.safe_load(path.read_text())["eval_input"]
+    path.write_text(yaml.safe_dump({"val_input": section, "data": {"eval_input": section}}))
+    assert fields(path, "data.eval_input") == fields(path, "val_input", split="val", evaluation=True) == held_out
+    with pytest.raises(lmdl.DataError, match="Pass split: train, val"):
+        lmdl.from_config(path, "val_input")
+
+
+@pytest.mark.parametrize(("source", "overlaps"), [("", True), ("*.jsonl", True), ("*.csv", False), ("other", False)])
+def test_a_source_is_known_by_its_folder_or_a_glob(tmp_path, source, overlaps):
+    path = write_config(tmp_path, many(50), 4, setup=HALVES)
+    divided, other = (yaml.safe_load(path.read_text())["eval_input"] for _ in range(2))
+    other["preprocessing"]["setup"] = {
+        "mode": "pretraining",
+        "data": {"type": "local", "source": f"{tmp_path}/{source}"},
+    }
+    path.write_text(yaml.safe_dump({"train_input": divided, "eval_input": other}))
+    for section in ("train_input", "eval_input"):
+        with pytest.raises(lmdl.DataError, match="share documents") if overlaps else nullcontext():
+            read_config(path, section)
 
 
 def test_chats_are_the_same_offline_and_on_the_fly(tmp_path):

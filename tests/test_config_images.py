@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import texts
+import yaml
 from chats import write_rows
 from configs import PUBLISHED_IMAGES, fields, published, write_config
 from PIL import Image
@@ -47,26 +48,25 @@ def test_the_published_multimodal_config_runs(tmp_path, trained):
     assert all(stored[name].equal(live[name]) for name in live)
 
 
-def test_captions(tmp_path):
-    found = fields(with_images(tmp_path, [ROW], 7, "pretraining_image_captions_hook", CAPTIONS))
-    assert np.shape(found.pop("image_data")) == (1, 1, 3, 2, 2)
+@pytest.mark.parametrize(
+    ("mode", "slots", "inputs", "labels", "trained"),
+    [
+        ("pretraining", [[0, 1, 2]], [21, 22, 0, 0], [21, 22, 2, 0, 0], [1, 1, 1, 0, 0]),
+        ("finetuning", [[0, 1, 2], [7, 7, 7]], [3, 21, 22, 0], [3, 21, 22, 2, 0], [0, 1, 1, 1, 0]),
+    ],
+)
+def test_captions(tmp_path, mode, slots, inputs, labels, trained):
+    found = fields(
+        with_images(tmp_path, [ROW], 7, f"{mode}_image_captions_hook", CAPTIONS, {"max_num_img": len(slots)})
+    )
+    assert np.shape(found.pop("image_data")) == (1, len(slots), 3, 2, 2)
     assert found == {
-        "text_input_ids": [[0, 0, 0, 21, 22, 0, 0]],
-        "loss_mask": [[0, 0, 1, 1, 1, 0, 0]],
-        "labels": [[0, 0, 21, 22, 2, 0, 0]],
-        "key_padding_mask": [[0, 0, 0, 0, 0, 1, 1]],
+        "text_input_ids": [[0, 0, 0, *inputs]],
+        "loss_mask": [[0, 0, *trained]],
+        "labels": [[0, 0, *labels]],
+        "key_padding_mask": [[0, 0, 0, *(id == 0 for id in inputs)]],
         "token_modality_idx": [[1, 1, 1, 0, 0, 0, 0]],
-        "image_data_loc": [[[0, 1, 2]]],
-    }
-    found = fields(with_images(tmp_path, [ROW], 7, "finetuning_image_captions_hook", CAPTIONS, {"max_num_img": 2}))
-    del found["image_data"]
-    assert found == {
-        "text_input_ids": [[0, 0, 0, 3, 21, 22, 0]],
-        "loss_mask": [[0, 0, 0, 1, 1, 1, 0]],
-        "labels": [[0, 0, 3, 21, 22, 2, 0]],
-        "key_padding_mask": [[0, 0, 0, 0, 0, 0, 1]],
-        "token_modality_idx": [[1, 1, 1, 0, 0, 0, 0]],
-        "image_data_loc": [[[0, 1, 2], [7, 7, 7]]],
+        "image_data_loc": [slots],
     }
 
 
@@ -129,3 +129,31 @@ def test_transforms_and_filler(tmp_path):
     ):
         with pytest.raises(lmdl.DataError, match=message):
             lmdl.from_config(with_images(*arguments, **changes))
+
+
+def test_an_image_under_a_nested_key_is_not_lost(tmp_path):
+    rows = [llava("11", "21", image=None) | {"meta": {"image": "red.png"}}]
+    with pytest.raises(lmdl.DataError, match="has an image, but no message"):
+        fields(with_images(tmp_path, rows, 8, "finetuning_llava_hook", LLAVA | {"image_key": "meta.image"}))
+
+
+def test_all_splits_skip_a_damaged_image_or_none_does(tmp_path):
+    rows = [{"image": "red.png", "caption": str(10 + number)} for number in range(40)]
+    splits = {"train": {"split_fraction": 0.5}, "val": {"split_fraction": 0.5}}
+    changes = {"setup": {"data_splits": splits}, "processing": {"UNSAFE_skip_jsonl_decoding_errors": True}}
+    path = with_images(
+        tmp_path, [ROW | {"image": "cut.png"}, *rows], 7, "pretraining_image_captions_hook", CAPTIONS, **changes
+    )
+    (tmp_path / "images" / "cut.png").write_bytes((tmp_path / "images" / "red.png").read_bytes()[:45])
+    captions = [row[3] for section in ("train_input", "eval_input") for row in fields(path, section)["text_input_ids"]]
+    assert sorted(captions) == list(range(10, 50))
+
+    document = yaml.safe_load(path.read_text())
+    strict = yaml.safe_load(path.read_text())["eval_input"]
+    del strict["preprocessing"]["processing"]["UNSAFE_skip_jsonl_decoding_errors"]
+    path.write_text(yaml.safe_dump(document | {"eval_input": strict}))
+    with pytest.raises(lmdl.DataError, match=r"differ in processing\.UNSAFE"):
+        lmdl.from_config(path)
+    path.write_text(yaml.safe_dump(dict.fromkeys(document, strict)))
+    with pytest.raises(lmdl.DataError, match="this Loader alone"):
+        lmdl.from_config(path, skip_bad=True)

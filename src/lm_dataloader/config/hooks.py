@@ -4,6 +4,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial, reduce
 from importlib import import_module
 from pathlib import Path
@@ -100,7 +101,9 @@ def finetuning_llava_hook(
     multi_turn_role_key: str = "from",
     multi_turn_content_key: str = "value",
 ) -> Turns:
-    image, turns, markers = row.get(image_key), [], 0
+    image, turns, markers = None, [], 0
+    with suppress(BadRecord):  # A chat that has no image has no such key.
+        image = find_field(row, image_key)
     for message in _messages(row, multi_turn_key):
         role, text = role_of(_field(message, multi_turn_role_key)), _text(message, multi_turn_content_key)
         markers += text.count(image_token)

@@ -16,6 +16,7 @@ from .read import suggestion
 from .stores import open_store, write_splits
 from .translate import Translation
 
+_TRAINING_SECTIONS, _EVALUATION_SECTIONS = ("train_input", "train_dataloader"), ("eval_input", "val_dataloader")
 _EVALUATION_SPLITS = ("val", "validation", "valid", "eval", "dev", "test", "holdout")
 
 
@@ -38,14 +39,20 @@ def from_config(
     """
     translation = Translation(path, section, skip_bad)
     config, processing = translation.config, translation.config.processing
-    evaluating = section == "eval_input" or section.endswith("val_dataloader")
+    purpose = section.rpartition(".")[2]
+    evaluating = purpose in _EVALUATION_SECTIONS
     options = _batch_sizes(config.batch_size, loader_options)
     drop_last = not options.get("evaluation", evaluating) if config.drop_last is None else config.drop_last
     options.setdefault("drop_last", drop_last and not options.get("evaluation"))
     options.setdefault("evaluation", evaluating and not options["drop_last"])
 
-    split = _chosen_split(translation, split, evaluating)
+    split = _chosen_split(translation, split, purpose)
     if store is None:
+        if split and config.multimodal and skip_bad and not processing.UNSAFE_skip_jsonl_decoding_errors:
+            raise DataError(
+                "skip_bad would leave damaged images out of this Loader alone, and its split would then share documents"
+                " with the others. Set processing.UNSAFE_skip_jsonl_decoding_errors in each section instead."
+            )
         corpus = open_corpus(translation.source(), **translation.encoding())
         corpus = corpus if split is None else translation.splits(corpus)[split]
     else:
@@ -81,10 +88,12 @@ def _batch_sizes(in_config: int | None, options: dict[str, Any]) -> dict[str, An
     return {"batch_size": total // world_size, "global_batch_size": total} | options
 
 
-def _chosen_split(translation: Translation, split: str | None, evaluating: bool) -> str | None:
+def _chosen_split(translation: Translation, split: str | None, purpose: str) -> str | None:
     names = translation.config.setup.data_splits or {}
     if names and split is None:
-        usual = _EVALUATION_SPLITS if evaluating else ("train", "training")
+        if purpose not in _TRAINING_SECTIONS + _EVALUATION_SECTIONS:
+            raise DataError(f"The name {purpose!r} does not say which split to read. Pass split: {', '.join(names)}.")
+        usual = _EVALUATION_SPLITS if purpose in _EVALUATION_SECTIONS else ("train", "training")
         split = next((name for name in usual if name in names), usual[0])
     if split is not None and split not in names:
         remedy = f"Pass one as split. {suggestion(split, names)}" if names else "Add it."

@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from ..errors import DataError
 from .schema import MOVES, SECTIONS, Config, Data, Section, Split
+from .sections import check_sections_agree
 
 _MAX_BYTES = 2**20
 _MAX_VALUES = 100_000  # With every alias written out.
@@ -33,20 +34,26 @@ def suggestion(name: object, choices: Iterable[str]) -> str:
 
 def read_config(path: str | os.PathLike[str], section: str) -> Config:
     try:
-        return _validated(_gathered(_find_section(_parsed(Path(path)), section), section))
+        document = _parsed(Path(path))
+        config = _section(document, section)
+        check_sections_agree(section, config, _companions(document, section))
+        return config
     except RecursionError:
         raise DataError(f"{os.fspath(path)}: its aliases are nested too deeply. Write them out.") from None
     except DataError as error:
         raise DataError(f"{os.fspath(path)}: {error}") from None
 
 
-def companions(path: str | os.PathLike[str], section: str) -> Iterator[tuple[str, Config]]:
+def _section(document: Any, name: str) -> Config:
+    return _validated(_gathered(_find_section(document, name), name))
+
+
+def _companions(document: Any, section: str) -> Iterator[tuple[str, Config]]:
     """The file's usable sections that may be loaded along with this one."""
-    document = _parsed(Path(path))
     # Beside the usual sections, one of another name may be only a template; it is checked if it is itself loaded.
     for name in _USUAL_SECTIONS if section in _USUAL_SECTIONS else [*_USUAL_SECTIONS, *_section_names(document)]:
         with suppress(DataError):
-            yield name, _validated(_gathered(_find_section(document, name), name))
+            yield name, _section(document, name)
 
 
 def _section_names(tree: dict[Any, Any]) -> Iterator[str]:

@@ -12,7 +12,6 @@ from ..tokenize.reference import Reference
 from .hooks import find_hook, region_names, text_read_hook
 from .read import read_config, suggestion
 from .regions import RegionReader
-from .sections import check_sections_agree
 from .tokenizer import load_tokenizer, token_id
 
 
@@ -35,7 +34,6 @@ class Translation:
         self._skip_bad = skip_bad or config.processing.UNSAFE_skip_jsonl_decoding_errors
         self._check()
         self._check_region_names()
-        check_sections_agree(path, section, config)
 
     def _check(self) -> None:
         config, dataset, processing = self.config, self.config.dataset, self.config.processing
