@@ -32,6 +32,7 @@ def chat(*texts):
 
 
 def write_rows(path, rows):
+    path.unlink(missing_ok=True)  # An earlier Loader may still be reading ahead in a map of the old file.
     path.write_text("".join(json.dumps(row) + "\n" for row in rows), "utf-8")
     return path
 
