@@ -75,7 +75,7 @@ def test_browsing(store):
         ["r"],
         [*"g0", "enter", *"is"],
     )
-    overview, first, tamil, hostile, long, rest, refused, random, ids = drive(Subject({"a": store}, None), *steps)
+    overview, first, tamil, hostile, long, rest, refused, random, ids = drive(Subject("a", store), *steps)
     assert "documents" in overview[1] and "4,096-8,191" in overview[1]
     assert first[0].endswith("[b]a.jsonl:1") and first[1] == TEXTS[0] + "<|end|>"
     assert tamil[1] == TEXTS[1] + "<|end|>"
@@ -87,7 +87,7 @@ def test_browsing(store):
 
 def test_searching(store):
     steps = ["/", *"needle", "enter"], ["n"], ["n"], ["/", *"Needles", "enter"], ["/", "q", "escape"]
-    first, second, wrapped, missing, cancelled = drive(Subject({"a": store}, None), *steps)
+    first, second, wrapped, missing, cancelled = drive(Subject("a", store), *steps)
     assert first[0].startswith("Document 3") and "a Needle here" in first[1][:60]
     assert second[0].startswith("Document 4") and wrapped == first == cancelled
     assert missing[0] == "No document has this text"
@@ -95,13 +95,13 @@ def test_searching(store):
 
 def test_search_crosses_its_blocks(store, monkeypatch):
     monkeypatch.setattr("lm_dataloader.cli.inspector.search._TOKENS_AT_ONCE", 5)
-    *_, last = search(store, Subject({"a": store}, None).decoder, "மழை 早上")
+    *_, last = search(store, Subject("a", store).decoder, "மழை 早上")
     assert last.match == (1, len("காலையில் ".encode()))
 
 
 def test_rows_are_the_datasets(store):
     steps = ["3", "l", *"20", "enter", "right"], ["m"], ["l", *"9999", "enter", "m", "m"], ["m"]
-    packed, fitted, too_long, whole = drive(Subject({"a": store}, None), *steps)
+    packed, fitted, too_long, whole = drive(Subject("a", store), *steps)
     assert bytes(lmdl.LMDataset(store, 20)[1].tolist()).decode() in packed[1]
     assert f"of {len(lmdl.LMDataset(store, 20, mode='fit')):,} · seq_length 20 · fit" in fitted[0]
     assert "too short" in too_long[1]
@@ -116,7 +116,7 @@ def test_tokens_make_whole_characters_offline(tmp_path, trained, name):
     text = "the water is hot" if name == "sp_unigram" else TEXTS[1] + " 𓀀 the end"
     lmdl.encode(iter([text]), tmp_path / "a", tokenizer=tokenizer)
     (shutil.rmtree if tokenizer.is_dir() else os.remove)(tokenizer)
-    subject = Subject({"a": lmdl.open_corpus(tmp_path / "a")}, None)
+    subject = Subject("a", lmdl.open_corpus(tmp_path / "a"))
     shown = pages.document(subject, 0, Look(boundaries=True, specials=False)).text
     parts = [shown.plain[span.start : span.end] for span in shown.spans]
     assert "".join(parts).strip() == text and len(parts) > 3
@@ -125,7 +125,7 @@ def test_tokens_make_whole_characters_offline(tmp_path, trained, name):
 
 def test_no_character_is_lost_between_pages(store):
     starts = range(0, len(store[1]), 10)
-    shown = [pages.document(Subject({"a": store}, None), 1, Look(), start, 10).text.plain for start in starts]
+    shown = [pages.document(Subject("a", store), 1, Look(), start, 10).text.plain for start in starts]
     assert "".join(shown) == TEXTS[1] + "<|end|>"
 
 
@@ -140,7 +140,7 @@ def test_masked_tokens_stand_apart(tmp_path, trained, capsys):
     chats = lmdl.encode(rows, tmp_path / "c", tokenizer=chat_tokenizer(trained["gpt"]), messages_key="messages")
     for start in ("--document", "--row"):
         assert "Why?<stop>\n<|start|>assistant\n⟧Because.<stop>" in plain(capsys, chats.path, start, 0)
-    text = pages.document(Subject({"c": chats}, None), 0, Look()).text
+    text = pages.document(Subject("c", chats), 0, Look()).text
     masked = "".join(text.plain[span.start : span.end] for span in text.spans if MASKED in span.style)
     assert "Why?" in masked and "Because" not in masked
 
@@ -158,7 +158,7 @@ def test_foreign_empty_and_large_stores(tmp_path, capsys):
     write_store(tmp_path / "f", [[104, 105]])
     assert "<104><105>" in plain(capsys, tmp_path / "f.lmd")
     assert plain(capsys, tmp_path / "f.lmd", "--tokenizer", "bytes").endswith("\nhi\n")
-    empty = Subject({"e": write_store(tmp_path / "e", [])}, None)
+    empty = Subject("e", write_store(tmp_path / "e", []))
     assert drive(empty, ["1", "2", "r", "right"])[0][0] == "The corpus has no documents"
     assert "in a sample of" in plain(capsys, write_megatron(tmp_path / "big", [3] * (2**20 + 1)))
 
@@ -167,6 +167,21 @@ def test_a_remote_store(store, tmp_path, capsys):
     with FileServer(tmp_path) as server:
         shown = plain(capsys, f"{server.url}/a.lmd")
     assert TEXTS[1] in shown and "a.jsonl:2" in shown
+
+
+def test_a_login_is_not_shown(store, tmp_path, capsys):
+    with FileServer(tmp_path) as server:
+        shown = plain(capsys, f"{server.url}/a.lmd".replace("://", "://ann:secret@"))
+    assert TEXTS[1] in shown and "secret" not in shown
+
+
+def test_any_name_can_be_printed_to_a_pipe(store, tmp_path):
+    path = store.path.rename(tmp_path / "மழை.lmd")
+    for command in ("info", "verify", "inspect"):
+        done = subprocess.run(
+            [*COMMAND[:-1], command, path], capture_output=True, env=os.environ | {"PYTHONIOENCODING": "cp1252"}
+        )
+        assert "மழை.lmd" in done.stdout.decode() and not done.stderr
 
 
 def test_a_config(tmp_path, trained, capsys):
@@ -186,6 +201,9 @@ def test_a_config(tmp_path, trained, capsys):
     )
     shown = plain(capsys, "--config", config, "--row", 0)
     assert "seq_length 32" in shown and TEXTS[0] in shown and "a.jsonl:" in shown
+    preprocessing["setup"]["data_splits"] = {"a": {"split_fraction": 2 / 3}, "b": {"split_fraction": 1 / 3}}
+    config.write_text(json.dumps({"mine": {"batch_size": 1, "preprocessing": preprocessing}}))
+    assert "Document 0 of 3" in plain(capsys, "--config", config, "--section", "mine", "--split", "b")
 
 
 def test_shell(store):

@@ -5,6 +5,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from ..errors import DataError
+from ..io.urls import shown
 from .corpora import add_corpus_options, open_from
 
 if TYPE_CHECKING:
@@ -15,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("store", nargs="?", metavar="STORE", help="a store, or a folder or glob of stores")
     parser.add_argument("--config", metavar="YAML", help="in place of STORE: the data of a training config")
     parser.add_argument("--section", default="train_input", help="of that config (default: train_input)")
+    parser.add_argument("--split", metavar="NAME", help="of its data_splits (default: the section's own)")
     parser.add_argument("--tokenizer", metavar="NAME", help="for a store that does not hold its own")
     parser.add_argument("--seq-length", type=int, metavar="N", help="of the rows (default: 2048)")
     parser.add_argument("--mode", choices=("pack", "fit", "pad"), help="of the rows (default: as in LMDataset)")
@@ -56,12 +58,12 @@ def _subject(args: argparse.Namespace) -> "Subject":
     if args.seq_length is not None and args.seq_length < 1:
         raise DataError(f"--seq-length is {args.seq_length}, but must be at least 1.")
     if args.store is not None:
-        return Subject({args.store: open_from(args.store, args)}, args.tokenizer, args.seq_length, args.mode)
+        if args.split:
+            raise DataError("--split is for --config. Name the split's own store.")
+        return Subject(shown(args.store), open_from(args.store, args), args.tokenizer, args.seq_length, args.mode)
     if args.seq_length or args.mode:
         raise DataError("The config sets the rows, so --seq-length and --mode do not go with it.")
-    from ..config.load import from_config
-
-    return Subject.of_loader(from_config(args.config, args.section, tensors="np"), args.tokenizer)
+    return Subject.of_config(args.config, args.section, args.split, args.tokenizer)
 
 
 def _shell(subject: "Subject") -> None:

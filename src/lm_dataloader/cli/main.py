@@ -1,6 +1,7 @@
 """Parses the command line and turns expected failures into one line."""
 
 import argparse
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -22,6 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     args = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8")  # On Windows a pipe has a code page that lacks most characters.
     try:
         args.run(args)
     except (DataError, MissingExtra, OSError) as error:

@@ -5,6 +5,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from ..errors import DataError
+from ..io.urls import shown
 from .corpora import add_corpus_options, open_from
 from .terminal import printable
 
@@ -60,7 +61,6 @@ def _corpora(args: argparse.Namespace) -> dict[str, "Corpus"]:
     """By name. Training and held-out data in one folder are never one corpus, so each numbers its own documents."""
     from ..corpus.find import MixedSplits, open_stores
     from ..corpus.views import concatenate
-    from ..io.urls import shown
 
     try:
         return {shown(args.store): open_from(args.store, args)}

@@ -37,7 +37,6 @@ _KEYS = [
     ("right_square_bracket", "page(1)", "more"),
     ("l", "ask('length')", "length"),
     ("m", "mode", "mode"),
-    ("c", "corpus", "source"),
     ("escape", "cancel", ""),
 ]
 _NEXT_MODE = {"pack": "fit", "fit": "pad", "pad": "pack"}
@@ -100,7 +99,6 @@ class Inspector(App[None]):
         return {
             "page": self.view == "documents" and (self._tokens > PAGE_TOKENS or self.start > 0),
             "again": bool(self.wanted),
-            "corpus": len(self.subject.corpora) > 1 and self.view != "rows",
             "look": self.view != "overview",
         }.get(action, True)
 
@@ -135,12 +133,6 @@ class Inspector(App[None]):
 
     def action_mode(self) -> None:
         self.subject.mode, self.row = _NEXT_MODE[self.subject.mode], 0
-        self._start(self._page)
-
-    def action_corpus(self) -> None:
-        names = list(self.subject.corpora)
-        self.subject.name = names[(names.index(self.subject.name) + 1) % len(names)]
-        self.document, self.start, self._match = 0, 0, None
         self._start(self._page)
 
     def action_again(self) -> None:

@@ -85,15 +85,13 @@ def row(subject: Subject, number: int, look: Look) -> Page:
     from ...rows.provenance import pieces_at
 
     dataset, position = subject.rows, np.array([number])
-    isolate = None if subject.loader is None else subject.loader._isolate
-    rows = dataset.plan(position, isolate).read(dataset.seq_length, bool(isolate) or dataset.isolated)
+    rows = dataset.plan(position, None).read(dataset.seq_length, dataset.isolated)
     ids, length = rows.tokens[0].tolist(), int(rows.lengths[0])
     weights = np.ones(len(ids)) if rows.weights is None else rows.weights[0].astype(float)
     weights[0 if rows.ignored is None else rows.ignored[0]] = 0
     text = Text()
     for piece in pieces_at(dataset, position):
-        facts = [printable(piece.source)] * (len(subject.corpora) > 1)
-        facts += [f"document {piece.document:,}", f"tokens {piece.start:,} to {piece.end:,}"]
+        facts = [f"document {piece.document:,}", f"tokens {piece.start:,} to {piece.end:,}"]
         text.append(f"── {' · '.join(facts + _origin(piece.corpus, piece.document))}\n", _HEADING)
         columns = slice(piece.column, piece.column + piece.end - piece.start)
         text.append(styled(subject.decoder, ids[columns], weights[columns].tolist(), look)).append("\n")

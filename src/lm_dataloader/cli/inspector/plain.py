@@ -1,8 +1,5 @@
 """The inspector's pages for a pipe or a file."""
 
-import io
-import sys
-
 from ...errors import DataError
 from . import pages
 from .search import search
@@ -27,6 +24,4 @@ def print_plain(subject: Subject, document: int | None, row: int | None, text: s
         first = range(min(_DOCUMENTS, len(subject.corpus)))
         shown = [pages.overview(subject), *(pages.document(subject, number, look, most=_TOKENS) for number in first)]
         shown += [pages.row(subject, 0, look)] if subject.loader is not None else []
-    if isinstance(sys.stdout, io.TextIOWrapper):  # On Windows a pipe has a code page that lacks most characters.
-        sys.stdout.reconfigure(encoding="utf-8")
     print("\n\n".join(f"== {page.title}\n{page.text.plain.rstrip()}" for page in shown))

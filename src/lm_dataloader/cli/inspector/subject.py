@@ -1,4 +1,4 @@
-"""What the inspector looks at: corpora, and rows made of them."""
+"""What the inspector looks at: a corpus, and rows made of it."""
 
 from typing import TYPE_CHECKING, Self
 
@@ -17,41 +17,40 @@ class Subject:
     """The decoder and the rows are made, and imported, on first use: the first screen needs neither."""
 
     def __init__(
-        self, corpora: dict[str, Corpus], tokenizer: str | None, seq_length: int | None = None, mode: str | None = None
+        self,
+        name: str,
+        corpus: Corpus,
+        tokenizer: str | None = None,
+        seq_length: int | None = None,
+        mode: str | None = None,
     ) -> None:
-        self.corpora, self.name = corpora, next(iter(corpora))
+        self.name, self.corpus = name, corpus
         self.loader: Loader | None = None
-        self.seq_length = seq_length or max(min(_SEQ_LENGTH, self.corpus.num_tokens - 1), 1)
-        self.mode = mode or ("pack" if self.corpus.weight_dtype is None else "fit")
+        self.seq_length = seq_length or max(min(_SEQ_LENGTH, corpus.num_tokens - 1), 1)
+        self.mode = mode or ("pack" if corpus.weight_dtype is None else "fit")
         self._rows: tuple[tuple[int, str], Dataset] | None = None
         self._given: Decoder | None = None
         if tokenizer is not None:
             from ...encoding.decoding import given_decoder
 
-            self._given = given_decoder(tokenizer, self.corpus.tokenizer)
+            self._given = given_decoder(tokenizer, corpus.tokenizer)
 
     @classmethod
-    def of_loader(cls, loader: "Loader", tokenizer: str | None) -> Self:
+    def of_config(cls, path: str, section: str, split: str | None, tokenizer: str | None) -> Self:
+        from ...config.load import from_config
         from ...rows.dataset import LMDataset
-        from ...rows.provenance import sources
 
-        corpora = {name: s.corpus for name, (s, _) in sources(loader.dataset).items() if isinstance(s, LMDataset)}
-        if len(corpora) < len(sources(loader.dataset)):
-            raise DataError("The config streams its data, which has no numbered documents. Use loader.explain(step).")
-        subject = cls(corpora, tokenizer)
+        loader = from_config(path, section, split=split, tensors="np")
+        assert isinstance(loader.dataset, LMDataset)
+        subject = cls(f"{path}, {section}", loader.dataset.corpus, tokenizer)
         subject.loader = loader
         return subject
-
-    @property
-    def corpus(self) -> Corpus:
-        return self.corpora[self.name]
 
     @property
     def decoder(self) -> "Decoder":
         from ...encoding.decoding import own_decoder
 
-        known = (decoder for decoder in map(own_decoder, self.corpora.values()) if decoder.size)
-        return self._given or next(known, own_decoder(self.corpus))
+        return self._given or own_decoder(self.corpus)
 
     @property
     def is_decodable(self) -> bool:
