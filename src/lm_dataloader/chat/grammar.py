@@ -1,5 +1,6 @@
 """How a template opens and ends a reply, learned by rendering small chats."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -160,5 +161,5 @@ def _result(role: str, text: str) -> Message:
 
 
 def _tool_call(arguments: dict[str, str], as_text: bool = False) -> Message:
-    function = {"name": TOOL_NAME, "arguments": str(arguments).replace("'", '"') if as_text else arguments}
+    function = {"name": TOOL_NAME, "arguments": json.dumps(arguments) if as_text else arguments}
     return {"id": CALL_ID, "type": "function", "function": function}

@@ -218,7 +218,7 @@ def _scaled(regions: Sequence[Region | Image], scale: float) -> list[Region | Im
 
 
 def checked_weight(weight: Any) -> float:
-    if not isinstance(weight, Real) or not 0 <= weight < _MAX_WEIGHT:
+    if not isinstance(weight, Real) or weight < 0 or not weight < _MAX_WEIGHT:
         raise BadRecord(f"a loss weight is {weight!r:.60}, but must be a finite number, 0 or more. Fix it.")
     return float(weight)
 

@@ -68,7 +68,7 @@ class Renderer:
         """
         if chat.variables or chat.image_token:
             return None
-        shape, fillings = [], []
+        shape, fillings = [], list[str]()
         for turn in chat.turns:
             role, regions, weight, fields, _ = turn
             if len(regions) != 1 or (fields and _has_calls(turn)):

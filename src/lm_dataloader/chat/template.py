@@ -114,8 +114,9 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         value, times = (right, left) if isinstance(right, Sized) else (left, right)
-        is_power = operator == "**" and isinstance(value, int)
-        size = value.bit_length() if is_power else len(value) if isinstance(value, Sized) else 0
+        size = len(value) if isinstance(value, Sized) else 0
+        if operator == "**" and isinstance(value, int):
+            size = value.bit_length()
         if isinstance(times, int) and size * times > _MAX_PRODUCT:
             raise _too_much(f"makes a value of more than {_MAX_PRODUCT:,} characters, items or bits with {operator}")
         return super().call_binop(context, operator, left, right)
