@@ -149,7 +149,15 @@ def test_plain_text_and_refusals(store, capsys):
     shown = plain(capsys, store.path)
     assert "Documents by length" in shown and TEXTS[1] in shown and "\x1b" not in shown
     assert TEXTS[3] in plain(capsys, store.path, "--search", "Needle")
-    for wrong in (["--document", "5"], ["--search", "absent"], ["--seq-length", "0"], ["--config", "x.yaml"]):
+    for wrong in (
+        ["--document", "5"],
+        ["--search", "absent"],
+        ["--seq-length", "0"],
+        ["--seq-length", "99999999999"],
+        ["--row", "-1"],
+        ["--split", "val"],
+        ["--config", "x.yaml"],
+    ):
         assert main(["inspect", str(store.path), *wrong]) == 1
         assert capsys.readouterr().err.count("\n") == 1
 

@@ -34,9 +34,10 @@ def run(args: argparse.Namespace) -> None:
     if args.shell:
         _shell(subject)
         return
-    for number, kind, count in (args.document, "document", len(subject.corpus)), (args.row, "row", 2**60):
-        if number is not None and not 0 <= number < count:
-            raise DataError(f"There is no {kind} {number:,}. The corpus has {len(subject.corpus):,} documents, from 0.")
+    if args.document is not None and not 0 <= args.document < len(subject.corpus):
+        raise DataError(f"There is no document {args.document:,}. The corpus has {len(subject.corpus):,}, from 0.")
+    if args.row is not None and not 0 <= args.row < 2**60:
+        raise DataError(f"There is no row {args.row:,}. Rows count from 0, and go on through later epochs.")
     if sys.stdout.isatty() and sys.stdin.isatty():
         from .inspector.app import Inspector
 
@@ -51,12 +52,12 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _subject(args: argparse.Namespace) -> "Subject":
-    from .inspector.subject import Subject
+    from .inspector.subject import MAX_SEQ_LENGTH, Subject
 
     if (args.store is None) == (args.config is None):
         raise DataError("Give a STORE or --config, and not both.")
-    if args.seq_length is not None and args.seq_length < 1:
-        raise DataError(f"--seq-length is {args.seq_length}, but must be at least 1.")
+    if args.seq_length is not None and not 1 <= args.seq_length <= MAX_SEQ_LENGTH:
+        raise DataError(f"--seq-length is {args.seq_length:,}, but must be from 1 to {MAX_SEQ_LENGTH:,}.")
     if args.store is not None:
         if args.split:
             raise DataError("--split is for --config. Name the split's own store.")

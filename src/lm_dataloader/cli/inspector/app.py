@@ -18,7 +18,7 @@ from ..terminal import printable
 from . import pages
 from .pages import PAGE_TOKENS, Page
 from .search import search
-from .subject import Subject
+from .subject import MAX_SEQ_LENGTH, Subject
 from .tokens import Look, spare_width
 
 _VIEWS = ("overview", "documents", "rows")
@@ -156,7 +156,7 @@ class Inspector(App[None]):
     def on_input_submitted(self, event: Input.Submitted) -> None:
         question, digits = self._question, event.value.strip().replace(",", "")
         self._close_question()
-        low, high = (0, self._limit() - 1) if question == "jump" else (1, 2**20)
+        low, high = (0, self._limit() - 1) if question == "jump" else (1, MAX_SEQ_LENGTH)
         if not event.value:
             return
         if question == "search":

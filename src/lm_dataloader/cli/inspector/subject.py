@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from ...rows.base import Dataset
     from ...tokenize.decode import Decoder
 
-_SEQ_LENGTH = 2048
+_SEQ_LENGTH, MAX_SEQ_LENGTH = 2048, 2**20
 
 
 class Subject:
