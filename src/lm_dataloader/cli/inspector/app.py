@@ -18,7 +18,7 @@ from ..terminal import printable
 from . import pages
 from .pages import PAGE_TOKENS, Page
 from .search import search
-from .subject import Subject
+from .subject import MAX_SEQ_LENGTH, Subject
 from .tokens import Look, spare_width
 
 _VIEWS = ("overview", "documents", "rows")
@@ -37,7 +37,6 @@ _KEYS = [
     ("right_square_bracket", "page(1)", "more"),
     ("l", "ask('length')", "length"),
     ("m", "mode", "mode"),
-    ("c", "corpus", "source"),
     ("escape", "cancel", ""),
 ]
 _NEXT_MODE = {"pack": "fit", "fit": "pad", "pad": "pack"}
@@ -100,7 +99,6 @@ class Inspector(App[None]):
         return {
             "page": self.view == "documents" and (self._tokens > PAGE_TOKENS or self.start > 0),
             "again": bool(self.wanted),
-            "corpus": len(self.subject.corpora) > 1 and self.view != "rows",
             "look": self.view != "overview",
         }.get(action, True)
 
@@ -137,12 +135,6 @@ class Inspector(App[None]):
         self.subject.mode, self.row = _NEXT_MODE[self.subject.mode], 0
         self._start(self._page)
 
-    def action_corpus(self) -> None:
-        names = list(self.subject.corpora)
-        self.subject.name = names[(names.index(self.subject.name) + 1) % len(names)]
-        self.document, self.start, self._match = 0, 0, None
-        self._start(self._page)
-
     def action_again(self) -> None:
         self.view = self.query_one(Tabs).active = "documents"
         self._start(self._search)
@@ -164,7 +156,7 @@ class Inspector(App[None]):
     def on_input_submitted(self, event: Input.Submitted) -> None:
         question, digits = self._question, event.value.strip().replace(",", "")
         self._close_question()
-        low, high = (0, self._limit() - 1) if question == "jump" else (1, 2**20)
+        low, high = (0, self._limit() - 1) if question == "jump" else (1, MAX_SEQ_LENGTH)
         if not event.value:
             return
         if question == "search":
