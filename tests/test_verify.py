@@ -117,3 +117,20 @@ def test_loss_masks_are_compared(tmp_path, trained, verify):
     overwrite(store / "weights.bin", 2, b"\x01")
     expected = {"weights.bin does not match its checksums": [[0, 2]], "the source gives other tokens": [[0, 0]]}
     assert verify(store, "--source", rows) == expected
+
+
+def test_merged_and_split_stores_are_compared(store, tmp_path, verify, capsys):
+    sources = [tmp_path / "a.jsonl", write_jsonl(tmp_path / "b.jsonl", TEXTS[::-1])]
+    other = lmdl.encode(sources[1], tmp_path / "b", tokenizer="bytes")
+    merged = lmdl.merge_datasets([store, other], tmp_path / "merged")
+    part = lmdl.merge_datasets(merged.split([0.5, 0.5])[0].shuffle(1), tmp_path / "part")
+    assert verify(merged.path, "--source", *sources) == {} and verify.compared == 600
+    assert verify(part.path, "--source", *sources) == {} and verify.compared == 300
+    write_jsonl(sources[1], ["other", *TEXTS[-2::-1]])
+    assert verify(merged.path, "--source", *sources) == {"the source gives other tokens": [[300, 300]]}
+
+    unended = lmdl.encode(sources[1], tmp_path / "unended", tokenizer="bytes", append_eod=False)
+    cut = lmdl.merge_datasets(other.select([0]).split([0.5, 0.5])[0], tmp_path / "cut")
+    for inputs, message in ([store, unended], "how it was made"), ([store, cut], "parts of documents"):
+        path = lmdl.merge_datasets(inputs, tmp_path / "refused", overwrite=True).path
+        assert main(["verify", str(path), "--source", str(sources[0])]) == 1 and message in capsys.readouterr().err

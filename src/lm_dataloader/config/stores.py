@@ -41,7 +41,7 @@ def open_store(translation: Translation, store: Source, split: str | None) -> Co
                 f" {_described(_division(translation, split))}. Give what `lm-dataloader encode --config` wrote for it."
             )
         made = facts.get("whole", facts)
-        if "options" not in made:  # Merged, or another tool's.
+        if "options" not in made:  # Another tool's, or merged from stores that were made differently.
             continue
         recorded = made["options"] | made.get("hook", {})
         for key in wanted:

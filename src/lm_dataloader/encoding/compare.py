@@ -58,13 +58,20 @@ def compare(
     `known` are the `source_names` of this store and those beside it, so that another's file is not taken for its own.
     """
     origins = store.origins(documents)
-    if not (isinstance(store, MMapIndexedDataset) and store.meta and "options" in store.meta.encoding and origins):
-        raise DataError(f"{store} does not record how it was made. --source needs a store that encode wrote.")
+    facts = store.meta.encoding if isinstance(store, MMapIndexedDataset) and store.meta else {}
+    made = facts.get("whole", facts)
+    if not (isinstance(store, MMapIndexedDataset) and "options" in made and origins):
+        raise DataError(
+            f"{store} does not record how it was made. --source needs a store that encode wrote, or one merged or split"
+            " from stores that it wrote with the same options."
+        )
+    if facts.get("cut"):
+        raise DataError(f"{store} holds parts of documents. Give --source with the store that it was split from.")
     keys = [(origins.sources[source], line) for source, line in origins.places.tolist()]
     wanted: dict[str, set[int]] = defaultdict(set)
     for file, line in keys:
         wanted[file].add(line)
-    encoder = _encoder(store, tokenizer)
+    encoder = _encoder(store, made, tokenizer)
     source = Input(paths, encoder.options)
     names = _Names(known, renamed=len(known) == len(source.files) == 1 and not parse_part(store.path.name))
     chunks = _holding(source.chunks(encoder.keys, cpu_count()), wanted, names)
@@ -140,9 +147,9 @@ def _digest(tokens: Tokens, weights: Weights | None, images: Images) -> int:
     return xxhash.xxh3_64_intdigest(tokens.astype(np.int64).tobytes() + marks + files)
 
 
-def _encoder(store: MMapIndexedDataset, tokenizer: Any) -> Encoder:
-    assert store.meta and store.tokenizer
-    info, made = store.tokenizer, store.meta.encoding
+def _encoder(store: MMapIndexedDataset, made: dict[str, Any], tokenizer: Any) -> Encoder:
+    info = store.tokenizer
+    assert info
     if made["options"].get("read_hook"):
         raise DataError(f"{store.path} was made with a read hook, which --source cannot run again.")
     options = Options(**made["options"] | {"engine": "reference", "eod_token": info.eod_token})

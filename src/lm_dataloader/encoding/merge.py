@@ -13,9 +13,9 @@ from ..corpus.base import Corpus
 from ..corpus.images import NO_IMAGES, Images
 from ..corpus.layout import DTYPES
 from ..corpus.meta import Origins, TokenizerInfo
-from ..corpus.ranges import Tokens
+from ..corpus.ranges import Tokens, groups
 from ..corpus.store import MMapIndexedDataset
-from ..corpus.views import holders
+from ..corpus.views import View, holders
 from ..corpus.weights import Weights
 from ..errors import DataError
 from ..io.places import Place
@@ -26,6 +26,7 @@ from .output import Output, output_at
 
 _PIECE_TOKENS = 2**21
 _PIECE_DOCUMENTS = 2**18
+_WAY = ("options", "prefix", "suffix", "hook")  # What `meta.json` says of how a record becomes tokens.
 
 
 def merge_datasets(
@@ -46,7 +47,7 @@ def write_corpus(corpus: Corpus, output: Output, overwrite: bool, facts: dict[st
     dtype = DTYPES[8] if np.can_cast(corpus.dtype, DTYPES[8]) else DTYPES[4]
     with output.create(dtype, overwrite=overwrite) as writer, ThreadPoolExecutor(1) as pool:
         writer.tokenizer = _copy_tokenizer(corpus, writer.folder)
-        writer.encoding = facts
+        writer.encoding = _inherited(corpus) | facts
         pieces = _pieces(corpus)
         ahead = pool.submit(next, pieces, None)
         while piece := ahead.result():
@@ -58,6 +59,29 @@ def write_corpus(corpus: Corpus, output: Output, overwrite: bool, facts: dict[st
 def check_output(corpus: Corpus, path: Place) -> None:
     if any(isinstance(held, MMapIndexedDataset) and held.path.resolve() == path for held in holders(corpus)):
         raise DataError(f"{path} is one of the inputs. Choose another name for the output.")
+
+
+def _inherited(corpus: Corpus) -> dict[str, Any]:
+    """How the documents were made, if all were made alike, and whether any is only a part of what was made."""
+    known = [
+        held.meta.encoding if isinstance(held, MMapIndexedDataset) and held.meta else {} for held in holders(corpus)
+    ]
+    ways = [{key: value for key, value in facts.get("whole", facts).items() if key in _WAY} for facts in known]
+    if not (ways and ways[0]) or any(way != ways[0] for way in ways):
+        return {}
+    return {"whole": ways[0], "cut": any(facts.get("cut") for facts in known) or _cuts_documents(corpus)}
+
+
+def _cuts_documents(corpus: Corpus) -> bool:
+    if not isinstance(corpus, View):
+        return False
+    spans, firsts, counts = corpus.runs
+    ends = firsts + counts
+    whole = (
+        (spans.corpora[number].offsets(ends[runs]) - spans.corpora[number].offsets(firsts[runs])).sum()
+        for number, runs in groups(spans.corpus)
+    )
+    return bool(sum(whole) != corpus.num_tokens)
 
 
 def _copy_tokenizer(corpus: Corpus, folder: Path) -> TokenizerInfo | None:
