@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 
 import pytest
@@ -72,20 +73,19 @@ def test_sections_of_any_name_must_divide_alike(tmp_path):
 
 
 def test_splits_carry_on_and_are_returned_again(tmp_path, monkeypatch):
-    path, out, write = divided(tmp_path), str(tmp_path / "out"), stores.write_corpus
+    path, out = divided(tmp_path), str(tmp_path / "out")
 
-    def stop_at_val(part, output, *rest):
-        if output.path.name == "val.lmd":
-            raise KeyboardInterrupt
-        return write(part, output, *rest)
+    def stop(*arguments):
+        raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(stores, "write_corpus", stop_at_val)
+        patch.setattr(stores, "write_corpora", stop)
         encode_config(path, output=out)
     with monkeypatch.context() as patch:
         patch.delattr(stores.Job, "write")  # Nothing is tokenized again.
         for _ in range(2):
             assert [len(store) for store in encode_config(path, output=out)] == [40, 10]
+    shutil.rmtree(tmp_path / "out" / "val.lmd")
     os.utime(tmp_path / "rows.jsonl", (1, 1))
     assert len(encode_config(path, output=out)) == 2
     with pytest.raises(lmdl.DataError, match="other input"):

@@ -9,6 +9,7 @@ from stores import ListCorpus, documents_of, numbered, numbered_corpus, tokens_o
 
 import lm_dataloader as lmdl
 from lm_dataloader.cli.main import main
+from lm_dataloader.corpus import writer
 from lm_dataloader.corpus.meta import ORIGIN, Origins, TokenizerInfo
 from lm_dataloader.corpus.writer import create_store
 from lm_dataloader.encoding import merge
@@ -147,3 +148,25 @@ def test_split_command_writes_the_views(tmp_path, capsys):
         assert origins_of(written) == [("all", document[0] // 3 + 1) for document in documents_of(view)]
     assert main(["split", source, f"{tmp_path}/new=-1", f"{tmp_path}/val=5"]) == 1
     assert "val.lmd exists" in capsys.readouterr().err and not (tmp_path / "new.lmd").exists()
+
+
+@pytest.mark.parametrize("failing", ["_fill", "_finish"])
+def test_a_stopped_split_leaves_no_new_part_beside_an_old_one(tmp_path, monkeypatch, failing):
+    store = write_store(tmp_path / "all", numbered([3] * 100))
+    command = ["split", str(store.path), f"{tmp_path}/a=0.5", f"{tmp_path}/b=0.5", "--overwrite"]
+    assert main(command) == 0
+    owner, calls = merge if failing == "_fill" else writer.StoreWriter, []
+    original = getattr(owner, failing)
+
+    def second_call_fails(*arguments):
+        if calls:
+            raise KeyboardInterrupt
+        calls.append(original(*arguments))
+
+    monkeypatch.setattr(owner, failing, second_call_fails)
+    assert main([*command, "--seed", "1"]) == 130
+    left = [lmdl.open_corpus(index.parent) for index in tmp_path.glob("[ab].lmd/dset.idx")]
+    firsts = [int(document[0]) for part in left for document in part]
+    assert len(firsts) == len(set(firsts)) == (100 if failing == "_fill" else 50)
+    monkeypatch.undo()
+    assert main([*command, "--seed", "1"]) == 0

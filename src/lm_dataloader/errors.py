@@ -1,5 +1,14 @@
-"""The one error of our own."""
+"""The one error of our own, and the check of an argument that counts something."""
+
+import operator
 
 
 class DataError(ValueError):
     """Input, a store or a saved state cannot be used. The message names the place and the remedy."""
+
+
+def positive(name: str, value: int) -> int:
+    """`value` as a Python integer, if it is one and above zero."""
+    if not hasattr(value, "__index__") or value < 1:
+        raise ValueError(f"{name} must be a whole number above 0; got {value!r}.")
+    return operator.index(value)

@@ -10,9 +10,8 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-Ints = NDArray[np.int64]
+from .ranges import Ints
 
 ORDER_VERSION = 1
 

@@ -3,9 +3,9 @@
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
+from ..cached import cached
 from ..errors import DataError
 from ..records.objects import BadRecord
 from .sample import ASSISTANT
@@ -90,11 +90,11 @@ class Grammar:
         call = self._call | {"tool_calls": [_tool_call({"key": "value"}, self._arguments_as_text)]}
         return [_says("user", "Hello"), call, _result(role, _BEFORE)]
 
-    @cached_property
+    @cached
     def _arguments_as_text(self) -> bool:
         return not self._render([_says("user", "Hello"), _says(ASSISTANT, "") | {"tool_calls": [_tool_call({})]}])
 
-    @cached_property
+    @cached
     def _call(self) -> Message:
         return _says(ASSISTANT, "") | {"tool_calls": [_tool_call({"key": _REPLY}, self._arguments_as_text)]}
 
@@ -107,7 +107,7 @@ class Grammar:
     def _first_tag(self, text: str) -> list[str]:
         return [match[0]] if (match := self._tag.match(text.lstrip())) else []
 
-    @cached_property
+    @cached
     def stops(self) -> list[str]:
         """The texts that end a reply, longest first."""
         middle, last = self._endings(_says(ASSISTANT, _REPLY), _says("user", _AFTER))
@@ -145,7 +145,7 @@ class Grammar:
             " each reply, or add that header to the tokenizer as a special token."
         )
 
-    @cached_property
+    @cached
     def markup(self) -> str:
         """The text that the template puts around a user's message."""
         middle, _ = self._endings(_says(ASSISTANT, _REPLY), _says("user", _AFTER))

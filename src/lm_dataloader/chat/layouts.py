@@ -8,7 +8,7 @@ from numbers import Real
 from typing import Any
 
 from ..records.ledger import Ledger
-from ..records.objects import REPEATED, BadRecord, find_field, mended
+from ..records.objects import REPEATED, BadRecord, MissingField, find_field, mended
 from .sample import ASSISTANT, Chat, Image, Region, Sample, Turn, untrained, with_regions
 
 _ROLES = {name: name for name in ("system", "developer", "user", ASSISTANT, "tool", "ipython", "environment")}
@@ -70,14 +70,11 @@ class Layout:
 
 def _field(record: Mapping[str, Any], key: str, option: str) -> Any:
     try:
-        value = find_field(record, key)
-    except BadRecord:
+        return find_field(record, key)
+    except MissingField:
         keys = ", ".join(repr(str(name)[:60]) for name in list(record)[:30]) or "none"
         remedy = f"Choose one with {option} (--{option.replace('_', '-')})."
         raise BadRecord(f"there is no key {key!r}; the keys are: {keys}. {remedy}") from None
-    if value is REPEATED:
-        raise BadRecord(f"the key {key!r} appears twice. Remove one.")
-    return value
 
 
 def _text(value: Any, name: str, ledger: Ledger) -> str:

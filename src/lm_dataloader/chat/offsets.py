@@ -10,8 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ..corpus.ranges import bounds
-from ..order import Ints
+from ..ranges import Ints, bounds
 from ..records.chunk import between
 from ..records.objects import BadRecord
 from ..tokenize.function import Function

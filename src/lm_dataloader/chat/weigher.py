@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Sequence
-from functools import cached_property
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..corpus.ranges import bounds
+from ..cached import cached
 from ..errors import DataError
 from ..io.urls import StorageOptions
+from ..ranges import bounds
 from ..records.chunk import between
 from ..records.ledger import Ledger
 from ..records.objects import BadRecord
@@ -176,12 +176,12 @@ class Weigher:
                 weights[first:end] = np.maximum(weights[first:end], weight)
         return np.array(ids, np.int64), weights
 
-    @cached_property
+    @cached
     def _spellings(self) -> Spellings | None:
         vocabulary = None if self._reference.split_special_tokens else self._reference.vocabulary()
         return Spellings(vocabulary, self._added) if vocabulary else None
 
-    @cached_property
+    @cached
     def _locator(self) -> ByOffsets | ByPrefixes:
         if isinstance(self._reference, HuggingFace):
             return ByOffsets(self._reference, self._specials)

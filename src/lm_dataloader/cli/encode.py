@@ -1,12 +1,12 @@
 """Tokenize files into a store."""
 
 import argparse
-import logging
 import time
 from dataclasses import fields
 from typing import Any
 
 from ..encoding.options import Options
+from ..reports import counts_log
 from .info import describe
 from .terminal import print_fields
 
@@ -68,9 +68,9 @@ def run(args: argparse.Namespace) -> None:
 
     if args.config:
         return _run_config(args)
-    if not (args.inputs and args.output):
-        args.usage_error("give INPUT and -o/--output, or --config")
-    logging.getLogger("lm_dataloader.counts").disabled = args.executor == "local"  # A store's summary has them.
+    if not (args.inputs and args.output) or args.section != "train_input":
+        args.usage_error("give INPUT and -o/--output, or --config with its --section")
+    counts_log.disabled = args.executor == "local"  # A store's summary has them.
     start = time.perf_counter()
     store = encode(
         args.inputs,

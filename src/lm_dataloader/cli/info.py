@@ -10,7 +10,7 @@ from .terminal import print_fields
 
 if TYPE_CHECKING:
     from ..corpus.base import Corpus
-    from ..order import Ints
+    from ..ranges import Ints
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -59,8 +59,8 @@ def _subject(args: argparse.Namespace) -> "Subject":
     if args.seq_length is not None and not 1 <= args.seq_length <= MAX_SEQ_LENGTH:
         raise DataError(f"--seq-length is {args.seq_length:,}, but must be from 1 to {MAX_SEQ_LENGTH:,}.")
     if args.store is not None:
-        if args.split:
-            raise DataError("--split is for --config. Name the split's own store.")
+        if args.split or args.section != "train_input":
+            raise DataError("--section and --split are for --config. Name the split's own store.")
         return Subject(shown(args.store), open_from(args.store, args), args.tokenizer, args.seq_length, args.mode)
     if args.seq_length or args.mode:
         raise DataError("The config sets the rows, so --seq-length and --mode do not go with it.")

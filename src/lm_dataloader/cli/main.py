@@ -2,13 +2,14 @@
 
 import argparse
 import io
-import logging
+import os
 import sys
 from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import DataError
 from ..io.extras import MissingExtra
+from ..reports import counts_log
 from . import encode, index, info, inspect, merge, split, verify
 from .terminal import printable
 
@@ -27,6 +28,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding="utf-8")  # On Windows a pipe has a code page that lacks most characters.
     try:
         args.run(args)
+    except BrokenPipeError:  # As after `| head`. Python would complain again as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (DataError, MissingExtra, OSError) as error:
         print(f"lm-dataloader: {printable(str(error))}", file=sys.stderr)
         return 1
@@ -34,5 +38,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("lm-dataloader: interrupted", file=sys.stderr)
         return 130
     finally:
-        logging.getLogger("lm_dataloader.counts").disabled = False  # A command that prints them turns it off.
+        counts_log.disabled = False  # A command that prints them turns it off.
     return 0

@@ -32,7 +32,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from ..encoding.merge import check_output, merge_datasets
+    from ..encoding.merge import write_corpora
     from ..encoding.output import output_at
 
     corpus = open_from(args.input, args)
@@ -40,11 +40,8 @@ def run(args: Namespace) -> None:
     paths = [output.path for output in outputs]
     if len(set(paths)) < len(paths):
         raise DataError("Two parts have the same name. Give each its own.")
-    for output in outputs:  # Before any is written: a new part beside an old one could share its documents.
-        check_output(corpus, output.path)
-        if output.exists() and not args.overwrite:
-            raise DataError(f"{output.path} exists. Choose another name, or pass --overwrite.")
     parts = corpus.split([size for _, size in args.parts], seed=args.seed, shuffle=not args.no_shuffle)
-    for path, part in zip(paths, parts, strict=True):
-        merge_datasets(part, str(path), overwrite=args.overwrite)
-        print(f"{path}: {len(part):,} documents, {part.num_tokens:,} tokens")
+    for store in write_corpora(
+        [(part, output, {}) for part, output in zip(parts, outputs, strict=True)], args.overwrite
+    ):
+        print(f"{store.path}: {len(store):,} documents, {store.num_tokens:,} tokens")

@@ -14,7 +14,7 @@ from typing import Any
 from ..chat.layouts import listed, role_of
 from ..chat.sample import ASSISTANT
 from ..errors import DataError
-from ..records.objects import REPEATED, BadRecord, find_field
+from ..records.objects import BadRecord, MissingField, find_field
 from .read import suggestion
 
 Row = Mapping[str, Any]
@@ -24,13 +24,10 @@ _MODULES = ("", "cerebras.modelzoo.data_preparation.data_preprocessing.hooks", _
 
 def _field(row: Row, key: str) -> Any:
     try:
-        value = find_field(row, key)
-    except BadRecord:
+        return find_field(row, key)
+    except MissingField:
         keys = [str(name)[:60] for name in list(row)[:30]]
         raise BadRecord(f"there is no key {key!r}, which read_hook_kwargs names. {suggestion(key, keys)}") from None
-    if value is REPEATED:
-        raise BadRecord(f"the key {key!r} appears twice. Remove one.")
-    return value
 
 
 def _text(row: Row, key: str) -> str:
@@ -102,7 +99,7 @@ def finetuning_llava_hook(
     multi_turn_content_key: str = "value",
 ) -> Turns:
     image, turns, markers = None, [], 0
-    with suppress(BadRecord):  # A chat that has no image has no such key.
+    with suppress(MissingField):  # A chat that has no image has no such key.
         image = find_field(row, image_key)
     for message in _messages(row, multi_turn_key):
         role, text = role_of(_field(message, multi_turn_role_key)), _text(message, multi_turn_content_key)

@@ -13,7 +13,7 @@ from ..encoding.encode import encode
 from ..encoding.encoder import Encoder
 from ..encoding.inputs import Input
 from ..encoding.job import Job
-from ..encoding.merge import write_corpus
+from ..encoding.merge import write_corpora
 from ..encoding.open import Source, open_corpus
 from ..encoding.options import Options
 from ..encoding.output import Output, output_at
@@ -80,11 +80,12 @@ def write_splits(
             if _facts(store).get("whole_checksum") != facts["whole_checksum"]:
                 shutil.rmtree(scratch.folder, ignore_errors=True)
                 raise _refusal(outputs[name])
-        for name, part in translation.splits(whole).items():
-            if name not in kept:
-                kept[name] = write_corpus(
-                    part, outputs[name], overwrite, facts | {"split": _division(translation, name)}
-                )
+        due = {
+            name: (part, outputs[name], facts | {"split": _division(translation, name)})
+            for name, part in translation.splits(whole).items()
+            if name not in kept
+        }
+        kept |= zip(due, write_corpora(list(due.values()), overwrite), strict=True)
         shutil.rmtree(scratch.folder, ignore_errors=True)
     return [kept[name] for name in names]
 

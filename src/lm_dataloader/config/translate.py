@@ -2,10 +2,10 @@
 
 import math
 import os
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ..cached import cached
 from ..corpus.base import Corpus
 from ..errors import DataError
 from ..tokenize.reference import Reference
@@ -66,7 +66,7 @@ class Translation:
                     f" gives. {suggestion(min(unknown), names)} For other regions, write a read hook."
                 )
 
-    @cached_property
+    @cached
     def tokenizer(self) -> Reference:
         reference = load_tokenizer(self.config.processing, self._folder)
         eos, size = self.config.processing.eos_id, reference.summary[1]

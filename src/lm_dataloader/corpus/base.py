@@ -10,14 +10,13 @@ import numpy as np
 import xxhash
 from numpy.typing import ArrayLike
 
+from ..cached import Uncached, cached
 from ..errors import DataError
 from ..io.parallel import in_order
-from ..order import Ints
-from .cached import Uncached, cached
+from ..ranges import Ints, Tokens, bounds, copy_ranges, groups
 from .images import NO_IMAGES, Images, combined
 from .mapped import MappedItems, probes
 from .meta import Origins, TokenizerInfo
-from .ranges import Tokens, bounds, copy_ranges, groups
 from .weights import Weights, common_weight_dtype
 
 _LANDMARKS = 2**16

@@ -6,9 +6,8 @@ from functools import partial
 import numpy as np
 
 from ..errors import DataError
-from ..order import Ints
+from ..ranges import Ints, Tokens
 from .base import Corpus
-from .ranges import Tokens
 from .views import Runs, View, join_spans, runs_of
 from .weights import Weights
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ..errors import DataError
 from ..io.parallel import cpu_count, in_order
-from ..order import Ints
+from ..ranges import Ints
 from ..tokenize.decode import stored_decoder
 from .base import Corpus
 from .files import DataFile, open_file

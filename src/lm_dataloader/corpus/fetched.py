@@ -1,6 +1,5 @@
 """A remote object that reads like a mapped file."""
 
-import logging
 import mmap
 from contextlib import suppress
 from typing import Any, BinaryIO
@@ -9,15 +8,15 @@ import numpy as np
 import xxhash
 from numpy.typing import DTypeLike, NDArray
 
+from ..cached import Uncached, cached
 from ..errors import DataError
 from ..io.downloads import Downloads, NoRoom, Pin, key_of
 from ..io.remote import RemoteFile, read_ranges
 from ..io.streams import open_remote
-from ..order import Ints
-from .cached import Uncached, cached
+from ..ranges import Ints, Tokens, bounds, copy_ranges, expand, gather, windows
+from ..reports import log
 from .mapped import MappedFile
 from .meta import CHECKSUM_BYTES
-from .ranges import Tokens, bounds, copy_ranges, expand, gather, windows
 
 Bytes = NDArray[np.uint8]
 
@@ -44,7 +43,7 @@ class FetchedFile(Uncached):
         if download:
             self.whole()
         elif not remote.ranged and self.size > _REQUEST_BYTES:
-            logging.getLogger("lm_dataloader").warning("Downloading %s: its server cannot send parts.", self.path)
+            log.warning("Downloading %s: its server cannot send parts.", self.path)
 
     @cached
     def stamp(self) -> str:

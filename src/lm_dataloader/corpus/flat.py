@@ -1,6 +1,5 @@
 """A corpus that is one run of tokens in a file, and a list of where its documents end."""
 
-import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from ..cached import cached
 from ..errors import DataError
 from ..io.places import Place, RemotePath
-from ..order import Ints
+from ..ranges import Ints, Tokens
+from ..reports import log
 from .base import Corpus
-from .cached import cached
 from .files import DataFile, on_disk
 from .mapped import MappedFile
-from .ranges import Tokens
 from .weights import Weights
 
 _SCAN_TOKENS = 2**23
@@ -115,7 +114,7 @@ def scan(tokens: TokenRun, separator: int, leading: bool) -> Ints:
         piece = tokens.read(np.array([start]), np.array([min(_SCAN_TOKENS, tokens.size - start)]))
         found.append(np.flatnonzero(piece == separator) + start + (not leading))
     if not any(map(len, found[1:])):
-        logging.getLogger("lm_dataloader").warning("%s has no token %d. Check eod_token.", tokens.file.path, separator)
+        log.warning("%s has no token %d. Check eod_token.", tokens.file.path, separator)
     ends: Ints = np.unique(np.concatenate(found))[1:]
     return ends
 

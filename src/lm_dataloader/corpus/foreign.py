@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 from ..errors import DataError
 from ..io.compression import DamagedError, decompress
 from ..io.places import Place, ending_in, is_provided
-from ..order import Ints
+from ..ranges import Ints
 from .base import Corpus
 from .files import DataFile, open_file
 from .flat import FlatCorpus, Masked, TokenRun, derived, scan

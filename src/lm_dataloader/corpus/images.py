@@ -7,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import DataError
-from ..order import Ints
+from ..ranges import Ints, bounds, expand
 from .files import DataFile
-from .ranges import bounds, expand
 
 # One entry of `images.idx` for each image, in the order of their positions. `offset` and `size` are in `images.bin`.
 IMAGE = np.dtype([("start", "<i8"), ("length", "<i8"), ("offset", "<i8"), ("size", "<i8")])

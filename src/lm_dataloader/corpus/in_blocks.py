@@ -7,11 +7,10 @@ import numpy as np
 
 from ..io.downloads import Downloads
 from ..io.remote import read_ranges
-from ..order import Ints
+from ..ranges import Ints, bounds, copy_ranges, expand, groups
 from .base import Corpus
 from .fetched import Bytes, FetchedFile
 from .flat import TokenRun
-from .ranges import bounds, copy_ranges, expand, groups
 
 T = TypeVar("T")
 

@@ -7,10 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import DataError
-from ..order import Ints
+from ..ranges import Ints, expand
 from .files import DataFile
 from .layout import DTYPES, HEADER, MAGIC
-from .ranges import expand
 
 _SMALL = 2**20  # Up to this many entries are checked on opening.
 _BLOCKS = 1024

@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..errors import DataError
-from ..order import Ints
-from .ranges import Tokens, copy_ranges, expand, gather, windows
+from ..ranges import Ints, Tokens, copy_ranges, expand, gather, windows
 
 _PROBES = 4
 

@@ -1,10 +1,9 @@
 """Documents in memory."""
 
-from ..order import Ints
+from ..ranges import Ints, Tokens, bounds, copy_ranges, gather
 from .base import Corpus
 from .images import NO_IMAGES, Images
 from .meta import TokenizerInfo
-from .ranges import Tokens, bounds, copy_ranges, gather
 from .weights import Weights, narrowed
 
 

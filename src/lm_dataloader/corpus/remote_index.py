@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ..order import Ints
-from .cached import cached
+from ..cached import cached
+from ..ranges import Ints
 from .fetched import FetchedFile
 from .index import Index
 from .layout import HEADER

@@ -9,9 +9,9 @@ from numbers import Integral
 import numpy as np
 
 from ..errors import DataError
-from ..order import Ints, keyed_hash, permutation
+from ..order import keyed_hash, permutation
+from ..ranges import Ints, bounds, expand
 from .base import Corpus
-from .ranges import bounds, expand
 from .views import Runs, View, document_runs, joined, runs_of
 
 # These decide which documents a seed holds out, so they can never change.

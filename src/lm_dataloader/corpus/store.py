@@ -8,19 +8,18 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from ..cached import cached
 from ..errors import DataError
 from ..io.places import Place, RemotePath, ending_in, place
 from ..io.urls import StorageOptions
-from ..order import Ints
+from ..ranges import Ints, Tokens
 from .base import Corpus
-from .cached import cached
 from .files import DataFile, on_disk, open_file
 from .images import NO_IMAGES, Images, StoredImages
 from .index import Index
 from .layout import IMAGE_INDEX, IMAGES, INDEX, META, ORIGINS, SOURCES, SUFFIX, TOKENS, WEIGHT_DTYPES, WEIGHTS
 from .mapped import MappedFile
 from .meta import ORIGIN, Origins, read_meta, read_sources
-from .ranges import Tokens
 from .weights import Weights
 
 

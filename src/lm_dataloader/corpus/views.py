@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..order import Ints, permutation
+from ..cached import cached
+from ..order import permutation
+from ..ranges import Ints, Tokens, bounds, groups, overlaps
 from .base import Corpus, Spans, common_tokenizer, for_each
-from .cached import cached
 from .images import Images
 from .meta import ORIGIN, Origins
-from .ranges import Tokens, bounds, groups, overlaps
 from .weights import Weights, common_weight_dtype
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..io.extras import require
-from ..order import Ints
+from ..ranges import Ints
 from ..records.chunk import TEXT
 from ..records.ledger import Ledger
 from .options import Options

@@ -17,13 +17,12 @@ import xxhash
 from ..corpus.base import Corpus
 from ..corpus.images import Images
 from ..corpus.parts import parse_part
-from ..corpus.ranges import Tokens, bounds, expand
 from ..corpus.store import MMapIndexedDataset
 from ..corpus.weights import Weights
 from ..errors import DataError
 from ..io.extras import require
 from ..io.parallel import cpu_count
-from ..order import Ints
+from ..ranges import Ints, Tokens, bounds, expand
 from ..records.chunk import Chunk
 from ..records.text import Fragment
 from .encoder import Encoder

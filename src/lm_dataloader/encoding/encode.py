@@ -9,12 +9,12 @@ from ..corpus.store import MMapIndexedDataset
 from ..errors import DataError
 from ..io.parallel import cpu_count
 from ..io.urls import StorageOptions, is_url
+from ..reports import report_counts
 from .encoder import Encoder
 from .inputs import Input
 from .job import Job
 from .options import Options
 from .output import output_at
-from .progress import report_counts
 
 
 @overload

@@ -1,6 +1,5 @@
 """The job that writes a store, and goes on where an earlier run of it stopped."""
 
-import logging
 import time
 from collections import Counter, deque
 from collections.abc import Generator, Iterator
@@ -17,6 +16,7 @@ from ..errors import DataError
 from ..io.atomic import staging_folder
 from ..io.retry import Denied, Outage
 from ..records.chunk import Chunk
+from ..reports import log
 from .encoder import Documents, Encoder
 from .inputs import Input
 from .legs import Leg, Position, Route, whole_legs
@@ -24,7 +24,6 @@ from .output import Output
 from .progress import Progress, no_documents, report_unfinished
 from .stretches import Stretch
 
-log = logging.getLogger("lm_dataloader")
 # The time between checkpoints follows what the last one cost, so that they take about 1% on any disk.
 _LEAST_SECONDS, _MOST_SECONDS, _WORK_PER_CHECKPOINT = 0.5, 60.0, 100
 

@@ -1,8 +1,9 @@
 """Writes corpora out as one store."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,16 +12,16 @@ import numpy as np
 
 from ..corpus.base import Corpus
 from ..corpus.images import NO_IMAGES, Images
-from ..corpus.layout import DTYPES
+from ..corpus.layout import DTYPES, INDEX
 from ..corpus.meta import Origins, TokenizerInfo
-from ..corpus.ranges import Tokens, groups
 from ..corpus.store import MMapIndexedDataset
 from ..corpus.views import View, holders
 from ..corpus.weights import Weights
+from ..corpus.writer import StoreWriter
 from ..errors import DataError
 from ..io.places import Place
 from ..io.urls import StorageOptions
-from ..order import Ints
+from ..ranges import Ints, Tokens, groups
 from .open import Source, open_corpus
 from .output import Output, output_at
 
@@ -38,25 +39,40 @@ def merge_datasets(
 ) -> MMapIndexedDataset:
     """Write the documents of any corpora, in order, as one store, and open it."""
     corpus = open_corpus(datasets, storage_options=storage_options)
-    return write_corpus(corpus, output_at(out_file, storage_options), overwrite, {})
+    return write_corpora([(corpus, output_at(out_file, storage_options), {})], overwrite)[0]
 
 
-def write_corpus(corpus: Corpus, output: Output, overwrite: bool, facts: dict[str, Any]) -> MMapIndexedDataset:
-    """`facts` say in `meta.json` how the corpus was made."""
-    check_output(corpus, output.path)
-    dtype = DTYPES[8] if np.can_cast(corpus.dtype, DTYPES[8]) else DTYPES[4]
-    with output.create(dtype, overwrite=overwrite) as writer, ThreadPoolExecutor(1) as pool:
-        writer.tokenizer = _copy_tokenizer(corpus, writer.folder)
-        writer.encoding = _inherited(corpus) | facts
+def write_corpora(parts: Sequence[tuple[Corpus, Output, dict[str, Any]]], overwrite: bool) -> list[MMapIndexedDataset]:
+    """Each corpus comes with the facts that say in `meta.json` how it was made.
+
+    However the job is stopped, no new store is left beside an old one, with which it could share documents.
+    """
+    with ExitStack() as stack:
+        writers = []
+        for corpus, output, _ in parts:
+            _check_output(corpus, output.path)
+            dtype = DTYPES[8] if np.can_cast(corpus.dtype, DTYPES[8]) else DTYPES[4]
+            writers.append(stack.enter_context(output.create(dtype, overwrite=overwrite)))
+        for writer, (corpus, _, facts) in zip(writers, parts, strict=True):
+            _fill(writer, corpus, facts)
+        for _, output, _ in parts[:-1]:  # The last one is replaced first.
+            if output.exists():
+                output.remove(INDEX)
+    return [output.open() for _, output, _ in parts]
+
+
+def _fill(writer: StoreWriter, corpus: Corpus, facts: dict[str, Any]) -> None:
+    writer.tokenizer = _copy_tokenizer(corpus, writer.folder)
+    writer.encoding = _inherited(corpus) | facts
+    with ThreadPoolExecutor(1) as pool:
         pieces = _pieces(corpus)
         ahead = pool.submit(next, pieces, None)
         while piece := ahead.result():
             ahead = pool.submit(next, pieces, None)
             writer.append(*piece)
-    return output.open()
 
 
-def check_output(corpus: Corpus, path: Place) -> None:
+def _check_output(corpus: Corpus, path: Place) -> None:
     if any(isinstance(held, MMapIndexedDataset) and held.path.resolve() == path for held in holders(corpus)):
         raise DataError(f"{path} is one of the inputs. Choose another name for the output.")
 

@@ -1,6 +1,5 @@
 """What the user sees of a job."""
 
-import logging
 import sys
 import time
 from collections.abc import Mapping
@@ -10,6 +9,7 @@ from typing import Self
 from tqdm import tqdm
 
 from ..errors import DataError
+from ..reports import describe_counts, log
 
 
 class Progress:
@@ -37,20 +37,9 @@ class Progress:
         self._bar.close()
 
 
-def describe_counts(counts: Mapping[str, int]) -> str:
-    return "; ".join(f"{name.replace('_', ' ')}: {count:,}" for name, count in counts.items())
-
-
-def report_counts(name: str, counts: Mapping[str, int]) -> None:
-    if counts:
-        logging.getLogger("lm_dataloader.counts").warning("%s: %s", repr(name)[1:-1], describe_counts(counts))
-
-
 def report_unfinished(folder: Path, advice: str) -> None:
     size = sum(path.stat().st_size for path in folder.rglob("*"))
-    logging.getLogger("lm_dataloader").warning(
-        "Unfinished work (%s MB) is kept in %r. %s", f"{size / 1e6:,.1f}", str(folder), advice
-    )
+    log.warning("Unfinished work (%s MB) is kept in %r. %s", f"{size / 1e6:,.1f}", str(folder), advice)
 
 
 def no_documents(counts: Mapping[str, int], first_problem: str = "") -> DataError:

@@ -16,7 +16,7 @@ from ..images.layouts import ImageLayout
 from ..images.placing import Placed, Placer, spliced
 from ..images.processor import Processor
 from ..io.urls import StorageOptions
-from ..order import Ints
+from ..ranges import Ints
 from ..records.chunk import Chunk
 from ..records.ledger import Ledger
 from ..records.objects import BadRecord

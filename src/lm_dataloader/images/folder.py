@@ -3,12 +3,12 @@
 import os
 import re
 from collections.abc import Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
+from ..cached import cached
 from ..corpus.layout import SUFFIX
 from ..errors import DataError
 from ..records.objects import BadRecord
@@ -39,7 +39,7 @@ class ImageFolder:
             raise BadRecord(f"the image {name!r:.200} is not in {self._root}. Fix the path, or image_dir.")
         return path
 
-    @cached_property
+    @cached
     def version(self) -> str:
         """Changes when an image does, so that nothing made from the old ones is taken as current."""
         digest = xxhash.xxh3_64(ascii(self._root).encode())

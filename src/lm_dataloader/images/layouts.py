@@ -7,7 +7,7 @@ from typing import Any
 from ..chat.layouts import Layout, field_text, listed, with_row_weight
 from ..chat.sample import Chat, Image, Region, Sample, regions_of, with_regions
 from ..records.ledger import Ledger
-from ..records.objects import BadRecord, find_field
+from ..records.objects import BadRecord, MissingField, find_field
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class ImageLayout:
     def _sources(self, record: Any) -> list[Any]:
         try:
             value = find_field(record, self.image_key) if self.image_key and isinstance(record, Mapping) else None
-        except BadRecord:  # In LLaVA's files, a chat that has no image has no such key.
+        except MissingField:  # In LLaVA's files, a chat that has no image has no such key.
             return []
         if isinstance(value, list) or (isinstance(value, str) and value.startswith("[") and value.endswith("]")):
             return listed(value, str(self.image_key))

@@ -14,9 +14,8 @@ import numpy as np
 from ..chat.sample import STAND_IN, Chat, Image, Passage, Region, Sample, with_regions
 from ..chat.weigher import Weigher
 from ..corpus.images import ImageFile, Images
-from ..corpus.ranges import bounds, expand
 from ..errors import DataError
-from ..order import Ints
+from ..ranges import Ints, bounds, expand
 from ..records.ledger import Ledger
 from ..records.objects import BadRecord
 from ..tokenize.ragged import Ragged

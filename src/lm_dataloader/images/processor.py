@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ..errors import DataError
 from ..io.extras import require
 from ..io.urls import StorageOptions, is_url, public
-from ..order import Ints
+from ..ranges import Ints
 from ..tokenize.fetch import fetched
 from .decode import Picture, Size, pillow
 

@@ -1,6 +1,5 @@
 """Folders in a bucket that appear whole or not at all, and have one writer at a time."""
 
-import logging
 import os
 import random
 import threading
@@ -12,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from ..errors import DataError
+from ..reports import log
 from .remote import checked_client, list_files
 from .retry import Missing
 from .urls import StorageOptions, public, service
@@ -80,7 +80,7 @@ class BucketFolder:
                     return
                 self._delete(f"{self._claims}/{claim}")
             elif not first_seen:
-                logging.getLogger("lm_dataloader").warning("Waiting for another job that writes %s.", self.url)
+                log.warning("Waiting for another job that writes %s.", self.url)
             for other in others.items():
                 if time.monotonic() - first_seen.setdefault(other, time.monotonic()) > LEASE_SECONDS:
                     self._delete(f"{self._claims}/{other[0]}")

@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ..errors import DataError
-from ..order import Ints
+from ..ranges import Ints
 from ..records.values import to_values
 from ..rows.formats import NO_LOSS, Batch, Convert
 from ..tables.features import Padding

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..order import Ints
+from ..ranges import Ints
 from ..rows.base import Dataset
 
 OPEN = 2**60  # The length of an epoch whose end has not been read yet.

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..corpus.base import Corpus, item_number
-from ..corpus.ranges import Tokens
 from ..encoding.decoding import given_decoder, own_decoder
-from ..order import Ints
-from ..rows.base import Dataset, positive
+from ..errors import positive
+from ..ranges import Ints, Tokens
+from ..rows.base import Dataset
 from ..rows.dataset import LMDataset
 from ..rows.provenance import origins_of, pieces_at, positions_of, sources
 from ..tokenize.decode import Decoder

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..order import Ints
+from ..ranges import Ints
 from ..rows.base import Dataset
 from ..rows.plan import Plan, Rows
 from .cursor import Pace

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..errors import DataError
+from ..errors import DataError, positive
 from ..io.extras import require
-from ..rows.base import Dataset, positive
+from ..rows.base import Dataset
 from ..rows.formats import Format, check_isolation
 from ..rows.plan import Rows
 from ..rows.streamed import Mark

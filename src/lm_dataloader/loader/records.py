@@ -8,10 +8,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ..corpus.ranges import bounds
-from ..order import Ints, permute
+from ..errors import positive
+from ..order import permute
+from ..ranges import Ints, bounds
 from ..records.values import to_batch
-from ..rows.base import Dataset, positive
+from ..rows.base import Dataset
 from ..rows.formats import Batch, Convert, Format
 from ..rows.streamed import Built, Mark, Streamed
 from ..tables import stream, table

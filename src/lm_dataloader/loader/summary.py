@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..order import Ints
+from ..ranges import Ints
 from ..rows.dataset import LMDataset
 from ..rows.provenance import sources
 from .feed import Feed

@@ -7,8 +7,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
+from ..ranges import Ints
 from .ledger import Ledger
 from .values import Block
 
@@ -18,8 +18,6 @@ MAX_RECORD_BYTES = 2**30
 TEXT = pa.large_string()
 IDS = pa.large_list(pa.int64())
 NOT_UTF8 = "the text is not valid UTF-8. Pass the file's encoding (--encoding cp1252, for one)."
-
-Ints = NDArray[np.int64]
 
 
 class Mark(NamedTuple):

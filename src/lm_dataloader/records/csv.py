@@ -14,7 +14,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from ..errors import DataError
-from .chunk import NOT_UTF8, TEXT, ByteChunk, Ints, byte_ranges, column_named, missing_key
+from ..ranges import Ints
+from .chunk import NOT_UTF8, TEXT, ByteChunk, byte_ranges, column_named, missing_key
 from .framing import NONE, Frame, Framer
 from .ledger import Ledger
 

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..io.compression import DamagedError
+from ..ranges import Ints
 from . import chunk
-from .chunk import ByteChunk, Chunk, Fault, Ints, Mark
+from .chunk import ByteChunk, Chunk, Fault, Mark
 
 NONE: Ints = np.empty(0, np.int64)
 _LONG_LINE_BYTES = 2**11

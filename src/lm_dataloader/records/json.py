@@ -12,7 +12,8 @@ import pyarrow.compute as pc
 import pyarrow.json
 from numpy.typing import NDArray
 
-from .chunk import NOT_UTF8, ByteChunk, Chunk, Fault, Ints, between
+from ..ranges import Ints
+from .chunk import NOT_UTF8, ByteChunk, Chunk, Fault, between
 from .framing import NONE, Frame, Framer, line_ranges
 from .ledger import Ledger
 from .objects import REPEATED, BadRecord, mended, value_of

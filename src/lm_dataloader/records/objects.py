@@ -22,13 +22,15 @@ class BadRecord(Exception):
     """The message says what is wrong with one record, and what to do."""
 
 
+class MissingField(BadRecord):
+    """Callers may know a better remedy."""
+
+
 def value_of(record: object, key: str, kind: pa.DataType, ledger: Ledger) -> Any:
     """The record's `key` as it is, never converted from another type."""
     if not isinstance(record, Mapping):
         raise BadRecord(f"the record is {type(record).__name__}, not an object with the key {key!r}. Fix the row.")
     value = find_field(record, key)
-    if value is REPEATED:
-        raise BadRecord(f"the key {key!r} appears twice. Remove one.")
     if value is None:
         return "" if kind == TEXT else []
     if kind == TEXT and isinstance(value, str):
@@ -64,9 +66,12 @@ def find_field(record: Mapping[str, Any], key: str) -> Any:
             break
         if not isinstance(value, Mapping) or name not in value:
             if key in record:  # A flattened table has dots in its names.
-                return record[key]
-            raise BadRecord(missing_key(key, list(_keys(record, key.count(".") + 1))))
+                value = record[key]
+                break
+            raise MissingField(missing_key(key, list(_keys(record, key.count(".") + 1))))
         value = value[name]
+    if value is REPEATED:
+        raise BadRecord(f"the key {key!r} appears twice. Remove one.")
     return value
 
 

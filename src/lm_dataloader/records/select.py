@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .chunk import ByteChunk, Chunk, Ints, byte_ranges
+from ..ranges import Ints
+from .chunk import ByteChunk, Chunk, byte_ranges
 from .columnar import ArrowChunk
 from .csv import CsvChunk
 from .objects import ObjectChunk

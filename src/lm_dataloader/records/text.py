@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..errors import DataError
-from .chunk import NOT_UTF8, TEXT, ByteChunk, Chunk, Ints, between
+from ..ranges import Ints
+from .chunk import NOT_UTF8, TEXT, ByteChunk, Chunk, between
 from .framing import NONE, Frame, Framer, line_ranges
 from .ledger import Ledger
 

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple, Self
 
 from ..corpus.base import Corpus
-from .base import positive
+from ..errors import positive
 from .fit import Fit
 from .modes import Layout, Pack, Pad
 from .overlong import check_overlong, within_rows

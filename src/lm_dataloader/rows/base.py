@@ -2,7 +2,6 @@
 
 import copy
 import math
-import operator
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -10,10 +9,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from ..cached import Uncached
 from ..corpus.base import item_number
-from ..corpus.cached import Uncached
 from ..corpus.meta import TokenizerInfo
-from ..order import Ints
+from ..ranges import Ints
 from .cerebras import Cerebras
 from .formats import FORMATS, Format, check_format, check_isolation
 from .images import Transform, read_row_images
@@ -131,10 +130,3 @@ class Dataset(Uncached, ABC):
         if self._format == "pair":
             return list(zip(*FORMATS["pair"](rows, self.padded, np.asarray), strict=True))
         return dict_items(rows, self.padded, None if self._format in (None, "hf") else self.formatter(self._format))
-
-
-def positive(name: str, value: int) -> int:
-    """`value` as a Python integer, if it is one and above zero."""
-    if not hasattr(value, "__index__") or value < 1:
-        raise ValueError(f"{name} must be a whole number above 0; got {value!r}.")
-    return operator.index(value)

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from ..cached import cached
 from ..corpus.base import common_tokenizer
-from ..corpus.cached import cached
-from ..corpus.ranges import groups
 from ..corpus.weights import common_weight_dtype
-from ..errors import DataError
-from ..order import Interleaving, Ints, integer_weights
-from .base import Dataset, positive
+from ..errors import DataError, positive
+from ..order import Interleaving, integer_weights
+from ..ranges import Ints, groups
+from .base import Dataset
 from .images import common_transform
 from .plan import Plan
 from .streamed import Streamed

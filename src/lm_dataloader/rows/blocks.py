@@ -5,7 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from ..corpus.base import Corpus
-from ..order import Ints, keyed_hash, permute, unpermute
+from ..order import keyed_hash, permute, unpermute
+from ..ranges import Ints
 from .plan import Plan
 
 # These decide the order of rows, so they can never change.

@@ -7,14 +7,15 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ..cached import cached
 from ..corpus.blank import blanked, excluded
-from ..corpus.cached import cached
 from ..encoding.open import Source, open_corpus
-from ..encoding.progress import describe_counts, report_counts
-from ..errors import DataError
-from ..order import Ints, permute, unpermute
+from ..errors import DataError, positive
+from ..order import permute, unpermute
+from ..ranges import Ints
+from ..reports import describe_counts, report_counts
 from .arrangement import Arrangement
-from .base import Dataset, positive
+from .base import Dataset
 from .blocks import block_order, block_positions, fetching_blocks
 from .images import Transform, choose_transform
 from .modes import Layout

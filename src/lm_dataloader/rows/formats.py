@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..corpus.ranges import bounds
 from ..corpus.weights import has_fractions
 from ..errors import DataError
-from ..order import Ints
+from ..ranges import Ints, bounds
 from .memory import copy_as
 from .plan import Rows
 

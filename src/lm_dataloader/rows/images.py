@@ -9,13 +9,12 @@ from numpy.typing import NDArray
 
 from ..corpus.images import ImageFile, Images
 from ..corpus.meta import PATCHES, TokenizerInfo
-from ..corpus.ranges import expand
 from ..errors import DataError
 from ..images.decode import Picture, Size, Undecodable, decode
 from ..images.processor import ProcessorPixels
 from ..images.transform import ImageTransform
 from ..io.parallel import cpu_count
-from ..order import Ints
+from ..ranges import Ints, expand
 from .memory import empty
 
 T = TypeVar("T")

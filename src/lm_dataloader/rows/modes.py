@@ -5,8 +5,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from ..corpus.base import Corpus
-from ..corpus.ranges import bounds, expand
-from ..order import Ints
+from ..ranges import Ints, bounds, expand
 from .plan import Plan
 
 

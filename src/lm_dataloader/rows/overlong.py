@@ -8,7 +8,7 @@ import numpy as np
 from ..corpus.base import Corpus
 from ..corpus.views import Runs, View, runs_of
 from ..errors import DataError
-from ..order import Ints
+from ..ranges import Ints
 
 OVERLONG = ("drop", "truncate", "error")
 _TOKENS_AT_ONCE = 2**24

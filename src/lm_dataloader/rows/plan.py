@@ -8,10 +8,9 @@ from numpy.typing import NDArray
 
 from ..corpus.base import Spans
 from ..corpus.images import Images
-from ..corpus.ranges import Tokens, bounds, expand
 from ..corpus.views import join_spans
 from ..corpus.weights import Weights
-from ..order import Ints
+from ..ranges import Ints, Tokens, bounds, expand
 from .images import RowImages
 
 

@@ -19,15 +19,15 @@ from ..encoding.live.blocks import BLOCK_BYTES, Blocks, Cursor, Item, Share
 from ..encoding.live.pools import Pool, concatenated, tokenize
 from ..encoding.live.segments import Segments
 from ..encoding.options import Options
-from ..encoding.progress import describe_counts, report_counts
-from ..errors import DataError
+from ..errors import DataError, positive
 from ..io.parallel import cpu_count
 from ..io.pytorch import IterableForTorch, SharedNumbers, worker_share
 from ..io.urls import StorageOptions
-from ..order import Ints, keyed_hash, permute
+from ..order import keyed_hash, permute
+from ..ranges import Ints
+from ..reports import describe_counts, report_counts
 from ..tables.stream import IterableDataset
 from .arrangement import Arrangement
-from .base import positive
 from .images import Transform, choose_transform
 from .modes import Layout, Pack
 from .plan import Plan

@@ -1,6 +1,5 @@
 """The files of one split, and their chunks with every document whole."""
 
-import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -13,8 +12,8 @@ from ..records.chunk import Chunk
 from ..records.files import File
 from ..records.options import Reading
 from ..records.text import Fragment, TextChunk
+from ..reports import counts_log, describe_counts
 
-log = logging.getLogger("lm_dataloader.counts")
 _CSV = ("csv", "tsv")
 
 
@@ -47,8 +46,8 @@ class Files:
         return os.path.basename(self.files[0].path) + f" and {len(self.files) - 1:,} more" * (len(self.files) > 1)
 
     def report(self, counts: Mapping[str, int], problem: str = "") -> None:
-        if described := "; ".join(f"{name.replace('_', ' ')}: {count:,}" for name, count in counts.items() if count):
-            log.warning("%s: %s.%s", self.name, described, problem and f" The first problem: {problem}")
+        if described := describe_counts(counts):
+            counts_log.warning("%s: %s.%s", self.name, described, problem and f" The first problem: {problem}")
 
 
 def whole_documents(chunks: Iterable[Chunk]) -> Iterator[Chunk]:

@@ -16,7 +16,7 @@ from ..io.parallel import in_order
 from ..io.places import Place, RemotePath, files_under, place
 from ..io.urls import StorageOptions, is_url, public, with_credentials
 from ..records.files import is_stray, kind_of
-from .files import log
+from ..reports import counts_log
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 Splits = dict[str, list[str]]
@@ -129,7 +129,7 @@ def _listing(name: str, revision: str | None, token: str | bool | None) -> dict[
                 f"{name!r} is no format or folder, and the Hugging Face Hub did not give it. Check the name, the "
                 f"network and `hf auth login`; for a file, call load_dataset('json', data_files=...). ({reason})"
             ) from None
-        log.warning("The Hub did not answer (%s), so %s is as it was when last loaded.", reason, name)
+        counts_log.warning("The Hub did not answer (%s), so %s is as it was when last loaded.", reason, name)
         return dict(json.loads((kept / "listing.json").read_bytes()))
     files = [sibling.rfilename for sibling in info.siblings or ()]
     listing = {
@@ -171,7 +171,7 @@ def _declared(dataset: str, configs: list[dict[str, Any]] | None, config: str | 
         raise DataError(f"{dataset} has the configurations {list(named)}. Pass one of them as the second argument.")
     entry = named[config]
     if options := sorted(entry.keys() - {"config_name", "data_dir", "data_files", "default", "description", "version"}):
-        log.warning("%s: its card has the options %s, which are not applied.", dataset, options)
+        counts_log.warning("%s: its card has the options %s, which are not applied.", dataset, options)
     patterns = entry.get("data_files")
     if isinstance(patterns, list) and isinstance(patterns[0], dict):
         patterns = {split["split"]: split["path"] for split in patterns}
@@ -217,7 +217,7 @@ def _by_name(dataset: str, names: list[str], file_format: str | None) -> Splits:
         splits = splits or _by_keyword(dataset, data, part)
     splits = splits or {"train": data}
     if left := sorted(set(names).difference(*splits.values())):
-        log.warning(
+        counts_log.warning(
             "%s: %d files are in no split, such as %s. To choose, pass data_files.", dataset, len(left), left[0]
         )
     return {split: splits[split] for split in [*_KEYWORDS, *splits] if split in splits}

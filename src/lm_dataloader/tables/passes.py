@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from ..errors import DataError
 from ..io.parallel import cpu_count, in_order
-from ..records.chunk import Ints
+from ..ranges import Ints
 from .storage import Mapped, Scratch, unify, write_parts
 
 T = TypeVar("T")

@@ -2,17 +2,20 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
+from ..cached import cached
 from ..io.checksum import digest_of
 from ..io.parallel import in_order
-from ..records.chunk import Chunk, Ints, Mark
+from ..ranges import Ints
+from ..records.chunk import Chunk, Mark
 from ..records.ledger import Ledger
 from ..records.read import Reader
 from ..records.values import Block
+from ..reports import counts_log
 from .csv_types import column_types, typed_where_possible
-from .files import Files, log, whole_documents
+from .files import Files, whole_documents
 from .steps import Place, Run
 
 _ROWS_FOR_TYPES = 1000
@@ -23,7 +26,7 @@ class Source:
     def __init__(self, split: Files) -> None:
         self.split = split
 
-    @cached_property
+    @cached
     def identity(self) -> str:
         """Equal for a copy of the files in another folder."""
         files = [(os.path.basename(file.path), file.size) for file in self.split.files]
@@ -31,7 +34,7 @@ class Source:
         options = (reading.file_format, reading.split_on, reading.encoding, reading.delimiter, reading.quoted)
         return digest_of((files, options))
 
-    @cached_property
+    @cached
     def _csv_types(self) -> dict[str, str]:
         first, wanted = [], _ROWS_FOR_TYPES
         for chunk in Reader(self.split.files, self.split.reading, None):
@@ -40,7 +43,7 @@ class Source:
                 break
         # No error, since a later file or another split may have the column.
         if absent := set(self.split.column_types).difference(*(batch.schema.names for batch in first)):
-            log.warning("%s: column_types names %s, which its first rows lack.", self.split.name, sorted(absent))
+            counts_log.warning("%s: column_types names %s, which its first rows lack.", self.split.name, sorted(absent))
         return column_types(first, self.split.column_types)
 
     def runs(self, order: Sequence[int], place: Place) -> Iterator[Run]:

@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 
 from ..errors import DataError
 from ..io.cache import cache_folder
-from ..records.chunk import Ints
+from ..ranges import Ints
 from ..records.values import JSON, common_type, widened
 
 BATCH_BYTES = 2**20  # Smaller batches are joined: the fewer there are, the faster rows are taken.

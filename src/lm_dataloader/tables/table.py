@@ -5,18 +5,19 @@ import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pyarrow as pa
 
+from ..cached import cached
 from ..errors import DataError
 from ..io.checksum import digest_of
 from ..io.extras import require
 from ..order import permutation
-from ..records.chunk import Ints
+from ..ranges import Ints
 from ..records.values import Record, to_records
 from . import passes, saved
 from .features import Padding, feature_of, from_hugging_face, note, to_hugging_face
@@ -83,7 +84,7 @@ class Dataset:
         """What `tokenize` recorded, if it made a column of this table."""
         return next((Padding(*found) for field in self.schema if (found := note(field, "padding"))), None)
 
-    @cached_property
+    @cached
     def fingerprint(self) -> str:
         """A hash of the length and of evenly spaced rows, equal for any copy."""
         count = min(len(self), _FINGERPRINT_ROWS)

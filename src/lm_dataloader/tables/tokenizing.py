@@ -9,7 +9,8 @@ import pyarrow as pa
 
 from ..errors import DataError
 from ..io.checksum import digest_of
-from ..records.chunk import TEXT, Ints
+from ..ranges import Ints, bounds, expand
+from ..records.chunk import TEXT
 from ..records.values import Block, to_batch
 from ..tokenize.ragged import Ragged
 from ..tokenize.tokenizer import Tokenizer
@@ -137,7 +138,7 @@ class Tokenize:
         if self._pad_to:
             width = int(lengths.max()) if self._pad_to == "longest" else self._max_length or 0
             widths = np.maximum(lengths, -(-width // self._multiple) * self._multiple)
-        offsets = np.concatenate([[0], widths.cumsum()])
+        offsets = bounds(widths)
         places = offsets[:-1] + (widths - lengths if self.padding.side == "left" else 0)
         ids = np.full(offsets[-1], self.padding.id or 0, np.int32)
         type_ids = np.full(offsets[-1], self.padding.token_type_id, np.int8)
@@ -148,16 +149,12 @@ class Tokenize:
                 ids[filled] = slot.id
             else:
                 text, sizes = texts[slot.text], kept[slot.text]
-                filled, places = _ranges(places, sizes), places + sizes
+                filled, places = expand(places, sizes), places + sizes
                 starts = text.offsets[1:] - sizes if self._template.truncation_side == "left" else text.offsets[:-1]
-                ids[filled] = text.ids if len(filled) == len(text.ids) else text.ids[_ranges(starts, sizes)]
+                ids[filled] = text.ids if len(filled) == len(text.ids) else text.ids[expand(starts, sizes)]
             type_ids[filled], mask[filled] = slot.type_id, 1
         flat = {"input_ids": ids, "token_type_ids": type_ids, "attention_mask": mask}
         return {name: pa.ListArray.from_arrays(offsets, flat[name]) for name in self._outputs}
-
-
-def _ranges(starts: Ints, sizes: Ints) -> Ints:
-    return np.asarray(np.repeat(starts - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum()))
 
 
 def _texts(batch: pa.RecordBatch, name: str, first: int) -> pa.Array:

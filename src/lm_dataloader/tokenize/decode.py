@@ -4,8 +4,8 @@ import base64
 import json
 import re
 from collections.abc import Sequence
-from functools import cached_property
 
+from ..cached import cached
 from .ranks import BYTE_SPELLING
 from .reference import Bytes, HuggingFace, Reference, SentencePiece
 
@@ -74,7 +74,7 @@ class _Vocabulary(Decoder):
         before = self._reference.decode([self._word])
         return self._reference.decode([self._word, id]).removeprefix(before).encode()
 
-    @cached_property
+    @cached
     def _word(self) -> int:
         return min((id for id, token in self._tokens.items() if token.isalpha()), default=min(self._tokens))
 

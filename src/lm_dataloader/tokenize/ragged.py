@@ -9,6 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import DTypeLike, NDArray
 
+from ..ranges import bounds
+
 
 class Ragged(NamedTuple):
     ids: NDArray[Any]
@@ -23,7 +25,7 @@ class Ragged(NamedTuple):
 
     @property
     def offsets(self) -> NDArray[np.int64]:
-        return np.concatenate([[0], self.sizes.cumsum()])
+        return bounds(self.sizes)
 
     def tolist(self) -> list[list[int]]:
         ids, offsets = self.ids.tolist(), self.offsets.tolist()

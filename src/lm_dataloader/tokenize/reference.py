@@ -4,7 +4,6 @@ import multiprocessing
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from importlib.metadata import version
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from ..cached import cached
 from ..errors import DataError
 from .ragged import Ragged, text_array, utf8
 
@@ -56,7 +56,7 @@ class Reference(ABC):
         """Tokens, spelled as in `tokenizer.json`."""
         return None
 
-    @cached_property
+    @cached
     def summary(self) -> tuple[str | None, int | None]:
         """The vocabulary's fingerprint, and its highest id plus one."""
         vocabulary = self.vocabulary()

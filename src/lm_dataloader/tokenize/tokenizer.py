@@ -1,6 +1,5 @@
 """The fastest exact way to run a tokenizer."""
 
-import logging
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import ArrayLike
 
+from ..reports import log
 from .checked import CheckedEngine, EngineMismatch
 from .cuts import Cutter
 from .engines import Engine, Fastokens, Tokie
@@ -57,7 +57,7 @@ class Tokenizer:
             except EngineMismatch as mismatch:
                 self._engines = self._engines[1:]
                 self._fast = self._first_exact()
-                logging.getLogger("lm_dataloader").warning("%s Starting again with %s.", mismatch.finding, self.engine)
+                log.warning("%s Starting again with %s.", mismatch.finding, self.engine)
 
     def allow_for(self, size: int) -> None:
         if self._fast:

@@ -1,6 +1,5 @@
 """Runs each part as a Ray task. Workers read and write the storage themselves; only counts reach the driver."""
 
-import logging
 import os
 import uuid
 from collections import Counter
@@ -19,11 +18,12 @@ from ...io.extras import require
 from ...io.places import place
 from ...io.urls import StorageOptions, is_url
 from ...records import chunk as chunks
+from ...reports import log, report_counts
 from ..encoder import Encoder
 from ..inputs import Input
 from ..job import is_bad_input
 from ..output import Output, output_at
-from ..progress import Progress, no_documents, report_counts
+from ..progress import Progress, no_documents
 from .part import PartJob, make_room, part_count
 from .plan import Part, check_divisible, plan
 
@@ -94,7 +94,7 @@ def _wait_for(ray: Any, tasks: list[Any], bar: Progress, folder: Output) -> Coun
         advice = "The same command carries on from there."
         if is_bad_input(error):
             advice = "It does not open. Delete it, or run the mended job with --overwrite."
-        logging.getLogger("lm_dataloader").warning("%r keeps the parts written so far. %s", str(folder.path), advice)
+        log.warning("%r keeps the parts written so far. %s", str(folder.path), advice)
         raise
     if not documents:
         raise no_documents(counts)

@@ -11,8 +11,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from ...corpus.ranges import bounds
-from ...order import Ints, keyed_hash, permute
+from ...order import keyed_hash, permute
+from ...ranges import Ints, bounds
 from ...records.chunk import Chunk, Fault
 from ...records.objects import ObjectChunk
 from ...records.select import record_sizes, take

@@ -13,10 +13,9 @@ import numpy as np
 import pyarrow as pa
 
 from ...corpus.mapped import MappedFile
-from ...corpus.ranges import Tokens
 from ...corpus.weights import has_fractions
 from ...io.parallel import in_order
-from ...order import Ints
+from ...ranges import Ints, Tokens, bounds
 from ...records.chunk import ByteChunk, Chunk
 from ...records.json import JsonChunk
 from ...records.ledger import Ledger
@@ -80,9 +79,9 @@ class _Counter:
             lengths = np.array([len(piece.text) for piece in item.pieces])
             starts = np.cumsum([previous, *lengths[:-1]]) - np.cumsum([piece.context for piece in item.pieces])
             window = data[position : position + (6 if is_json else 2) * int(starts[-1] + lengths[-1] + 1)]
-            bounds = position + raw_lengths(window, np.stack([starts, starts + lengths]), is_json)
-            position, previous = int(bounds[0, -1]), int(lengths[-1])
-            yield partial(self._pieces, item, data, *bounds)
+            edges = position + raw_lengths(window, np.stack([starts, starts + lengths]), is_json)
+            position, previous = int(edges[0, -1]), int(lengths[-1])
+            yield partial(self._pieces, item, data, *edges)
 
     def _text_position(self, stretch: Stretch) -> int:
         """Where a long document's text seems to start in its file. `_pieces` finds out if that is so."""
@@ -140,7 +139,7 @@ class _IndexWriter:
     def add(self, counted: _Counted) -> None:
         units, sizes, kept, stretch = counted.units, counted.sizes, counted.kept, counted.stretch
         if stretch is None:
-            self._write(DOCUMENTS, self._tokens + sizes.cumsum() - sizes)
+            self._write(DOCUMENTS, self._tokens + bounds(sizes)[:-1])
             self.documents += len(sizes)
             self._add_units(units, sizes)
             return
@@ -164,11 +163,11 @@ class _IndexWriter:
     def _add_units(self, units: Units, sizes: Ints, kept: Tokens | None = None) -> None:
         if kept is not None:
             is_kept = units["kind"] == KEPT
-            units["position"][is_kept] = self._kept + sizes[is_kept].cumsum() - sizes[is_kept]
+            units["position"][is_kept] = self._kept + bounds(sizes[is_kept])[:-1]
             self._files[KEPT_TOKENS].write(kept.tobytes())
             self._kept += len(kept)
         self._files[UNITS].write(units.tobytes())
-        self._write(OFFSETS, self._tokens + sizes.cumsum() - sizes)
+        self._write(OFFSETS, self._tokens + bounds(sizes)[:-1])
         self.units, self._tokens = self.units + len(units), self._tokens + int(sizes.sum())
 
     def _write(self, name: str, offsets: Ints) -> None:

@@ -2,7 +2,6 @@
 
 import atexit
 import json
-import logging
 import os
 import shutil
 import uuid
@@ -18,17 +17,16 @@ from ...io.atomic import locked, staged
 from ...io.cache import cache_folder
 from ...io.parallel import cpu_count
 from ...io.urls import StorageOptions
+from ...reports import log, report_counts
 from ..encoder import Encoder
 from ..inputs import Input
 from ..job import Job
 from ..options import Options
 from ..output import Output
-from ..progress import report_counts
 from .count import count
 from .raw import RawCorpus
 from .units import SUMMARY, reads_at_random
 
-log = logging.getLogger("lm_dataloader")
 _INDEX_VERSION = 1
 
 

@@ -9,10 +9,10 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from ...corpus.images import NO_IMAGES, ImageFile, Images, combined
-from ...corpus.ranges import Tokens, bounds
 from ...errors import DataError
 from ...io.parallel import in_order
-from ...order import Ints, permutation
+from ...order import permutation
+from ...ranges import Ints, Tokens, bounds
 from ...records.chunk import Chunk
 from ...records.read import joined
 from ...tokenize.ragged import Ragged

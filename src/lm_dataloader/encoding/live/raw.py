@@ -13,11 +13,10 @@ from ...corpus.base import Corpus
 from ...corpus.images import NO_IMAGES, Images, combined
 from ...corpus.mapped import MappedFile
 from ...corpus.meta import ORIGIN, Origins
-from ...corpus.ranges import Tokens, bounds, copy_ranges, gather, groups, overlaps
 from ...corpus.weights import Weights
 from ...errors import DataError
 from ...io.parallel import in_order
-from ...order import Ints
+from ...ranges import Ints, Tokens, bounds, copy_ranges, gather, groups, overlaps
 from ...records.chunk import between
 from ...records.files import File
 from ..encoder import Encoder

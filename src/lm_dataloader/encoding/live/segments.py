@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from ...corpus.cached import cached
-from ...corpus.ranges import bounds
+from ...cached import cached
 from ...errors import DataError
 from ...io.parallel import in_order
+from ...ranges import bounds
 from ...records import chunk as chunks
 from ...records.chunk import ByteChunk, Chunk
 from ...records.columnar import row_group_chunks

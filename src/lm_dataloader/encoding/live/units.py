@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ...order import Ints
+from ...ranges import Ints, bounds
 from ...records.chunk import TEXT, ByteChunk
 from ...records.files import File
 from ...records.json import JsonChunk, escapes
@@ -60,6 +60,6 @@ def raw_lengths(data: NDArray[np.uint8], lengths: Ints, is_json: bool) -> Ints:
     else:
         ends = ((data[:-1] == 13) & (data[1:] == 10)).nonzero()[0] + 2
         saved = np.ones(len(ends), np.int64)
-    so_far = np.concatenate([[0], saved.cumsum()])
+    so_far = bounds(saved)
     result: Ints = lengths + so_far[(ends - so_far[1:]).searchsorted(lengths, "right")]
     return result

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..order import Ints
-
+Ints = NDArray[np.int64]
 Tokens = NDArray[Any]
 
 _FEW = 200  # Up to here, a slice for each range costs less than sorting them by length.

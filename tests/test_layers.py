@@ -1,0 +1,22 @@
+"""Imports run one way, in the order of the table in docs/architecture.md."""
+
+import ast
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+SOURCE = ROOT / "src" / "lm_dataloader"
+
+
+def test_each_package_imports_only_from_those_above_it():
+    table = (ROOT / "docs" / "architecture.md").read_text("utf-8").partition("## Packages")[2]
+    layers = [
+        name for line in table.splitlines() for name in re.findall(r"`(\w+)(?:/|\.py)`", line.partition(" | ")[0])
+    ]
+    wrong = []
+    for file in SOURCE.rglob("*.py"):
+        parts = file.relative_to(SOURCE).with_suffix("").parts
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))) if parts != ("__init__",) else ():
+            if isinstance(node, ast.ImportFrom) and node.level == len(parts) and node.module:
+                wrong += [(file, node.module)] * (layers.index(node.module.split(".")[0]) > layers.index(parts[0]))
+    assert not wrong
