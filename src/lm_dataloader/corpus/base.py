@@ -65,7 +65,7 @@ class Spans(NamedTuple):
         if len(self.corpora) == 1:
             return
         probed = zip(probes(self.corpus), probes(self.starts), strict=True)
-        if any(items.is_cold(start) for number, start in probed for items in self.corpora[number].on_disk):
+        if any(items.is_cold([start]) for number, start in probed for items in self.corpora[number].on_disk):
             for number, chosen in groups(self.corpus):
                 for items in self.corpora[number].on_disk:
                     items.prefetch(self.starts[chosen], self.lengths[chosen])

@@ -28,12 +28,12 @@ def _open_limit() -> int:
 
 
 def _disk_waits() -> int:
-    """How often this process has waited for a mapped page."""
+    """How often this thread, or else this process, has waited for a mapped page."""
     if sys.platform == "win32":
         return 0
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_majflt
+    return resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)).ru_majflt
 
 
 class MappedFile:
@@ -93,7 +93,7 @@ class MappedFile:
     def _items_for(self, dtype: np.dtype[Any], starts: Ints, lengths: Ints, offset: int) -> Tokens:
         """All items, with these ranges on their way into memory."""
         items = MappedItems(self, dtype.itemsize, offset)
-        if any(map(items.is_cold, probes(starts))):
+        if items.is_cold(probes(starts)):
             items.prefetch(starts, lengths, wait=True)
         return np.frombuffer(self.buffer(), dtype, (self.size - offset) // dtype.itemsize, offset)
 
@@ -112,12 +112,13 @@ class MappedItems(NamedTuple):
     width: int
     offset: int = 0
 
-    def is_cold(self, item: int) -> bool:
-        """Whether it was not in memory. Prefetching would halve the speed of warm reads."""
-        if not self.file.size:
+    def is_cold(self, items: list[int]) -> bool:
+        """Whether any was not in memory. Prefetching would halve the speed of warm reads."""
+        if not (items and self.file.size):
             return False
         data, waits = self.file.buffer(), _disk_waits()
-        data[min(self.offset + item * self.width, self.file.size - 1)]
+        for item in items:
+            data[min(self.offset + item * self.width, self.file.size - 1)]
         return _disk_waits() != waits
 
     def prefetch(self, starts: Ints, lengths: Ints, wait: bool = False) -> None:
