@@ -39,9 +39,21 @@ class Engine(ABC):
 
 
 def section(definition: str, name: str) -> Any:
-    """One top-level value of a `tokenizer.json`, without parsing the vocabulary."""
-    match = re.search(rf'"{name}"\s*:\s*(?=[{{\[n])', definition)
-    return json.JSONDecoder().raw_decode(definition, match.end())[0] if match else None
+    """One value of a `tokenizer.json`. Parsing all of it takes as long as an engine's own start."""
+    return _find(definition, name)[0]
+
+
+def with_section(definition: str, name: str, value: Any) -> str:
+    """`definition` with another value in the place of one that it has."""
+    _, start, end = _find(definition, name)
+    return definition[:start] + json.dumps(value) + definition[end:]
+
+
+def _find(definition: str, name: str) -> tuple[Any, int, int]:
+    if not (match := re.search(rf'"{name}"\s*:\s*(?=[{{\[n])', definition)):
+        return None, 0, 0
+    value, end = json.JSONDecoder().raw_decode(definition, match.end())
+    return value, match.end(), end
 
 
 class Fastokens(Engine):

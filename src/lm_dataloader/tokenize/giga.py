@@ -1,7 +1,6 @@
 """gigatoken as an engine: one instance for all threads, whose memory is kept level."""
 
 import ctypes
-import json
 import os
 import sys
 import threading
@@ -14,7 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ..io.parallel import cpu_count
-from .engines import Engine, Unsupported, section
+from .engines import Engine, Unsupported, section, with_section
 from .ragged import Ragged, utf8
 from .ranks import BYTE_SPELLING
 
@@ -38,7 +37,7 @@ class Gigatoken(Engine):
         # SmolLM and StarCoder first cut at every digit, which we can do for it.
         self._cut_digits = kinds == ["Digits", "ByteLevel"] and steps[0]["individual_digits"]
         if self._cut_digits:
-            definition = json.dumps(json.loads(definition) | {"pre_tokenizer": steps[1]})
+            definition = with_section(definition, "pre_tokenizer", steps[1])
         self._definition = definition
         self._missing: set[int] = set()
         self._instances: dict[int, _Instance] = {}  # By process: at a fork, another thread may be inside one.
@@ -54,12 +53,11 @@ class Gigatoken(Engine):
 
     def _add_missing_bytes(self) -> None:
         """It refuses a vocabulary that lacks some bytes. Texts with those go to the reference, so any id will do."""
-        config = json.loads(self._definition)
-        vocabulary = config["model"]["vocab"]
+        vocabulary, added = (section(self._definition, name) for name in ("vocab", "added_tokens"))
         self._missing = {byte for byte in range(256) if chr(BYTE_SPELLING[byte]) not in vocabulary}
-        free = max(*vocabulary.values(), *(token["id"] for token in config["added_tokens"])) + 1
+        free = max(*vocabulary.values(), *(token["id"] for token in added)) + 1
         vocabulary |= {chr(BYTE_SPELLING[byte]): id for id, byte in enumerate(self._missing, free)}
-        self._definition = json.dumps(config)
+        self._definition = with_section(self._definition, "vocab", vocabulary)
 
     def allow_for(self, size: int) -> None:
         self._watch.allow_for(size)
