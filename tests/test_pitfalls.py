@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import os
+import shutil
 import subprocess
 import sys
 import zlib
@@ -9,12 +11,32 @@ from importlib.metadata import version
 
 import numpy as np
 import pytest
-from texts import decoded, documents, expected, library_encoder, write_jsonl
+from chats import AGENT, chat, chat_tokenizer, says, write_rows
+from stores import write_store
+from texts import byte_level, decoded, documents, expected, library_encoder, prose, write_jsonl
+from tokenizers import Regex, pre_tokenizers
 
 import lm_dataloader as lmdl
 from lm_dataloader.io.compression import zstd
 
 ROWS = b'{"text": "oak"}\n{"text": "elm"}\n'
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+def test_only_a_newline_ends_a_line_and_only_the_first_mark_goes(tmp_path, chunk_bytes, mark):
+    chunk_bytes(4)  # So that a block starts with the second mark.
+    lines = ["ash", "oak\u2028\u2029\x85elm", "\ufefffir"]
+    (path := tmp_path / "a.txt").write_bytes((mark + "\n".join(lines)).encode())
+    options = {"tokenizer": "bytes", "split_on": "line"}
+    assert decoded(lmdl.encode(path, tmp_path / "a", **options)) == decoded(lmdl.open_corpus(path, **options)) == lines
+
+
+def test_tool_calls_keep_the_order_of_their_keys(tmp_path, trained):
+    tokenizer, arguments = chat_tokenizer(trained["llama"], AGENT), [{"tea": 1, "cups": 2}, {"cups": 3, "tea": 4}]
+    calls = [{"function": {"name": "brew", "arguments": one}} for one in arguments]
+    rows = [{"m": [*chat("q"), says("assistant", "", tool_calls=[call])]} for call in calls]
+    store = lmdl.encode(write_rows(tmp_path / "a.jsonl", rows), tmp_path / "a", tokenizer=tokenizer, messages_key="m")
+    assert all(json.dumps(one) in tokenizer.decode(ids) for one, ids in zip(arguments, store, strict=True))
 
 
 def unfinished_gzip():
@@ -40,17 +62,131 @@ def test_gzip_files_joined_byte_for_byte(tmp_path):
     assert decoded(lmdl.encode(tmp_path / "a.jsonl.gz", tmp_path / "a", tokenizer="bytes")) == ["oak", "elm"] * 2
 
 
-@pytest.mark.parametrize("name", ["gpt", "llama", "digits", "own_rule", "wordpiece"])
+AWKWARD = ["D'Souza", "l'Isle", "9 m²", "»\n", "ગુજરાતી", "a\x0cb", "Ⓜ", "8675309", "cfg.name = 4815162"]
+AWKWARD += ["tea \U0001fa77", "x\U0002ebf0", "e" + "\u0301" * 300]
+
+
+@pytest.mark.parametrize("name", ["gpt", "llama", "digits", "own_rule", "wordpiece", "unigram", "sp_bpe", "sp_unigram"])
 def test_text_that_splitters_get_wrong(tmp_path, trained, name):
-    texts = ["D'Souza", "l'Isle", "9 m²", "»\n", "ગુજરાતી", "a\x0cb", "Ⓜ", "8675309", "cfg.name = 4815162"]
-    texts += ["tea \U0001fa77", "x\U0002ebf0", "e" + "\u0301" * 300]
-    rows = [*map(json.dumps, texts), r'"fern \ud9a1 moss"']
-    (tmp_path / "a.jsonl").write_text("".join(f'{{"text": {row}}}\n' for row in rows))
-    store = lmdl.encode(tmp_path / "a.jsonl", tmp_path / "a", tokenizer=trained[name])
-    want = expected(library_encoder(trained[name]), [*texts, "fern \ufffd moss"], store.tokenizer.eod_token)
-    assert documents(store) == want
+    source = write_jsonl(tmp_path / "a.jsonl", [*AWKWARD, "fern \ud9a1 moss"])
+    store = lmdl.encode(source, tmp_path / "a", tokenizer=trained[name])
+    want = expected(library_encoder(trained[name]), [*AWKWARD, "fern \ufffd moss"], store.tokenizer.eod_token)
+    assert documents(store) == want and store.meta.encoding["counts"]["lone_surrogates_replaced"] == 1
     package, release = store.meta.encoding["engine"].partition(",")[0].split()
-    assert release == version(package) and store.tokenizer.library == f"tokenizers {version('tokenizers')}"
+    library = "sentencepiece" if name.startswith("sp_") else "tokenizers"
+    assert release == version(package) and store.tokenizer.library == f"{library} {version(library)}"
+    loader = lmdl.Loader(lmdl.LMStream(source, 8, tokenizer=trained[name]), 1, tensors="np")
+    next(iter(loader))
+    assert store.tokenizer.library in json.dumps(loader.state_dict())
+
+
+def splitting_by(rules, texts):
+    """A tokenizer in which each piece of these texts is one token, so that a wrong split changes the ids."""
+    steps = [pre_tokenizers.Split(Regex(rule), "isolated") for rule in rules]
+    return byte_level(pre_tokenizers.Sequence([*steps, pre_tokenizers.ByteLevel(False, use_regex=False)]), texts)
+
+
+DEEPSEEK_SPLITS = [
+    r"\p{N}{1,3}",
+    "[一-龥぀-ゟ゠-ヿ]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*"""
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+",
+]
+
+
+def test_deepseeks_rules_on_new_characters_and_digits(tmp_path):
+    tokenizer = splitting_by(DEEPSEEK_SPLITS, AWKWARD)
+    store = lmdl.encode(write_jsonl(tmp_path / "a.jsonl", AWKWARD), tmp_path / "a", tokenizer=tokenizer, eod_token=0)
+    assert documents(store) == [[*tokenizer.encode(text).ids, 0] for text in AWKWARD]
+
+
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+O200K_SPLIT = "|".join(
+    rf"[^\r\n\p{{L}}\p{{N}}]?{word}(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    for word in (f"{_UPPER}*{_LOWER}+", f"{_UPPER}+{_LOWER}*")
+)
+O200K_SPLIT += r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
+@pytest.mark.parametrize(("repeated", "piece"), [("done;\n/opt/x", ";\n/"), ("row\t\n \n", "\t\n \n")])
+def test_a_newline_is_no_safe_cut(tmp_path, short_is_long, repeated, piece):
+    tokenizer, texts = splitting_by([O200K_SPLIT], [repeated * 9]), ["x" * n + repeated * 3000 for n in range(16)]
+    assert len(tokenizer.encode(piece)) == 1
+    for number, text in enumerate(texts):
+        (tmp_path / f"{number:02}.txt").write_bytes(text.encode())
+    want = [[*encoding.ids, 0] for encoding in tokenizer.encode_batch_fast(texts)]
+    for workers in (1, 3):
+        options = {"tokenizer": tokenizer, "eod_token": 0, "workers": workers}
+        assert documents(lmdl.encode(tmp_path / "*.txt", tmp_path / str(workers), **options)) == want
+    assert documents(lmdl.open_corpus(tmp_path / "*.txt", **options)) == want
+
+
+def test_a_count_is_not_reused_for_another_tokenizer_at_the_same_path(tmp_path, trained):
+    source, folder = write_jsonl(tmp_path / "a.jsonl", texts := [prose(30)]), tmp_path / "tokenizer"
+    for name in ("gpt", "no_rule"):
+        shutil.copytree(trained[name], folder, dirs_exist_ok=True)
+        corpus = lmdl.open_corpus(source, tokenizer=folder)
+        assert documents(corpus) == expected(library_encoder(folder), texts, corpus.tokenizer.eod_token)
+
+
+@pytest.mark.parametrize("mode", ["pack", "fit", "pad"])
+def test_a_window_gets_no_start_or_end_token_of_its_own(tmp_path, trained, mode):
+    store = lmdl.encode(iter([text := prose(20)]), tmp_path / "a", tokenizer=trained["llama"])
+    ids = [*library_encoder(trained["llama"])(text), store.tokenizer.eod_token]
+    rows = lmdl.Loader(lmdl.LMDataset(store, 16, mode=mode), 1, evaluation=True, tensors="np")
+    found = [[int(b["input_ids"][0, 0]), *b["shift_labels"][b["shift_labels"] != -100].tolist()] for b in rows]
+    assert len(found) > 2 and sorted(found) == sorted(ids[at : at + 17] for at in range(0, len(ids) - 1, 16))
+
+
+def test_weights_count_tokens_and_not_documents(tmp_path):
+    sources = {
+        "short": write_store(tmp_path / "a", [[1] * 3] * 300),
+        "long": write_store(tmp_path / "b", [[2] * 900] * 9),
+    }
+    blend = lmdl.BlendableDataset({n: lmdl.LMDataset(s, 8) for n, s in sources.items()}, [1, 1], num_samples=100)
+    assert np.bincount(np.ravel(list(blend))).tolist() == [0, 450, 450]
+    summary = lmdl.Loader(blend, 4, tensors="np").summary(quiet=True)
+    assert [line["share"] for line in summary["sources"].values()] == [0.5, 0.5]
+
+
+def test_packing_after_a_shuffle_buffer_resumes_at_every_step(tmp_path):
+    source = write_jsonl(tmp_path / "a.jsonl", [f"<{number}>" + "." * (number % 7) for number in range(60)])
+
+    def loader():
+        records = lmdl.load_dataset("json", data_files=str(source), split="train", streaming=True)
+        return lmdl.Loader(lmdl.LMStream(records.shuffle(1, buffer_size=16), 16, tokenizer="bytes"), 3, tensors="np")
+
+    unbroken = loader()
+    states, rows = zip(*((unbroken.state_dict(), batch["input_ids"].tolist()) for batch in unbroken), strict=True)
+    assert len(rows) == 10
+    for step, state in enumerate(states[:-1], 1):
+        (resumed := loader()).load_state_dict(json.loads(json.dumps(state)))
+        assert tuple(batch["input_ids"].tolist() for batch in resumed) == rows[step:]
+
+
+RESUME = """
+import itertools, json, sys, lm_dataloader as lmdl
+sources = {kind.__name__: kind(sys.argv[1], 8, tokenizer="bytes") for kind in (lmdl.LMDataset, lmdl.LMStream)}
+loader = lmdl.Loader(lmdl.BlendableDataset(sources, [2, 1]), 2, tensors="np")
+if state := json.load(sys.stdin):
+    loader.load_state_dict(state)
+rows = [batch["input_ids"].tolist() for batch in itertools.islice(loader, int(sys.argv[2]))]
+print(json.dumps([rows, loader.state_dict()]))
+"""
+
+
+def test_a_run_resumes_again_and_again_in_new_processes(tmp_path):
+    source = write_jsonl(tmp_path / "a.jsonl", [prose(9, seed) for seed in range(20)])
+
+    def run(steps, state=None):
+        command, env = [sys.executable, "-c", RESUME, source, str(steps)], os.environ | {"PYTHONHASHSEED": str(steps)}
+        return json.loads(subprocess.check_output(command, input=json.dumps(state), env=env, text=True, timeout=120))
+
+    found, state = [], None
+    for steps in (7, 0, 5, 4):
+        rows, state = run(steps, state)
+        found += rows
+    assert len(found) == 16 and [found, state] == run(16)
 
 
 def test_the_start_token_does_not_depend_on_the_end_token(tmp_path, trained):

@@ -137,6 +137,21 @@ def test_offsets_pass_32_bits(tmp_path):
     assert documents_of(lmdl.merge_datasets(corpus.select([5, 11]), tmp_path / "out")) == [[7, 9], [7, 9]]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs sparse files")
+def test_a_written_index_passes_32_bits(tmp_path):
+    megatron = pytest.importorskip("megatron.core.datasets.indexed_dataset")
+    sizes = np.array([600_000_000] * 5 + [2**31 + 5, 2], np.int64)
+    with create_store(tmp_path / "a", np.dtype("u2")) as store:
+        store.tokens = store.open_tokens = int(sizes.sum())  # As if they had been appended.
+        store.append(np.empty(0, "u2"), sizes)
+    with (tmp_path / "a.lmd" / "dset.bin").open("r+b") as file:
+        file.seek(2 * (store.tokens - 2))
+        file.write(np.array([7, 9], "<u2").tobytes())
+    ours, theirs = lmdl.open_corpus(tmp_path / "a"), megatron.IndexedDataset(str(tmp_path / "a.lmd" / "dset"))
+    assert ours.sizes.tolist() == sizes.tolist() and theirs.sequence_lengths.sum(dtype=np.int64) == sizes.sum()
+    assert ours[-1].tolist() == theirs[len(theirs) - 1].tolist() == [7, 9]
+
+
 def test_split_command_writes_the_views(tmp_path, capsys):
     source = store_with_side_files(tmp_path / "all.lmd", numbered([3] * 50), "u2")
     command = ["split", source, f"{tmp_path}/train=0.9", f"{tmp_path}/val=0.1", "--seed", "3"]

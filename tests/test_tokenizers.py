@@ -121,13 +121,15 @@ def test_a_bare_rank_file_is_refused(encode, tmp_path):
         encode(SAMPLE, tmp_path / "ranks.model")
 
 
-def test_the_end_token_is_declared_or_asked_for(encode, trained):
+def test_the_end_token_is_declared_or_asked_for(encode, trained, tmp_path):
     bare = tokenizers.Tokenizer.from_file(str(trained["gpt"] / "tokenizer.json"))
     assert encode(["a"], trained["gpt"])[0][-1] == bare.token_to_id("</s>")
+    assert encode(["a"], trained["unigram"])[0][-1] == 1  # Its </s>. It lacks GPT-2's marker.
     with pytest.raises(lmdl.DataError, match=r"declares no end token.*<\|endoftext\|>"):
         encode(["a"], bare)
     with pytest.raises(lmdl.DataError, match="one integer"):
         encode(["a"], bare, eod_token=[1, 2])
+    assert sorted(path.name for path in tmp_path.glob("*.lmd*")) == ["0.lmd", "1.lmd"]
     assert documents(encode(["a"], bare, append_eod=False)) == [bare.encode("a").ids]
 
 

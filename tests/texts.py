@@ -76,9 +76,21 @@ def expected(encode, texts, eod):
     return [ids if nothing[-1:] == [eod] else [*ids, eod] for ids in rows]
 
 
+def byte_level(splitter, texts):
+    """A BPE tokenizer over bytes, trained on these texts."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+    tokenizer, alphabet = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel.alphabet()
+    tokenizer.pre_tokenizer, tokenizer.decoder = splitter, decoders.ByteLevel()
+    tokenizer.train_from_iterator(
+        texts, trainers.BpeTrainer(vocab_size=700, initial_alphabet=alphabet, show_progress=False)
+    )
+    return tokenizer
+
+
 def train_tokenizers(folder):
     import sentencepiece
-    from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+    from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
     corpus = [*SAMPLE, *SAMPLE, "done;\n/opt/x " * 9, "row\t\n \n" * 9, "aaaaaaaa 12345678 " * 9]
     paths = {}
@@ -100,12 +112,7 @@ def train_tokenizers(folder):
         "own_rule": after(pre_tokenizers.Split(Regex(r" ?[^\s.,]+|[.,]|\s+"), "isolated"), False),
         "no_rule": pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
     }.items():
-        tokenizer = Tokenizer(models.BPE())
-        tokenizer.pre_tokenizer, tokenizer.decoder = splitter, decoders.ByteLevel()
-        alphabet = pre_tokenizers.ByteLevel.alphabet()
-        tokenizer.train_from_iterator(
-            corpus, trainers.BpeTrainer(vocab_size=700, initial_alphabet=alphabet, show_progress=False)
-        )
+        tokenizer = byte_level(splitter, corpus)
         tokenizer.add_special_tokens(["<s>", "<|endoftext|>", "</s>"])
         if name == "llama":
             bos = [("<s>", tokenizer.token_to_id("<s>"))]
