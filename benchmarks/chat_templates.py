@@ -19,14 +19,10 @@ from lm_dataloader.encoding.encoder import Encoder
 from lm_dataloader.encoding.options import Options
 from lm_dataloader.errors import DataError
 from lm_dataloader.records.objects import object_chunks
+from tests.chats import says
 
 TAGS = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 MARKERS = re.compile(r"<[|｜/a-z_][^<>\s'\"{}\\]*>|\[/?[A-Z_]+\]")
-
-
-def says(role, content, **fields):
-    return {"role": role, "content": content, **fields}
-
 
 CALL = {"id": "abc123xyz", "type": "function", "function": {"name": "brew", "arguments": {"cups": 2, "kind": "tea"}}}
 PARAMETERS = {"type": "object", "properties": {"cups": {"type": "integer", "description": "How many"}}}

@@ -79,7 +79,7 @@ def batches(scratch: Path) -> list[Result]:
 def run(corpora: list[Path], scratch: Path) -> list[Result]:
     corpus = next((path for path in corpora if path.name == "english.jsonl"), corpora[0])
     return [
-        encoding("Encoding chats with masks, replies with extra fields", corpus, scratch, {"name": "helper"}),
+        encoding("Encoding chats with masks, replies with extra fields", corpus, scratch, {"name": "ann"}),
         encoding("Encoding chats with masks", corpus, scratch, {}),
         *batches(scratch),
     ]

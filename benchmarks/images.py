@@ -12,10 +12,11 @@ from PIL import Image, ImageOps
 from tokenizers import Tokenizer
 
 import lm_dataloader as lmdl
+from lm_dataloader.io.parallel import cpu_count
 
 from .harness import Result, best_of
 
-SIDE, PATCHES, SEQ_LENGTH, BATCH, WORKERS, PHOTOS = 224, 196, 256, 32, 2, 32
+SIDE, PATCHES, SEQ_LENGTH, BATCH, PHOTOS = 224, 196, 256, 32, 32
 ROWS = {(640, 480): 512, (1600, 1200): 192, (4000, 3000): 64}  # By the photos' size.
 TRANSFORM = lmdl.ImageTransform(SIDE)
 MEAN, STD = torch.tensor([TRANSFORM.mean, TRANSFORM.std])[:, :, None, None]
@@ -74,7 +75,7 @@ def compare(size: tuple[int, int], texts: list[str], scratch: Path) -> list[Resu
 
     peers = {}
     for name, draft in (("DataLoader with Pillow", False), ("the same in draft mode", True)):
-        settings = {"shuffle": True, "num_workers": WORKERS, "persistent_workers": True}
+        settings = {"shuffle": True, "num_workers": cpu_count(), "persistent_workers": True}
         peers[name] = speed(torch.utils.data.DataLoader(Captions(rows, folder, draft), BATCH, **settings), len(rows))
     options = {"tokenizer": "gpt2", "image_key": "image", "caption_key": "caption", "image_dir": folder}
     datasets = {

@@ -5,18 +5,19 @@ import shutil
 import time
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from itertools import count, islice
 from pathlib import Path
 
 import numpy as np
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 import lm_dataloader as lmdl
-from lm_dataloader.corpus.layout import HEADER, MAGIC
 
 from . import loading_peers as peers
 from .harness import Result, best_of
 from .loading_peers import endless
+from .stores import sparse_store
 
 BATCH_SIZE, SEQ_LENGTH = 32, 2048
 SPEED = "million tokens/s"
@@ -54,20 +55,30 @@ def _pairs(corpus: lmdl.MMapIndexedDataset, scratch: Path) -> Iterator[Result]:
 
 
 def _against_megatron(corpus: lmdl.MMapIndexedDataset, scratch: Path) -> Iterator[Result]:
-    theirs = peers.megatron_dataset(corpus.path / "dset", SEQ_LENGTH, int(corpus[0][-1]), scratch / "megatron")
-    batches = {"Megatron-Core": _speed(endless(DataLoader(theirs, BATCH_SIZE)))}
-    items = {"Megatron-Core": _speed((theirs[i % len(theirs)] for i in count()), SEQ_LENGTH)}
+    """Megatron-Core works out position ids for each document only in the rows where we do."""
+
+    def item_speed(dataset: Dataset) -> float:
+        return _speed((dataset[i % len(dataset)] for i in count()), SEQ_LENGTH)
+
+    batches, items = {}, {}
+    for isolate in (False, True):
+        theirs = peers.megatron_dataset(
+            corpus.path / "dset", SEQ_LENGTH, int(corpus[0][-1]), scratch / "megatron", isolate
+        )
+        batches[isolate] = {"Megatron-Core": _speed(endless(DataLoader(theirs, BATCH_SIZE)))}
+        items[isolate] = {"Megatron-Core": item_speed(theirs)}
     packed, fitted = (lmdl.LMDataset(corpus, SEQ_LENGTH, mode=mode) for mode in ("pack", "fit"))
     for job, source in (
         ("With position ids, `megatron`", lmdl.Loader(packed, BATCH_SIZE, format="megatron", isolate_documents=True)),
         ("Best-fit batches, `megatron`", lmdl.Loader(fitted, BATCH_SIZE, format="megatron")),
         ("Best-fit batches, `hf`", lmdl.Loader(fitted, BATCH_SIZE)),
         ("Best-fit rows in a plain DataLoader", DataLoader(fitted, BATCH_SIZE, shuffle=True)),
-        ("Packed rows in a plain DataLoader", DataLoader(packed, BATCH_SIZE, shuffle=True)),
     ):
-        yield Result(job, SPEED, _speed(endless(source)), batches)
-    for job, dataset in (("`dataset[i]`, packed", packed), ("`dataset[i]`, best fit", fitted)):
-        yield Result(job, SPEED, _speed((dataset[i % len(dataset)] for i in count()), SEQ_LENGTH), items)
+        yield Result(job, SPEED, _speed(endless(source)), batches[True])
+    plain = _speed(endless(DataLoader(packed, BATCH_SIZE, shuffle=True)))
+    yield Result("Packed rows in a plain DataLoader", SPEED, plain, batches[False])
+    yield Result("`dataset[i]`, packed", SPEED, item_speed(packed), items[False])
+    yield Result("`dataset[i]`, best fit", SPEED, item_speed(fitted), items[True])
 
 
 def _mixes(corpus: lmdl.MMapIndexedDataset, scratch: Path) -> Iterator[Result]:
@@ -95,30 +106,16 @@ def _copy_to_disk(sources: list[Path], target: Path) -> None:
         os.fsync(output.fileno())
 
 
-def _sparse_store(prefix: Path, documents: int) -> Path:
-    """Log-normal lengths with a mean of 1,000 tokens, over a file of zeros that takes no space."""
-    lengths = np.random.default_rng(0).lognormal(np.log(1000) - 0.5, 1, documents).astype("<i4") + 2
-    ends = 2 * np.cumsum(lengths, dtype="<i8")
-    with prefix.with_suffix(".idx").open("wb") as file:
-        file.write(HEADER.pack(MAGIC, 1, 8, documents, documents + 1))
-        for array in (lengths, ends - 2 * lengths, np.arange(documents + 1, dtype="<i8")):
-            file.write(array.data)
-    with prefix.with_suffix(".bin").open("wb") as file:
-        file.truncate(ends[-1])
-    return prefix
-
-
 def _at_scale(scratch: Path) -> Iterator[Result]:
-    huge, seeds = _sparse_store(scratch / "huge", 30_000_000), count()
+    huge, seeds = sparse_store(scratch / "huge", 30_000_000), count()
 
     def loader(corpus: lmdl.Corpus | Path, seed: int) -> lmdl.Loader:
         return lmdl.Loader(lmdl.LMDataset(corpus, SEQ_LENGTH, seed=seed), BATCH_SIZE)
 
     # A new seed each time, so that no run finds its rows in memory.
     ours = best_of(lambda: next(iter(loader(huge, next(seeds)))))
-    theirs = best_of(
-        lambda: next(iter(DataLoader(peers.megatron_dataset(huge, SEQ_LENGTH, 1, scratch / "index"), 32))), 1
-    )
+    megatron = partial(peers.megatron_dataset, huge, SEQ_LENGTH, 1, scratch / "index", isolate=False)
+    theirs = best_of(lambda: next(iter(DataLoader(megatron(), BATCH_SIZE))), 1)  # Once: it keeps its index.
     written = sum(path.stat().st_size for path in (scratch / "index").iterdir()) / 1e6
     note = f"We write no file; Megatron-Core writes {written:,.0f} MB"
     yield Result("Open 30 million documents and get a batch", "s", ours, {"Megatron-Core": theirs}, note)
@@ -137,7 +134,7 @@ def _at_scale(scratch: Path) -> Iterator[Result]:
     state = deep.state_dict()
     yield Result(f"Open that store, resume at step {deep.step:,} and get a batch", "s", best_of(resume))
 
-    large = _sparse_store(scratch / "large", 10_000_000)
+    large = sparse_store(scratch / "large", 10_000_000)
     seconds, fitted = best_of(lambda: lmdl.LMDataset(large, 4096, mode="fit")), lmdl.LMDataset(large, 4096, mode="fit")
     note = f"{fitted.padding_tokens / (len(fitted) * 4097):.4%} padding"
     yield Result("Plan best fit for 10 million log-normal documents, rows of 4,096", "s", seconds, note=note)

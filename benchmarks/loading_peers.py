@@ -59,8 +59,8 @@ def litdata(tokens: np.ndarray, batch_size: int, seq_length: int, folder: Path) 
         yield _pair(np.array([next(rows) for _ in range(batch_size)]))
 
 
-def megatron_dataset(prefix: Path, seq_length: int, eod: int, cache: Path) -> torch.utils.data.Dataset:
-    """GPTDataset with position ids for each document, and without its square attention mask."""
+def megatron_dataset(prefix: Path, seq_length: int, eod: int, cache: Path, isolate: bool) -> torch.utils.data.Dataset:
+    """GPTDataset without its square attention mask. `isolate` gives each document its own position ids."""
     from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
     from megatron.core.datasets.indexed_dataset import IndexedDataset
     from megatron.core.datasets.utils import Split
@@ -72,9 +72,9 @@ def megatron_dataset(prefix: Path, seq_length: int, eod: int, cache: Path) -> to
         split="1,0,0",
         path_to_cache=str(cache),
         tokenizer=SimpleNamespace(eod=eod, vocab_size=2**16, unique_identifiers={}),
-        reset_position_ids=True,
+        reset_position_ids=isolate,
         reset_attention_mask=False,
-        eod_mask_loss=True,
+        eod_mask_loss=isolate,
         create_attention_mask=False,
     )
     indexed = IndexedDataset(str(prefix))

@@ -15,6 +15,7 @@ import lm_dataloader as lmdl
 from tests import servers
 
 from .harness import Result, best_of
+from .stores import sparse_store
 
 SEQ_LENGTH, BATCH_SIZE, LATENCY = 2048, 32, 0.03
 SPEED = "million tokens/s"
@@ -79,9 +80,7 @@ def _fsspec_rows(url: str, tokens: int) -> float:
 
 
 def _training(store: lmdl.MMapIndexedDataset, scratch: Path) -> Iterator[Result]:
-    from .loading import _sparse_store  # It imports PyTorch, which the encoding runs should not carry.
-
-    _sparse_store(scratch / "bucket" / "huge", 30_000_000)
+    sparse_store(scratch / "bucket" / "huge", 30_000_000)
     with _server(_serve_files, scratch, LATENCY) as (base, served):
         huge = f"{base}/bucket/huge.idx"
         result = _train("Fully shuffled rows of 30 million documents, HTTP at 30 ms", huge, served, scratch, 700)

@@ -20,6 +20,7 @@ import lm_dataloader as lmdl
 from .harness import Result
 
 BATCH, LENGTH = 32, 2048
+END = 50_256  # GPT-2's. A `tokenizer.json` alone declares no end token.
 OUR_BATCHES, PEER_BATCHES = 1400, 150  # Within one pass of the standard corpora.
 
 ONE_BIG_FILE = """
@@ -43,6 +44,10 @@ print(json.dumps([peak / 1e6, counted]))
 """
 
 
+def gpt2() -> dict:
+    return {"tokenizer": hf_hub_download("openai-community/gpt2", "tokenizer.json"), "eod_token": END}
+
+
 def speed(make: Callable[[], Iterable], batches: int) -> tuple[float, float]:
     """Million tokens a second after the first batch, and the seconds until that came."""
     start = time.perf_counter()
@@ -58,7 +63,7 @@ def hugging_face(files: list[str]) -> Iterable:
 
     def pack(texts: list[str]) -> dict:
         encodings = tokenizer.encode_batch_fast(texts)
-        ids = np.fromiter(chain.from_iterable([*encoding.ids, 50_256] for encoding in encodings), np.int64)
+        ids = np.fromiter(chain.from_iterable([*encoding.ids, END] for encoding in encodings), np.int64)
         return {"ids": list(ids[: len(ids) // (LENGTH + 1) * (LENGTH + 1)].reshape(-1, LENGTH + 1))}
 
     stream = datasets.load_dataset("json", data_files=files, split="train", streaming=True).select_columns("text")
@@ -96,18 +101,18 @@ def one_big_file(text: Path, scratch: Path) -> list[Result]:
         peak, seconds = json.loads(output)
         job = f"Private memory, 2 GB of text as {name}: count, split, windows of 256 at stride 1"
         results.append(Result(job, "MB", peak, note=f"counted in {seconds:.0f} s"))
-    gpt2 = hf_hub_download("openai-community/gpt2", "tokenizer.json")
-    _, first = speed(lambda: lmdl.Loader(lmdl.LMStream(big, LENGTH, tokenizer=gpt2, split_on="line"), BATCH), 1)
+    options = gpt2()
+    _, first = speed(lambda: lmdl.Loader(lmdl.LMStream(big, LENGTH, split_on="line", **options), BATCH), 1)
     return [*results, Result("`LMStream`, first batch from 2 GB", "s", first, note="with loading the tokenizer")]
 
 
 def run(corpora: list[Path], scratch: Path) -> list[Result]:
     files = [str(file.absolute()) for file in corpora if file.suffix == ".jsonl"]
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
-    gpt2 = hf_hub_download("openai-community/gpt2", "tokenizer.json")
-    stream, first = speed(lambda: lmdl.Loader(lmdl.LMStream(files, LENGTH, tokenizer=gpt2), BATCH), OUR_BATCHES)
-    lmdl.open_corpus(files, tokenizer=gpt2)  # A new tokenizer follows, which has met no word.
-    counted, _ = speed(lambda: lmdl.Loader(lmdl.LMDataset(files, LENGTH, tokenizer=gpt2), BATCH), OUR_BATCHES)
+    options = gpt2()
+    stream, first = speed(lambda: lmdl.Loader(lmdl.LMStream(files, LENGTH, **options), BATCH), OUR_BATCHES)
+    lmdl.open_corpus(files, **options)  # A new tokenizer follows, which has met no word.
+    counted, _ = speed(lambda: lmdl.Loader(lmdl.LMDataset(files, LENGTH, **options), BATCH), OUR_BATCHES)
     peers = {
         "datasets": speed(lambda: hugging_face(files), PEER_BATCHES)[0],
         "Zephon": speed(lambda: zephon(files, scratch), PEER_BATCHES)[0],

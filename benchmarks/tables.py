@@ -2,7 +2,6 @@
 
 import csv
 import json
-import os
 import re
 import shutil
 import tempfile
@@ -21,13 +20,14 @@ from transformers import AutoTokenizer
 
 import lm_dataloader as lmdl
 from lm_dataloader.io.compression import zstd
+from lm_dataloader.io.parallel import cpu_count
 from lm_dataloader.tables.splits import DatasetDict
 
 from .harness import Result, best_of
 
 PAIRS = 40_000
 MRPC = [3668, 408, 1725]  # The rows of its splits.
-CORES = len(os.sched_getaffinity(0))
+CORES = cpu_count()
 
 
 def run(corpora: list[Path], scratch: Path) -> list[Result]:
@@ -37,7 +37,6 @@ def run(corpora: list[Path], scratch: Path) -> list[Result]:
 
 def prepare(corpus: Path, scratch: Path) -> dict[str, str]:
     """The corpus, and pairs of its sentences in each format."""
-    os.environ["LMD_CACHE_DIR"] = str(scratch / "cache")
     datasets.disable_progress_bars()
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # Or each load waits for a request to the Hub.
     datasets.config.HF_DATASETS_CACHE = scratch / "datasets"
