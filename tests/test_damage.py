@@ -3,6 +3,7 @@
 Each target is some bytes, and a check of any other bytes in their place. A coverage-guided fuzzer can run them too.
 """
 
+import gzip
 import json
 import random
 import shutil
@@ -15,6 +16,7 @@ import pytest
 import test_other_formats as formats
 import version_1
 from stores import documents_of, tokens_of
+from texts import prose, write_jsonl
 
 import lm_dataloader as lmdl
 from lm_dataloader.config.read import read_config
@@ -155,6 +157,47 @@ def test_damage_is_refused_or_harmless(name, tmp_path):
     (data, check), rng = TARGETS[name](tmp_path), random.Random(name)
     for _ in range(200):
         check(damaged(data, rng))
+
+
+def cached_store(source):
+    if not (packed := source.with_suffix(".jsonl.gz")).exists():
+        packed.write_bytes(gzip.compress(source.read_bytes()))
+    corpus = lmdl.open_corpus(packed, tokenizer="bytes")
+    return corpus.path, documents_of(corpus)
+
+
+def converted_table(source):
+    table = lmdl.load_dataset("json", data_files=str(source), split="train")
+    return table._data.paths[0].parent, list(table)
+
+
+def cut_short(data, rng):
+    """Half the time where an array of 64-bit numbers, or an Arrow file, would still be aligned."""
+    return data[: rng.randrange(0, len(data), rng.choice([1, 8]))]
+
+
+# Each reader gives its folder in the cache, and what it read.
+CACHE_FILES = [
+    (cached_store, "dset.bin", cut_short),
+    (cached_store, "dset.idx", damaged),
+    (cached_store, "meta.json", damaged),
+    (converted_table, "0-00000.arrow", cut_short),
+]
+
+
+@pytest.mark.parametrize(("read", "name", "harm"), CACHE_FILES)
+def test_a_damaged_cache_is_made_again_or_named(tmp_path, short_is_long, read, name, harm):
+    source = write_jsonl(tmp_path / "a.jsonl", [*(f"row {number:02}" for number in range(20)), "", prose(14_000)])
+    (folder, want), rng = read(source), random.Random(name)
+    data = (folder / name).read_bytes()
+    for other in [None, b"", *(harm(data, rng) for _ in range(12))]:
+        (folder / name).unlink(missing_ok=True)
+        if other is not None:
+            (folder / name).write_bytes(other)
+        try:
+            assert read(source)[1] == want
+        except lmdl.DataError as error:
+            assert str(folder) in str(error)
 
 
 def test_a_store_that_lost_its_metadata_does_not_train_on_prompts(tmp_path):
