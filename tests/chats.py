@@ -3,6 +3,7 @@
 import json
 from itertools import groupby
 
+PAIRS = {"prompt_key": "prompt", "completion_key": "completion"}
 TURN = "{{ '<|start|>' + m.role + '\\n' }}"
 PLAIN = "{{ bos_token }}{% for m in messages %}" + TURN + "{{ m.content + '<stop>\\n' }}{% endfor %}"
 PROMPT = "{% if add_generation_prompt %}{{ '<|start|>assistant\\n' }}{% endif %}"

@@ -66,3 +66,8 @@ def documents_of(corpus) -> list[list[int]]:
 
 def tokens_of(corpus) -> list[int]:
     return corpus.read(np.array([0]), np.array([corpus.num_tokens])).tolist()
+
+
+def endless(loader):
+    while True:
+        yield from loader

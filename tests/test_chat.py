@@ -9,15 +9,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import texts
-from chats import AGENT, PLAIN, TAGGED, TRIMMING, chat, chat_tokenizer, says, trained_texts, write_rows
+from chats import AGENT, PAIRS, PLAIN, TAGGED, TRIMMING, chat, chat_tokenizer, says, trained_texts, write_rows
+from stores import documents_of
 
 import lm_dataloader as lmdl
 from lm_dataloader.encoding.encoder import Encoder
 from lm_dataloader.encoding.options import Options
 from lm_dataloader.errors import DataError
 from lm_dataloader.records.objects import object_chunks
-
-PAIRS = {"prompt_key": "prompt", "completion_key": "completion"}
 
 
 @pytest.fixture(scope="module")
@@ -159,7 +158,7 @@ def test_tool_calls_keep_their_own_keys(tokenizer, tmp_path, suffix):
             csv.writer(file).writerows([["id", "messages"], *([7, json.dumps(row["messages"])] for row in rows)])
     store = lmdl.encode(path, tmp_path / "out", tokenizer=tokenizer, messages_key="messages", chat_template=AGENT)
     right = [tokenizer.apply_chat_template(row["messages"], chat_template=AGENT)["input_ids"] for row in rows]
-    assert texts.documents(store) == right
+    assert documents_of(store) == right
     call = '<call>{"name": "dim", "arguments": {"room": "hall"}}</call><stop>'
     assert trained_texts(tokenizer, store[1], store.weights(1)) == [call, "<think></think>ok<stop>"]
 

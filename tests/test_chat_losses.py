@@ -3,12 +3,10 @@
 import csv
 
 import pytest
-from chats import AGENT, TAGGED, chat, chat_tokenizer, says, trained_texts
+from chats import AGENT, PAIRS, TAGGED, chat, chat_tokenizer, says, trained_texts
 
 import lm_dataloader as lmdl
 from lm_dataloader.errors import DataError
-
-PAIRS = {"prompt_key": "prompt", "completion_key": "completion"}
 
 
 @pytest.fixture(scope="module")

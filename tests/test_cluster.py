@@ -8,7 +8,8 @@ from collections import Counter
 import pytest
 from inputs import origins, write_inputs
 from servers import FileServer
-from texts import decoded, documents, prose, write_jsonl
+from stores import documents_of
+from texts import decoded, prose, write_jsonl
 
 import lm_dataloader as lmdl
 from lm_dataloader.cli.main import main
@@ -33,7 +34,7 @@ def test_shards_give_the_documents_origins_and_counts_of_one_machine(tmp_path, s
     whole = lmdl.encode(source, tmp_path / "whole", tokenizer="bytes", **options)
     parts = shards(source, tmp_path / "a", count, **options)
     corpus = lmdl.open_corpus(tmp_path / "a.lmd")
-    assert documents(corpus) == documents(whole) == documents(lmdl.open_corpus(tmp_path / "a"))
+    assert documents_of(corpus) == documents_of(whole) == documents_of(lmdl.open_corpus(tmp_path / "a"))
     assert origins(corpus) == origins(whole)
     assert skipped(parts) == skipped([whole])
     assert sum((Counter(part.meta.encoding["counts"]) for part in parts), Counter()) == whole.meta.encoding["counts"]
@@ -45,7 +46,7 @@ def test_one_remote_file_is_divided_evenly_and_its_lines_are_counted_once(tmp_pa
     monkeypatch.setattr(slices, "count_lines", lambda f, a, b: counted.append(b - a) or count_lines(f, a, b))
     with FileServer(tmp_path) as server:
         parts = shards(f"{server.url}/a.jsonl", tmp_path / "a", 8, [3, 0, 7, 1, 2, 6, 5, 4])
-    assert all(45 <= len(part) <= 55 for part in parts) and sum(counted) < size
+    assert all(45 <= len(part) <= 55 for part in parts) and 0 < sum(counted) < size
     corpus = lmdl.open_corpus(tmp_path / "a.lmd")
     assert decoded(corpus) == TEXTS and [line for _, line in origins(corpus)] == list(range(1, 401))
 

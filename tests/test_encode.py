@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import xxhash
-from texts import SAMPLE, SAMPLE_FILE, decoded, documents, write_jsonl
+from stores import documents_of
+from texts import SAMPLE, SAMPLE_FILE, decoded, write_jsonl
 
 import lm_dataloader as lmdl
 from lm_dataloader.cli.main import main
@@ -27,7 +28,7 @@ def test_megatron_opens_what_we_write(tmp_path, monkeypatch, size):
     assert len(theirs) > len(SAMPLE)
     want = [[*text.encode(), 256] for text in SAMPLE]
     assert [np.concatenate(theirs[edges[n] : edges[n + 1]]).tolist() for n in range(len(SAMPLE))] == want
-    assert documents(store) == want
+    assert documents_of(store) == want
 
 
 def test_checksums_cover_each_piece_of_each_file(tmp_path, monkeypatch):
@@ -52,7 +53,7 @@ def test_the_same_job_returns_the_store_that_is_there(tmp_path):
 def test_any_change_is_refused(tmp_path, trained):
     tokenizer = shutil.copytree(trained["gpt"], tmp_path / "tokenizer")
     source = write_jsonl(tmp_path / "a.jsonl", SAMPLE)
-    before = documents(lmdl.encode(source, tmp_path / "a", tokenizer=tokenizer))
+    before = documents_of(lmdl.encode(source, tmp_path / "a", tokenizer=tokenizer))
 
     def refused(source, **options):
         with pytest.raises(lmdl.DataError, match=r"exists, and was made with .*overwrite"):
@@ -71,8 +72,8 @@ def test_any_change_is_refused(tmp_path, trained):
     source.write_bytes(source.read_bytes().replace(b"garlic", b"onions"))
     os.utime(source, ns=(times.st_atime_ns, times.st_mtime_ns))
     refused(source)
-    assert documents(lmdl.open_corpus(tmp_path / "a")) == before
-    assert documents(lmdl.encode(source, tmp_path / "a", tokenizer=tokenizer, overwrite=True)) != before
+    assert documents_of(lmdl.open_corpus(tmp_path / "a")) == before
+    assert documents_of(lmdl.encode(source, tmp_path / "a", tokenizer=tokenizer, overwrite=True)) != before
 
 
 def test_a_store_survives_a_failed_replacement(tmp_path):
@@ -123,7 +124,7 @@ def test_an_error_is_one_line_of_text(tmp_path, capsys):
     assert r"a\x1b[2J.jsonl, line 2: the row is not valid JSON" in line
 
 
-def test_progress_shows_bytes_and_tokens(tmp_path, capsys, monkeypatch):
+def test_progress_shows_bytes_and_tokens(tmp_path, capsys):
     lmdl.encode(SAMPLE_FILE, tmp_path / "a", tokenizer="bytes", progress=True)
     shown = capsys.readouterr().err
     assert "100%" in shown and "tokens/s" in shown

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from servers import HOST, free_port
 from stores import numbered, write_store
 
 import lm_dataloader as lmdl
@@ -29,9 +29,7 @@ def run(*command):
 
 
 def torchrun(*command):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        address = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
+    address = [f"--master-addr={HOST}", f"--master-port={free_port()}"]
     run("-m", "torch.distributed.run", "--nproc-per-node=2", *address, *command)
 
 

@@ -102,22 +102,22 @@ with pytest.raises(DataError, match="Hub did not give it"):
     run(program, tmp_path, mock_hub.url, HF_HUB_OFFLINE="1")
 
 
+def write_names(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(json.dumps({"name": name}))
+
+
 def test_folders_divide_into_splits_by_name(tmp_path, caplog):
-    for name in ("a/train.jsonl", "a/dev_1.jsonl", "a/notes.jsonl", "b/test/contest.jsonl", "c/train_test.jsonl"):
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(json.dumps({"name": name}))
+    write_names(
+        tmp_path, "a/train.jsonl", "a/dev_1.jsonl", "a/notes.jsonl", "b/test/contest.jsonl", "c/train_test.jsonl"
+    )
     names = {split: table["name"] for split, table in load_dataset(tmp_path / "a").items()}
     assert names == {"train": ["a/train.jsonl"], "validation": ["a/dev_1.jsonl"]}
     assert "notes.jsonl" in caplog.text
     assert list(load_dataset("json", data_dir=str(tmp_path / "b"))) == ["test"]
     with pytest.raises(DataError, match="Choose with data_files"):
         load_dataset(tmp_path / "c")
-
-
-def write_names(folder, *names):
-    for name in names:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(json.dumps({"name": name}))
 
 
 def test_a_folder_is_read_through_its_links_and_in_the_format_asked_for(tmp_path):

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from chats import write_rows
 from PIL import Image, ImageOps
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -49,11 +50,6 @@ def noise(width, height, seed=0):
     return Image.fromarray(small).resize((width, height), Image.BICUBIC)
 
 
-def write(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
-
-
 @pytest.fixture
 def data(tmp_path, tokenizer):
     """Caption n is "n=<n>", and its n % 3 + 1 images have the colours (n, 0, 0), (n, 1, 0) and so on."""
@@ -65,7 +61,7 @@ def data(tmp_path, tokenizer):
             Image.new("RGB", (12, 9), (n, k, 0)).save(tmp_path / "pictures" / name)
         rows.append({"image": names if n % 3 else names[0], "caption": f"n={n}"})
     options = {"image_key": "image", "caption_key": "caption", "image_dir": tmp_path / "pictures", "num_patches": 4}
-    return write(tmp_path / "captions.jsonl", rows), options | {"tokenizer": tokenizer}
+    return write_rows(tmp_path / "captions.jsonl", rows), options | {"tokenizer": tokenizer}
 
 
 def captions(batches, tokenizer):
@@ -208,7 +204,7 @@ def chat(*texts, **fields):
 
 def encode_chats(rows, data, tmp_path, **more):
     options = data[1] | {"caption_key": None, "messages_key": "conversations", "chat_template": "chatml"} | more
-    return lmdl.encode(write(tmp_path / "chats.jsonl", rows), tmp_path / "chats", overwrite=True, **options)
+    return lmdl.encode(write_rows(tmp_path / "chats.jsonl", rows), tmp_path / "chats", overwrite=True, **options)
 
 
 def test_llava_chats(data, tmp_path, tokenizer):
@@ -327,12 +323,12 @@ def test_a_bad_image_names_its_row(fault, kind, data, tmp_path, tokenizer):
     assert sorted(captions(lmdl.Loader(skipping, 4), tokenizer)) == list(range(COUNT))
 
 
-def test_a_stream_names_the_true_line_far_into_a_file(data, tmp_path, chunk_bytes):
+def test_a_stream_names_the_true_line_far_into_a_file(data):
     path, options = data
     (options["image_dir"] / "cut.jpg").write_bytes(saved(noise(300, 300), "JPEG")[:2000])
     rows = [{"image": "cut.jpg" if n == 150 else "0-0.png", "caption": "a", "rest": "x" * 50_000} for n in range(200)]
     with pytest.raises(lmdl.DataError, match=r"line 151: the image .*cut.jpg"):
-        list(lmdl.Loader(lmdl.LMStream(write(path, rows), 48, **options), 4))
+        list(lmdl.Loader(lmdl.LMStream(write_rows(path, rows), 48, **options), 4))
 
 
 def test_a_changed_image_is_noticed(data, tmp_path):
@@ -345,11 +341,11 @@ def test_a_changed_image_is_noticed(data, tmp_path):
         lmdl.encode(path, tmp_path / "store", **options)
 
 
-@pytest.mark.usefixtures("hub")
-def test_a_vision_language_model_takes_its_processors_batches(tmp_path):
+def test_a_vision_language_model_takes_its_processors_batches(tmp_path, hub):
     import transformers
 
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    hub(name)
     small = {"size": {"longest_edge": 96}, "max_image_size": {"longest_edge": 32}, "image_seq_len": 4}
     processor = transformers.AutoProcessor.from_pretrained(name, **small)
     sizes = [(90, 30), (40, 100), (64, 64), (200, 131), (200, 135), (33, 97), (10, 31)]
@@ -368,7 +364,7 @@ def test_a_vision_language_model_takes_its_processors_batches(tmp_path):
     rows = [{"messages": one, "images": [f"{n}.png" for n in own]} for one, own in zip(chats, shown, strict=True)]
     rows[0]["messages"] = [{"role": "user", "content": "<image>\nWhat?"}, chats[0][1]]
     options = {"messages_key": "messages", "image_key": "images", "image_dir": tmp_path}
-    path = write(tmp_path / "chats.jsonl", rows)
+    path = write_rows(tmp_path / "chats.jsonl", rows)
     store = lmdl.encode(path, tmp_path / "chats", tokenizer=processor, **options)
 
     torch.manual_seed(0)

@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from stores import endless
 from texts import prose, write_jsonl
 
 import lm_dataloader as lmdl
-import lm_dataloader.rows.stream
 from lm_dataloader.tokenize.reference import Bytes
 
 END = 256
@@ -128,11 +128,6 @@ def test_long_documents_stay_in_one_piece(tmp_path, short_is_long, mode):
 
 def rows_from(loaders, steps):
     """What some ranks deliver together, epoch after epoch."""
-
-    def endless(loader):
-        while True:
-            yield from loader
-
     batches = zip(*(islice(endless(loader), steps * loader.accumulation_steps) for loader in loaders), strict=True)
     return [row.tolist() for step in batches for _, batch in step for row in batch if (row != -100).any()]
 
@@ -172,13 +167,14 @@ def test_resume_is_exact_on_any_world_size(tmp_path, kind):
 
 def test_resume_tokenizes_only_what_is_near(source, monkeypatch):
     loader = lmdl.Loader(stream_of(source), 8, tensors="np")
-    rest = [batch["input_ids"] for batch in islice(loader, 200)] and loader.state_dict()
+    assert len(list(islice(loader, 200))) == 200
+    state = loader.state_dict()
     want, seen, encode = next(iter(loader))["input_ids"], [], Bytes.encode
     resumed = lmdl.Loader(stream_of(source), 8, tensors="np")
     monkeypatch.setattr(Bytes, "encode", lambda self, texts: seen.append(texts.nbytes) or encode(self, texts))
-    resumed.load_state_dict(rest)
+    resumed.load_state_dict(state)
     assert np.array_equal(resumed.batch(200)["input_ids"], want)
-    assert sum(seen) < 30_000 < 200 * 8 * 32
+    assert 0 < sum(seen) < 30_000  # The steps before held 51,200 bytes.
 
 
 def test_a_state_from_other_data_is_refused(source, tmp_path):

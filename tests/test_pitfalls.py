@@ -12,8 +12,8 @@ from importlib.metadata import version
 import numpy as np
 import pytest
 from chats import AGENT, chat, chat_tokenizer, says, write_rows
-from stores import write_store
-from texts import byte_level, decoded, documents, expected, library_encoder, prose, write_jsonl
+from stores import documents_of, write_store
+from texts import byte_level, decoded, expected, library_encoder, prose, write_jsonl
 from tokenizers import Regex, pre_tokenizers
 
 import lm_dataloader as lmdl
@@ -71,7 +71,7 @@ def test_text_that_splitters_get_wrong(tmp_path, trained, name):
     source = write_jsonl(tmp_path / "a.jsonl", [*AWKWARD, "fern \ud9a1 moss"])
     store = lmdl.encode(source, tmp_path / "a", tokenizer=trained[name])
     want = expected(library_encoder(trained[name]), [*AWKWARD, "fern \ufffd moss"], store.tokenizer.eod_token)
-    assert documents(store) == want and store.meta.encoding["counts"]["lone_surrogates_replaced"] == 1
+    assert documents_of(store) == want and store.meta.encoding["counts"]["lone_surrogates_replaced"] == 1
     package, release = store.meta.encoding["engine"].partition(",")[0].split()
     library = "sentencepiece" if name.startswith("sp_") else "tokenizers"
     assert release == version(package) and store.tokenizer.library == f"{library} {version(library)}"
@@ -97,7 +97,7 @@ DEEPSEEK_SPLITS = [
 def test_deepseeks_rules_on_new_characters_and_digits(tmp_path):
     tokenizer = splitting_by(DEEPSEEK_SPLITS, AWKWARD)
     store = lmdl.encode(write_jsonl(tmp_path / "a.jsonl", AWKWARD), tmp_path / "a", tokenizer=tokenizer, eod_token=0)
-    assert documents(store) == [[*tokenizer.encode(text).ids, 0] for text in AWKWARD]
+    assert documents_of(store) == [[*tokenizer.encode(text).ids, 0] for text in AWKWARD]
 
 
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -117,8 +117,8 @@ def test_a_newline_is_no_safe_cut(tmp_path, short_is_long, repeated, piece):
     want = [[*encoding.ids, 0] for encoding in tokenizer.encode_batch_fast(texts)]
     for workers in (1, 3):
         options = {"tokenizer": tokenizer, "eod_token": 0, "workers": workers}
-        assert documents(lmdl.encode(tmp_path / "*.txt", tmp_path / str(workers), **options)) == want
-    assert documents(lmdl.open_corpus(tmp_path / "*.txt", **options)) == want
+        assert documents_of(lmdl.encode(tmp_path / "*.txt", tmp_path / str(workers), **options)) == want
+    assert documents_of(lmdl.open_corpus(tmp_path / "*.txt", **options)) == want
 
 
 def test_a_count_is_not_reused_for_another_tokenizer_at_the_same_path(tmp_path, trained):
@@ -126,7 +126,7 @@ def test_a_count_is_not_reused_for_another_tokenizer_at_the_same_path(tmp_path, 
     for name in ("gpt", "no_rule"):
         shutil.copytree(trained[name], folder, dirs_exist_ok=True)
         corpus = lmdl.open_corpus(source, tokenizer=folder)
-        assert documents(corpus) == expected(library_encoder(folder), texts, corpus.tokenizer.eod_token)
+        assert documents_of(corpus) == expected(library_encoder(folder), texts, corpus.tokenizer.eod_token)
 
 
 @pytest.mark.parametrize("mode", ["pack", "fit", "pad"])
@@ -196,7 +196,7 @@ def test_the_start_token_does_not_depend_on_the_end_token(tmp_path, trained):
         for end in (True, False)
     )
     assert ended.meta.encoding["prefix"] == bare.meta.encoding["prefix"] == ids[:1]
-    assert documents(bare) == [ids] and documents(ended) == [[*ids, ended.tokenizer.eod_token]]
+    assert documents_of(bare) == [ids] and documents_of(ended) == [[*ids, ended.tokenizer.eod_token]]
 
 
 def test_ranks_take_as_many_steps_on_uneven_files(tmp_path):

@@ -10,7 +10,8 @@ import sys
 import numpy as np
 import pytest
 import torch
-from texts import SAMPLE, documents, library_encoder, odd_texts, prose, write_jsonl
+from stores import documents_of
+from texts import SAMPLE, library_encoder, odd_texts, prose, write_jsonl
 
 import lm_dataloader as lmdl
 from lm_dataloader.cli.main import main
@@ -103,18 +104,18 @@ def test_the_count_is_reused_until_a_file_changes(tmp_path, monkeypatch):
 
 def test_a_callable_is_never_taken_for_the_last_one(tmp_path):
     source = write_jsonl(tmp_path / "a.jsonl", ["ab", "c"])
-    assert documents(lmdl.open_corpus(source, tokenizer=lambda text: [1] * len(text), eod_token=0)) == [
+    assert documents_of(lmdl.open_corpus(source, tokenizer=lambda text: [1] * len(text), eod_token=0)) == [
         [1, 1, 0],
         [1, 0],
     ]
     corpus = lmdl.open_corpus(source, tokenizer=lambda text: [2] * len(text), eod_token=0)
-    assert documents(pickle.loads(pickle.dumps(corpus))) == [[2, 2, 0], [2, 0]]
+    assert documents_of(pickle.loads(pickle.dumps(corpus))) == [[2, 2, 0], [2, 0]]
 
 
 def test_compressed_input_has_its_tokens_cached(tmp_path, caplog):
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(write_jsonl(tmp_path / "a.jsonl", SAMPLE).read_bytes()))
     corpus = lmdl.open_corpus(tmp_path / "a.jsonl.gz", tokenizer="bytes")
-    assert documents(corpus) == [[*text.encode(), 256] for text in SAMPLE]
+    assert documents_of(corpus) == [[*text.encode(), 256] for text in SAMPLE]
     assert f"MB in {corpus.path}" in caplog.text and tmp_path / "cache" in corpus.path.parents
     written = (corpus.path / "dset.bin").stat().st_mtime_ns
     again = lmdl.open_corpus(tmp_path / "a.jsonl.gz", tokenizer="bytes")
@@ -153,7 +154,7 @@ def test_one_big_tamil_file(tmp_path, trained, split_on):
     loader = lmdl.Loader(lmdl.LMDataset(train, 256, stride=1), batch_size=32, format="pair")
 
     encode = library_encoder(trained["sp_unigram"])
-    assert documents(corpus) == [[*encode(text), 2] for text in (lines if split_on else ["\n".join(lines)])]
+    assert documents_of(corpus) == [[*encode(text), 2] for text in (lines if split_on else ["\n".join(lines)])]
     tokens = np.concatenate(list(train))
     assert sorted([*tokens, *np.concatenate(list(val))]) == sorted(np.concatenate(list(corpus)))
     assert len(loader) == -(-(len(tokens) - 256) // 32)

@@ -13,7 +13,8 @@ import pytest
 import servers
 from inputs import origins, write_inputs
 from ray_cluster import ray_cluster
-from texts import decoded, documents, prose, write_jsonl
+from stores import documents_of
+from texts import decoded, prose, write_jsonl
 
 import lm_dataloader as lmdl
 from lm_dataloader.cli.main import main
@@ -36,7 +37,7 @@ def jobs(folder, cluster):
     source, options = write_inputs(folder / "in"), {"tokenizer": "bytes", "skip_bad": True}
     whole = lmdl.encode(source, folder / "whole", **options)
     corpus = lmdl.encode(source, folder / "a", executor="ray", parts=7, **options)
-    assert documents(corpus) == documents(whole) and origins(corpus) == origins(whole)
+    assert documents_of(corpus) == documents_of(whole) and origins(corpus) == origins(whole)
 
     # The same command writes only what is missing, in the division that it finds.
     kept, lost = (folder / "a.lmd" / f"part-0000{n}-of-00007.lmd" for n in (0, 3))
@@ -44,7 +45,7 @@ def jobs(folder, cluster):
     lost.rename(folder / "lost")
     command = ["encode", str(source), "-o", str(folder / "a"), "--tokenizer", "bytes", "--executor", "ray"]
     assert main([*command, "--skip-bad"]) == 0
-    assert documents(lmdl.open_corpus(folder / "a")) == documents(whole)
+    assert documents_of(lmdl.open_corpus(folder / "a")) == documents_of(whole)
     assert (kept / "dset.bin").stat().st_mtime_ns == written
 
     with pytest.raises(lmdl.DataError, match=r"^\S*bad.jsonl, line 401"):
@@ -86,7 +87,7 @@ def deaths(folder, cluster):
         with pytest.raises(lmdl.DataError):
             lmdl.open_corpus(folder / "a.lmd")
         (folder / "go").touch()
-        assert documents(job.result()) == [[*text.encode(), 256] for text in TEXTS]
+        assert documents_of(job.result()) == [[*text.encode(), 256] for text in TEXTS]
 
 
 @pytest.mark.skipif(not find_spec("ray") or sys.platform != "linux", reason="needs Ray, whose clusters need Linux")

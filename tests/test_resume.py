@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from stores import numbered, numbered_corpus, write_store
+from stores import endless, numbered, numbered_corpus, write_store
 
 import lm_dataloader as lmdl
 
@@ -26,11 +26,6 @@ def loader_of(dataset, batch_size=1, state=None, **options):
 
 def rows_in(*batches):
     return [row for inputs, targets in batches for row in inputs[targets != -100].tolist()]
-
-
-def endless(loader):
-    while True:
-        yield from loader
 
 
 # Batch size, world size, accumulation, and how many batches to take before the next resume.

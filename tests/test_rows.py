@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from stores import ListCorpus, numbered, numbered_corpus, write_store
 
 import lm_dataloader as lmdl
+from lm_dataloader.corpus.meta import TokenizerInfo
 
 seeded = settings(derandomize=True, deadline=None, max_examples=120)
 document_sizes = st.lists(st.integers(0, 40), min_size=1, max_size=40).filter(lambda sizes: max(sizes) > 13)
@@ -216,8 +217,6 @@ def test_bad_blends_are_refused(options, message):
 
 
 def test_sources_must_match():
-    from lm_dataloader.corpus.meta import TokenizerInfo
-
     a, b = (ListCorpus(numbered([20]), TokenizerInfo(name, name)) for name in ("gpt2", "llama"))
     with pytest.raises(lmdl.DataError, match="'web' has 4, 'code' has 8"):
         lmdl.BlendableDataset({"web": lmdl.LMDataset(a, 4), "code": lmdl.LMDataset(a, 8)})

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from inputs import origins
 from stores import ListCorpus, documents_of, numbered, numbered_corpus, tokens_of, write_megatron, write_store
 
 import lm_dataloader as lmdl
@@ -94,11 +95,6 @@ def store_with_side_files(path, documents, dtype, fingerprint="f"):
     return str(path)
 
 
-def origins_of(corpus):
-    sources, places = corpus.origins(np.arange(len(corpus)))
-    return [(sources[source], line) for source, line in places.tolist()]
-
-
 @pytest.mark.parametrize("separator", [",", ", ", " "])
 def test_merge_widens_and_keeps_side_files(tmp_path, monkeypatch, separator):
     monkeypatch.setattr(merge, "_PIECE_TOKENS", 2)
@@ -109,7 +105,7 @@ def test_merge_widens_and_keeps_side_files(tmp_path, monkeypatch, separator):
     assert main(["merge", *f"a.lmd{separator}b.lmd out.lmd".split()]) == 0
     merged = lmdl.open_corpus("out.lmd")
     assert documents_of(merged) == [[1, 2], [65535] * 5, [3], [70000, 4]]
-    assert origins_of(merged) == [("a", 1), ("a", 2), ("a", 3), ("b", 1)]
+    assert origins(merged) == [("a", 1), ("a", 2), ("a", 3), ("b", 1)]
     assert json.loads((merged.path / merged.tokenizer.file).read_text()) == "toy"
     assert merged.fingerprint == lmdl.open_corpus(["a.lmd", "b.lmd"]).fingerprint
 
@@ -160,7 +156,7 @@ def test_split_command_writes_the_views(tmp_path, capsys):
     for name, view in zip(("train", "val"), lmdl.open_corpus(source).split([0.9, 0.1], seed=3), strict=True):
         written = lmdl.open_corpus(tmp_path / name)
         assert documents_of(written) == documents_of(view)
-        assert origins_of(written) == [("all", document[0] // 3 + 1) for document in documents_of(view)]
+        assert origins(written) == [("all", document[0] // 3 + 1) for document in documents_of(view)]
     assert main(["split", source, f"{tmp_path}/new=-1", f"{tmp_path}/val=5"]) == 1
     assert "val.lmd exists" in capsys.readouterr().err and not (tmp_path / "new.lmd").exists()
 

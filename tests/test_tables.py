@@ -281,7 +281,7 @@ VALUES = st.recursive(
 )
 
 
-@settings(max_examples=150, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=150, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(st.lists(st.dictionaries(st.sampled_from("xy"), VALUES), min_size=1, max_size=5))
 def test_any_json_comes_back(tmp_path_factory, chunk_bytes, rows):
     names, features = {name for row in rows for name in row}, []

@@ -11,7 +11,9 @@ import pytest
 import sentencepiece
 import tiktoken
 import tokenizers
-from texts import LLAMA_SPLIT, SAMPLE, documents, expected, library_encoder, odd_texts, prose, write_jsonl
+from pyarrow.compute import replace_substring as replace
+from stores import documents_of
+from texts import LLAMA_SPLIT, SAMPLE, expected, library_encoder, odd_texts, prose, write_jsonl
 from transformers import AutoTokenizer, ByT5Tokenizer
 
 import lm_dataloader as lmdl
@@ -60,7 +62,7 @@ def engine(store):
 def test_every_family(encode, trained, chunk_bytes, name):
     store = encode(TEXTS, trained[name])
     assert engine(store) == ENGINES[name]
-    assert documents(store) == expected(library_encoder(trained[name]), TEXTS, store.tokenizer.eod_token)
+    assert documents_of(store) == expected(library_encoder(trained[name]), TEXTS, store.tokenizer.eod_token)
     chunk_bytes(3000)
     for options in ({"workers": 1}, {"workers": 5}, {"engine": "reference"}):
         assert encode(TEXTS, trained[name], **options).meta.checksums["dset.bin"] == store.meta.checksums["dset.bin"]
@@ -73,8 +75,8 @@ def test_hub_tokenizers(encode, hub, name):
     eod = live.sep_token_id if live.eos_token_id is None else live.eos_token_id
     by_name, by_method = encode(TEXTS, name), encode(TEXTS, None, tokenize_fn=live.encode)
     assert engine(by_name) == engine(by_method) == HUB[name]
-    assert documents(by_name) == expected(library_encoder(folder), TEXTS, eod)
-    assert documents(by_method) == expected(live.encode, TEXTS, eod)
+    assert documents_of(by_name) == expected(library_encoder(folder), TEXTS, eod)
+    assert documents_of(by_method) == expected(live.encode, TEXTS, eod)
     assert by_name.tokenizer.fingerprint == by_method.tokenizer.fingerprint
 
 
@@ -88,19 +90,19 @@ def test_live_objects_get_the_fast_path(encode, trained):
     assert want[0][0] == bare.token_to_id("<s>")
     for tokenizer in (fast, fast.encode, bare, bare.encode, trained["llama"] / "tokenizer.json"):
         store = encode(TEXTS, tokenizer, eod_token=fast.eos_token_id)
-        assert (engine(store), documents(store)) == ("gigatoken", want)
+        assert (engine(store), documents_of(store)) == ("gigatoken", want)
     assert bare.truncation["max_length"] == 4
     for options in ({}, {"add_bos": True, "add_eos": True}):
         processor = sentencepiece.SentencePieceProcessor(str(trained["sp_bpe"]), **options)
         store = encode(TEXTS, processor.encode)
-        assert (engine(store), documents(store)) == ("gigatoken", expected(processor.encode, TEXTS, 2))
+        assert (engine(store), documents_of(store)) == ("gigatoken", expected(processor.encode, TEXTS, 2))
 
 
 def test_objects_that_do_their_own_thing(encode, trained):
     slow = ByT5Tokenizer()
-    assert documents(encode(SAMPLE, slow)) == expected(slow.encode, SAMPLE, 1)
+    assert documents_of(encode(SAMPLE, slow)) == expected(slow.encode, SAMPLE, 1)
     backwards = sentencepiece.SentencePieceProcessor(str(trained["sp_bpe"]), reverse=True)
-    assert documents(encode(SAMPLE, backwards)) == expected(backwards.encode, SAMPLE, 2)
+    assert documents_of(encode(SAMPLE, backwards)) == expected(backwards.encode, SAMPLE, 2)
 
 
 def test_tiktoken_with_gaps_in_its_ids(encode, trained):
@@ -111,8 +113,8 @@ def test_tiktoken_with_gaps_in_its_ids(encode, trained):
     encoding = tiktoken.Encoding("toy", pat_str=LLAMA_SPLIT, mergeable_ranks=ranks, special_tokens=specials)
     store = encode(TEXTS, encoding)
     assert (engine(store), store.dtype) == ("gigatoken", "int32")
-    assert documents(store) == expected(lambda text: encoding.encode(text, allowed_special="all"), TEXTS, 805)
-    assert documents(encode(TEXTS, encoding.encode_ordinary)) == expected(encoding.encode_ordinary, TEXTS, 805)
+    assert documents_of(store) == expected(lambda text: encoding.encode(text, allowed_special="all"), TEXTS, 805)
+    assert documents_of(encode(TEXTS, encoding.encode_ordinary)) == expected(encoding.encode_ordinary, TEXTS, 805)
 
 
 def test_a_bare_rank_file_is_refused(encode, tmp_path):
@@ -130,7 +132,7 @@ def test_the_end_token_is_declared_or_asked_for(encode, trained, tmp_path):
     with pytest.raises(lmdl.DataError, match="one integer"):
         encode(["a"], bare, eod_token=[1, 2])
     assert sorted(path.name for path in tmp_path.glob("*.lmd*")) == ["0.lmd", "1.lmd"]
-    assert documents(encode(["a"], bare, append_eod=False)) == [bare.encode("a").ids]
+    assert documents_of(encode(["a"], bare, append_eod=False)) == [bare.encode("a").ids]
 
 
 def test_marker_text(encode, trained):
@@ -149,15 +151,15 @@ def test_a_lambda_runs_in_other_processes(encode, chunk_bytes, monkeypatch):
     monkeypatch.setattr("lm_dataloader.tokenize.function._SECONDS_BEFORE_PROCESSES", 0)
     chunk_bytes(3000)
     store = encode(TEXTS, lambda text: [os.getpid(), *text.encode(), 7], eod_token=7, workers=2)
-    assert [ids[1:] for ids in documents(store)] == [[*text.encode(), 7] for text in TEXTS]
-    assert {ids[0] for ids in documents(store)} - {os.getpid()}
+    assert [ids[1:] for ids in documents_of(store)] == [[*text.encode(), 7] for text in TEXTS]
+    assert {ids[0] for ids in documents_of(store)} - {os.getpid()}
     lock = threading.Lock()  # Cannot be sent to another process.
     store = encode(TEXTS, lambda text: lock and list(text.encode()), eod_token=7, workers=2)
-    assert documents(store) == [[*text.encode(), 7] for text in TEXTS]
+    assert documents_of(store) == [[*text.encode(), 7] for text in TEXTS]
 
 
 def test_ids_never_wrap(encode):
-    assert documents(encode(["a"], lambda text: [70_000] * len(text), eod_token=0)) == [[70_000, 0]]
+    assert documents_of(encode(["a"], lambda text: [70_000] * len(text), eod_token=0)) == [[70_000, 0]]
     assert encode(["a"], str.encode, eod_token=65_535, tokenizer_vocab_size=256).dtype == "uint16"
     assert encode(["a"], str.encode, eod_token=65_536, tokenizer_vocab_size=256).dtype == "int32"
     with pytest.raises(lmdl.DataError, match="line 2: token id 80,000 does not fit the store's uint16"):
@@ -170,13 +172,13 @@ def test_ids_never_wrap(encode):
 
 def test_records_that_hold_ids(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"input_ids": [5, 70000]}\n{"input_ids": []}\n{"input_ids": [6, 2]}\n')
-    assert documents(lmdl.encode(tmp_path / "a.jsonl", tmp_path / "a")) == [[5, 70_000], [6, 2]]
-    assert documents(lmdl.encode(tmp_path / "a.jsonl", tmp_path / "b", eod_token=2)) == [[5, 70_000, 2], [6, 2]]
+    assert documents_of(lmdl.encode(tmp_path / "a.jsonl", tmp_path / "a")) == [[5, 70_000], [6, 2]]
+    assert documents_of(lmdl.encode(tmp_path / "a.jsonl", tmp_path / "b", eod_token=2)) == [[5, 70_000, 2], [6, 2]]
     padded = [{"input_ids": [5, 6], "attention_mask": [1, 1]}, {"input_ids": [5, 0], "attention_mask": [1, 0]}]
     with pytest.raises(lmdl.DataError, match="item 2: 'attention_mask' hides some tokens"):
         lmdl.encode(padded, tmp_path / "d")
-    assert documents(lmdl.encode(padded, tmp_path / "d", json_key="input_ids")) == [[5, 6], [5, 0]]
-    assert documents(lmdl.encode(iter([[5, 6], [7]]), tmp_path / "e")) == [[5, 6], [7]]
+    assert documents_of(lmdl.encode(padded, tmp_path / "d", json_key="input_ids")) == [[5, 6], [5, 0]]
+    assert documents_of(lmdl.encode(iter([[5, 6], [7]]), tmp_path / "e")) == [[5, 6], [7]]
     with pytest.raises(lmdl.DataError, match="needs a tokenizer"):
         lmdl.encode(write_jsonl(tmp_path / "b.jsonl", ["a"]), tmp_path / "c")
 
@@ -184,12 +186,11 @@ def test_records_that_hold_ids(tmp_path):
 def test_an_engine_that_goes_wrong_on_real_text_is_dropped(encode, trained, monkeypatch, tmp_path):
     right = giga.Gigatoken.encode
     monkeypatch.setattr(giga.Gigatoken, "encode", lambda self, texts: right(self, replace(texts, "zebra", "horse")))
-    from pyarrow.compute import replace_substring as replace
 
     texts = ["a zebra crossed the road"] * 200
     store = encode(texts, trained["gpt"])
     assert engine(store) != "gigatoken"
-    assert documents(store) == expected(library_encoder(trained["gpt"]), texts, store.tokenizer.eod_token)
+    assert documents_of(store) == expected(library_encoder(trained["gpt"]), texts, store.tokenizer.eod_token)
     with pytest.raises(lmdl.DataError, match="engine='reference'"):
         lmdl.encode(iter(texts), tmp_path / "once", tokenizer=trained["gpt"])
 
@@ -211,7 +212,7 @@ def test_a_huge_text_gets_the_ids_of_one_call(tmp_path, trained, short_is_long, 
         (tmp_path / f"{number:02}.txt").write_bytes(text.encode())
     for source in (f"{tmp_path}/*.txt", iter(texts)):
         store = lmdl.encode(source, tmp_path / "out", tokenizer=trained[name], overwrite=True)
-        assert documents(store) == expected(library_encoder(trained[name]), texts, store.tokenizer.eod_token)
+        assert documents_of(store) == expected(library_encoder(trained[name]), texts, store.tokenizer.eod_token)
 
 
 def test_a_huge_text_and_a_callable(tmp_path, trained, short_is_long):
@@ -222,7 +223,7 @@ def test_a_huge_text_and_a_callable(tmp_path, trained, short_is_long):
         return encode(text)
 
     (tmp_path / "a.txt").write_bytes((text := prose(120_000)).encode())
-    assert documents(lmdl.encode(tmp_path / "a.txt", tmp_path / "a", tokenizer=watched, eod_token=3, workers=1)) == [
+    assert documents_of(lmdl.encode(tmp_path / "a.txt", tmp_path / "a", tokenizer=watched, eod_token=3, workers=1)) == [
         encode(text)
     ]
     assert longest[0] < len(text) / 2
@@ -230,12 +231,12 @@ def test_a_huge_text_and_a_callable(tmp_path, trained, short_is_long):
 
 def test_unigram_cuts_depend_only_on_the_text(tmp_path, trained, short_is_long, chunk_bytes):
     (tmp_path / "a.txt").write_bytes((text := prose(40_000)).encode())
-    [ids] = documents(lmdl.encode(iter([text]), tmp_path / "a", tokenizer=trained["sp_unigram"]))
+    [ids] = documents_of(lmdl.encode(iter([text]), tmp_path / "a", tokenizer=trained["sp_unigram"]))
     processor = sentencepiece.SentencePieceProcessor(str(trained["sp_unigram"]))
     assert processor.decode(ids) == processor.decode(processor.encode(text))
     for size in (1000, 77_777):
         chunk_bytes(size)
-        assert documents(lmdl.encode(tmp_path / "a.txt", tmp_path / str(size), tokenizer=trained["sp_unigram"])) == [
+        assert documents_of(lmdl.encode(tmp_path / "a.txt", tmp_path / str(size), tokenizer=trained["sp_unigram"])) == [
             ids
         ]
 

@@ -48,10 +48,6 @@ def write_jsonl(path, texts):
     return path
 
 
-def documents(corpus):
-    return [document.tolist() for document in corpus]
-
-
 def decoded(corpus):
     """The texts of a corpus made with the `bytes` tokenizer."""
     assert all(document[-1] == 256 for document in corpus)
