@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 import test_other_formats as formats
 import version_1
+from inputs import origins
 from stores import documents_of, tokens_of
 from texts import prose, write_jsonl
 
@@ -159,6 +160,11 @@ def test_damage_is_refused_or_harmless(name, tmp_path):
         check(damaged(data, rng))
 
 
+def raw_count(source):
+    corpus = lmdl.open_corpus(source, tokenizer="bytes")
+    return corpus.index, (documents_of(corpus), origins(corpus), corpus.counts)
+
+
 def cached_store(source):
     if not (packed := source.with_suffix(".jsonl.gz")).exists():
         packed.write_bytes(gzip.compress(source.read_bytes()))
@@ -176,12 +182,16 @@ def cut_short(data, rng):
     return data[: rng.randrange(0, len(data), rng.choice([1, 8]))]
 
 
+RAW_FILES = ["summary.json", "units.bin", "offsets.bin", "documents.bin", "tokens.bin"]
 # Each reader gives its folder in the cache, and what it read.
 CACHE_FILES = [
+    *((raw_count, name, harm) for name in RAW_FILES for harm in (cut_short, damaged)),
     (cached_store, "dset.bin", cut_short),
     (cached_store, "dset.idx", damaged),
     (cached_store, "meta.json", damaged),
     (converted_table, "0-00000.arrow", cut_short),
+    (converted_table, "0-00000.arrow", damaged),
+    (converted_table, "splits.json", damaged),
 ]
 
 

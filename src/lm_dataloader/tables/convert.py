@@ -16,6 +16,7 @@ from ..io.atomic import locked, staged
 from ..io.cache import cache_folder
 from ..io.checksum import digest_of
 from ..io.parallel import cpu_count, in_order
+from ..io.seal import is_intact, seal
 from ..records.chunk import Chunk
 from ..records.ledger import Ledger
 from ..records.read import Reader
@@ -38,13 +39,14 @@ def converted(splits: Sequence[Files], cache: Path | None) -> list[Mapped]:
     root = cache or cache_folder("tables")
     source = digest_of((_VERSION, [([file.identity for file in s.files], s.reading, s.column_types) for s in splits]))
     target = root / f"{source}-{digest_of([(file.size, file.version) for split in splits for file in split.files])}"
-    if not (target / _SUMMARY).exists():
+    if not is_intact(target):
         with locked(target):  # Of many ranks, one converts.
-            if not (target / _SUMMARY).exists():
+            if not is_intact(target):
                 for outdated in root.glob(f"{source}-*"):
                     shutil.rmtree(outdated, ignore_errors=True)
                 with staged(target) as folder:
                     _convert(splits, folder)
+                    seal(folder)
     return _open(splits, target, None)
 
 

@@ -16,6 +16,7 @@ from ...corpus.store import MMapIndexedDataset
 from ...io.atomic import locked, staged
 from ...io.cache import cache_folder
 from ...io.parallel import cpu_count
+from ...io.seal import is_intact, seal
 from ...io.urls import StorageOptions
 from ...reports import log, report_counts
 from ..encoder import Encoder
@@ -45,12 +46,13 @@ def open_raw(
     def write() -> None:
         with staged(folder) as staging:
             count(source, encoder, workers, staging)
+            seal(staging)
 
     def summary() -> Any:
         return json.loads((folder / SUMMARY).read_bytes())
 
     with locked(folder):  # Of many ranks that start at once, one counts.
-        if not (folder / SUMMARY).exists() or summary()["version"] != version:
+        if not is_intact(folder) or summary()["version"] != version:
             encoder.exactly(write, source.repeatable)
         corpus = RawCorpus(source.files, encoder, folder, summary(), workers)
     report_counts(source.files[0].path + " and others" * (len(source.files) > 1), corpus.counts)
