@@ -2,6 +2,7 @@
 
 import bz2
 import csv
+import gc
 import gzip
 import json
 import lzma
@@ -59,18 +60,24 @@ def inputs(texts: list[str], folder: Path) -> Iterator[tuple[str, Path, dict]]:
     yield "50,000 text files", folder / "tiny", {}
 
 
-def cold_loading(store: lmdl.MMapIndexedDataset, scratch: Path) -> Result:
-    """So few rows of so large a store that almost none shares a page with another."""
-    path = lmdl.merge_datasets([store] * (4 * 10**9 // (2 * store.num_tokens)), scratch / "large").path
-    with (path / "dset.bin").open("rb") as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    loader, start = lmdl.Loader(lmdl.LMDataset(path, 2048), 32, format="pair", tensors="np"), time.perf_counter()
-    tokens = sum(inputs.size for inputs, _ in islice(loader, 1000))
-    return Result(
-        "Shuffled batches from 4 GB, none of it in the page cache",
-        "M tokens/s",
-        tokens / (time.perf_counter() - start) / 1e6,
-    )
+def cold_loading(store: lmdl.MMapIndexedDataset, scratch: Path) -> Iterator[Result]:
+    """So few rows of so many tokens that almost none shares a page with another."""
+    whole = lmdl.merge_datasets([store] * (4 * 10**9 // (2 * store.num_tokens)), scratch / "large")
+    shards = [
+        lmdl.merge_datasets(part, scratch / f"{n}")
+        for n, part in enumerate(whole.split([1 / 400] * 400, shuffle=False))
+    ]
+    layouts = {"one store": [whole.path], "400 stores": [shard.path for shard in shards]}
+    del whole, shards  # Mapped pages would stay in the cache.
+    for name, paths in layouts.items():
+        gc.collect()
+        for path in paths:
+            with (path / "dset.bin").open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        loader, start = lmdl.Loader(lmdl.LMDataset(paths, 2048), 32, format="pair", tensors="np"), time.perf_counter()
+        tokens = sum(inputs.size for inputs, _ in islice(loader, 1000))
+        job = f"Shuffled batches from 4 GB in {name}, none of it in the page cache"
+        yield Result(job, "M tokens/s", tokens / (time.perf_counter() - start) / 1e6)
 
 
 def run(corpora: list[Path], scratch: Path) -> list[Result]:
@@ -87,4 +94,4 @@ def run(corpora: list[Path], scratch: Path) -> list[Result]:
             lmdl.encode(path, scratch / "out", tokenizer=gpt2, eod_token=50_256, overwrite=True, **options)
 
         results.append(Result(f"Encode {megabytes:,.0f} MB of text: {name}", "MB/s", megabytes / best_of(encode, 2)))
-    return [*results, cold_loading(lmdl.open_corpus(scratch / "out"), scratch)]
+    return [*results, *cold_loading(lmdl.open_corpus(scratch / "out"), scratch)]

@@ -309,3 +309,14 @@ def test_the_command_reads_a_saved_template_without_transformers(tokenizer, tmp_
     store = lmdl.open_corpus(tmp_path / "out")
     assert store[0].tolist() == tokenizer.apply_chat_template(chat("q", "a"))["input_ids"]
     assert trained_texts(tokenizer, store[0], store.weights(0)) == ["a<stop>"]
+
+
+def test_no_header_is_trained_for_space_that_the_template_trims(tokenizer):
+    row = {"messages": chat("hi", "\nyes")}
+    for more in ({}, {"chat_template_kwargs": {"x": 1}}):  # The second takes the slow way.
+        assert learned(tokenizer, row | more, chat_template=TRIMMING) == ["yes<stop>"]
+
+
+def test_a_reply_of_reasoning_that_the_template_omits_is_not_trained(tokenizer):
+    messages = [says("user", "a"), says("assistant", "", reasoning_content="why"), *chat("b", "c")]
+    assert learned(tokenizer, {"messages": messages}) == ["c<stop>"]

@@ -157,3 +157,17 @@ def test_images_are_watched_and_our_output_is_not(tmp_path, capsys):
     with (store / "images.bin").open("r+b") as file:
         file.write(b"x")
     assert damage(capsys, store) == [{"images.bin does not match its checksums": [[0, 3]]}]
+
+
+@pytest.mark.parametrize("train", ["d/**/*.jsonl", "d*", "d/*", "d/s/r*", "link"])
+def test_sections_that_reach_one_file_in_different_ways_are_refused(tmp_path, train):
+    path = divided(tmp_path)
+    for folder in ("d/s", "link"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "link/a.jsonl").symlink_to(shutil.copy(tmp_path / "rows.jsonl", tmp_path / "d/s"))
+    sections = json.loads(json.dumps(yaml.safe_load(path.read_text())))
+    for name, source in (("train_input", train), ("eval_input", "d/s/*.jsonl")):
+        sections[name]["preprocessing"]["setup"]["data"]["source"] = str(tmp_path / source)
+    path.write_text(yaml.safe_dump(sections))
+    with pytest.raises(lmdl.DataError, match="would share documents"):
+        lmdl.from_config(path)

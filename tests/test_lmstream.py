@@ -341,3 +341,10 @@ def test_a_state_from_a_tokenizer_with_other_rules_is_refused(source):
     assert np.array_equal(next(iter(same))["input_ids"], next(iter(first))["input_ids"])
     with pytest.raises(lmdl.DataError, match="other lengths"):
         next(iter(other))
+
+
+def test_evaluation_starts_again_after_a_state_is_loaded(source):
+    first, second = (lmdl.Loader(stream_of(source), 64, evaluation=True, tensors="np") for _ in range(2))
+    want = [batch["input_ids"].tolist() for batch in first]
+    second.load_state_dict(first.state_dict())
+    assert [batch["input_ids"].tolist() for batch in second] == want

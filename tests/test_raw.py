@@ -198,3 +198,10 @@ def test_a_store_merged_from_raw_files_decodes(tmp_path, trained):
     store = lmdl.merge_datasets(raw.select([1]), tmp_path / "store")
     [span] = lmdl.Loader(lmdl.LMDataset(store, 64, mode="pad"), 1, tensors="np").explain(0)
     assert "oak and elm" in span.text
+
+
+def test_a_folder_is_not_taken_for_the_store_of_its_name(tmp_path):
+    (tmp_path / "books").mkdir()
+    lmdl.encode(write_jsonl(tmp_path / "books/a.jsonl", ["oak"]), tmp_path / "books.lmd", tokenizer="bytes")
+    write_jsonl(tmp_path / "books/b.jsonl", ["elm"])
+    assert len(lmdl.open_corpus(tmp_path / "books", tokenizer="bytes")) == 2

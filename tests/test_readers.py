@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from texts import SAMPLE, decoded
 
 import lm_dataloader as lmdl
-from lm_dataloader.io.compression import zstd
+from lm_dataloader.io.compression import decompress, zstd
 
 TEXTS = [*SAMPLE, "oak\u2028\u2029\x85elm", "\ufeffkept", "007", "null", "2024-01-02", "1e5", 'a "b", c;\td\\', "]},{"]
 BOM = b"\xef\xbb\xbf"
@@ -408,3 +408,22 @@ def test_an_arrow_file_with_a_damaged_offset(tmp_path):
     path.write_bytes(path.read_bytes().replace(offsets, np.array([0, 2**30, 6, 9], "<i4").tobytes()))
     with pytest.raises(lmdl.DataError, match=r"a\.arrow, row 1: the file is truncated or damaged"):
         lmdl.encode(path, tmp_path / "out", tokenizer="bytes")
+
+
+@pytest.mark.parametrize("size", [1, 7, 100, 5000])
+def test_gzip_headers_with_several_fields_may_arrive_in_parts(size):
+    plain = gzip.compress(b"oak\n")
+    data = (plain[:3] + b"\x18" + plain[4:10] + b"name\0comment\0" + plain[10:]) * 300
+    pieces = [data[at : at + size] for at in range(0, len(data), size)]
+    assert b"".join(decompress(pieces, "gzip")) == gzip.decompress(data) == b"oak\n" * 300
+
+
+def test_only_files_are_taken_for_readmes_and_licences(tmp_path):
+    for name in ("license/a.txt", "news/a.txt", "news/LICENSE", ".run-1/a.txt"):
+        (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "in" / name).write_text(name)
+    visible = ["license/a.txt", "news/a.txt"]
+    for pattern, want in {"": visible, "*": visible, "**/*.txt": visible, ".run-*/*": [".run-1/a.txt"]}.items():
+        assert (
+            decoded(lmdl.encode(tmp_path / "in" / pattern, tmp_path / "out", tokenizer="bytes", overwrite=True)) == want
+        )

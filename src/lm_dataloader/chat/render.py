@@ -40,14 +40,16 @@ class Renderer:
         return Renderer, (self.template, self.specials.texts, self._added)
 
     def passage(self, chat: Chat, ledger: Ledger) -> Passage:
-        if empty := sum(map(_is_empty_reply, chat.turns)):  # Its end token would teach the model to stop at once.
-            ledger.counts["empty_replies_not_trained"] += empty
-            chat = chat._replace(turns=[untrained(turn) if _is_empty_reply(turn) else turn for turn in chat.turns])
         try:
             text = self.template.render(self._messages(chat.turns), chat.variables)
         except BadRecord:
             chat = chat._replace(turns=[_conventional(turn) for turn in chat.turns])
             text = self.template.render(self._messages(chat.turns), chat.variables)
+        empty = [_is_empty_reply(turn, text) for turn in chat.turns]
+        if any(empty):  # Its end token would teach the model to stop at once.
+            ledger.counts["empty_replies_not_trained"] += sum(empty)
+            turns = [untrained(turn) if is_empty else turn for turn, is_empty in zip(chat.turns, empty, strict=True)]
+            chat = chat._replace(turns=turns)
         return self._framed(chat, text, ledger) or self._traced(chat, text, ledger)
 
     def _messages(self, turns: Sequence[Turn]) -> list[Message]:
@@ -166,10 +168,11 @@ class Renderer:
             return False
 
 
-def _is_empty_reply(turn: Turn) -> bool:
+def _is_empty_reply(turn: Turn, text: str) -> bool:
     if turn.role != ASSISTANT or not turn.weight or has_text(turn):
         return False
-    return not (_has_calls(turn) or turn.fields.get("reasoning_content", "").strip())
+    reasoning = turn.fields.get("reasoning_content", "").strip()
+    return not (_has_calls(turn) or (reasoning and reasoning in text))
 
 
 def _has_calls(turn: Turn) -> bool:

@@ -80,8 +80,8 @@ class SpanFinder:
                 )
                 if text_start is None:
                     return start
-                if text_start >= anchor:
-                    return min(start, text_start)
+                if text_start >= anchor:  # White space that a template trimmed from the reply may end its header too.
+                    return text_start if self._text[text_start:start].strip() else start
         raise unknown_spans(f"the template does not give message {number + 1} the header of a reply")
 
     def _end(self, number: int, start: int, is_followed: bool) -> int:

@@ -1,12 +1,13 @@
 """Sections that divide one source must divide it alike, or one trains on what another holds out."""
 
 import os
-import re
 from collections.abc import Iterable
-from pathlib import PurePath
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from ..errors import DataError
+from ..records.files import find_files
 from .schema import Config
 
 # These change neither which documents there are nor their lengths.
@@ -24,26 +25,42 @@ def check_sections_agree(section: str, config: Config, others: Iterable[tuple[st
             continue
         ours, theirs = _deciding(config), _deciding(other)
         different = [key for key in ours if ours[key] != theirs[key]]
-        if different and (_reads_within(config, other) or _reads_within(other, config)):
+        if different and config.setup.data.split == other.setup.data.split and _files(config) & _files(other):
             raise DataError(
                 f"{section} and {name} divide one source with setup.data_splits, but differ in {', '.join(different)},"
                 " so they would share documents. Make these the same, or hold data out in files of its own."
             )
 
 
-def _reads_within(config: Config, other: Config) -> bool:
-    """Whether one of the config's inputs is among the other's, in one of its folders, or a match of its globs."""
-    theirs = set(_inputs(other))
-    globs = [str(path) for path in theirs if re.search(r"[*?[]", str(path))]
-    return config.setup.data.split == other.setup.data.split and any(
-        theirs & {path, *path.parents} or any(map(path.match, globs)) for path in _inputs(config)
-    )
+def listed_in(name: str) -> list[str]:
+    try:
+        lines = Path(name).expanduser().read_text("utf-8-sig").splitlines()
+    except (OSError, UnicodeDecodeError) as error:
+        raise DataError(
+            f"setup.metadata_files: {name} cannot be read ({error}). Name a UTF-8 text file with one path a line."
+        ) from None
+    return [line.strip() for line in lines if line.strip()]
 
 
-def _inputs(config: Config) -> list[PurePath]:
+def _files(config: Config) -> set[str]:
+    """The inputs as named, and every file that they lead to."""
+    names = _inputs(config)
+    for name in config.setup.lists or ():
+        with suppress(DataError):  # A section's data need not be on a machine that does not use it.
+            names += listed_in(name)
+    for name in list(names) if config.setup.data.type == "local" else ():
+        with suppress(DataError, OSError):
+            names += [file.path for file in find_files([name], "text")[0]]
+    return set(map(_resolved, names))
+
+
+def _inputs(config: Config) -> list[str]:
     given = config.setup.lists or config.setup.data.source or []
-    names = [given] if isinstance(given, str) else given
-    return [PurePath(os.path.realpath(os.path.expanduser(name))) for name in names]
+    return [given] if isinstance(given, str) else list(given)
+
+
+def _resolved(name: str) -> str:
+    return os.path.realpath(os.path.expanduser(name))
 
 
 def _deciding(config: Config) -> dict[str, Any]:
@@ -57,7 +74,7 @@ def _deciding(config: Config) -> dict[str, Any]:
     # A bad row stops a section that does not skip it. A damaged image does so only when its batch is read.
     skips = config.processing.UNSAFE_skip_jsonl_decoding_errors
     return keys | {
-        "setup.data": (_inputs(config), config.setup.data.split, config.setup.data.model_extra),
+        "setup.data": (list(map(_resolved, _inputs(config))), config.setup.data.split, config.setup.data.model_extra),
         "data_processor": config.multimodal,
         "processing.UNSAFE_skip_jsonl_decoding_errors": config.multimodal and skips,
         "processing.min_sequence_len (which packed rows ignore)": config.min_tokens,

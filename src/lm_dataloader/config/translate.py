@@ -12,17 +12,8 @@ from ..tokenize.reference import Reference
 from .hooks import find_hook, region_names, text_read_hook
 from .read import read_config, suggestion
 from .regions import RegionReader
+from .sections import listed_in
 from .tokenizer import load_tokenizer, token_id
-
-
-def _listed_in(name: str) -> list[str]:
-    try:
-        lines = Path(name).expanduser().read_text("utf-8-sig").splitlines()
-    except (OSError, UnicodeDecodeError) as error:
-        raise DataError(
-            f"setup.metadata_files: {name} cannot be read ({error}). Name a UTF-8 text file with one path a line."
-        ) from None
-    return [line.strip() for line in lines if line.strip()]
 
 
 class Translation:
@@ -88,7 +79,7 @@ class Translation:
     def source(self) -> Any:
         setup, data = self.config.setup, self.config.setup.data
         if setup.lists:
-            return [path for name in setup.lists for path in _listed_in(name)]
+            return [path for name in setup.lists for path in listed_in(name)]
         if not data.source:
             raise DataError("setup.data.source is missing. Add it.")
         if data.type == "local":

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from numpy.typing import DTypeLike
@@ -91,6 +92,8 @@ def _is_raw(source: Any, hinted: bool, storage_options: StorageOptions) -> bool:
     except DataError:
         return True
     if stores and (os.path.isdir(name) or "*" in name) and (raw := _first_raw_file(source, storage_options)):
+        if os.path.isdir(name) and not Path(str(stores[0])).is_relative_to(str(place(source))):
+            return True  # It names the folder `books`, not the `books.lmd` beside it.
         raise DataError(f"{shown(source)} has both stores and raw files, such as {raw}. Choose one kind with a glob.")
     return not stores
 

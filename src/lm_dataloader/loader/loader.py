@@ -288,7 +288,9 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from the row after a saved state's last, whatever the batch size and world size were."""
         dataset = self.dataset.reopened()
-        self.dataset, self._cursor = dataset, load_state(state, dataset)
+        self._cursor = load_state(state, dataset)
+        if not self.evaluation:  # There, every loop needs its streams from their start.
+            self.dataset = dataset
         self._ahead, self._skip_next_loop, self._counted = None, False, None
         self._loaded = replace(self._cursor)
 

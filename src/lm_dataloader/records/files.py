@@ -5,6 +5,7 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
@@ -27,11 +28,12 @@ _FORMATS = {
     ".tsv": "tsv",
 }
 # What systems and tools leave in a folder of data.
-_STRAY = re.compile(
-    r"\..*|~\$.*|__MACOSX|_temporary|_SUCCESS|_(common_)?metadata|_(started|committed)_.*|Thumbs\.db|desktop\.ini"
-    r"|(README|LICEN[CS]E)(\.md|\.txt)?|dataset_(infos?|dict)\.json|state\.json|.*\.(crc|md5|sha256|lmd)",
-    re.IGNORECASE,
+_STRAY_FOLDERS = r"\..*|__MACOSX|_temporary|.*\.lmd"
+_STRAY_FILES = (
+    rf"{_STRAY_FOLDERS}|~\$.*|_SUCCESS|_(common_)?metadata|_(started|committed)_.*|Thumbs\.db|desktop\.ini"
+    r"|(README|LICEN[CS]E)(\.md|\.txt)?|dataset_(infos?|dict)\.json|state\.json|.*\.(crc|md5|sha256)"
 )
+_STRAY = {True: re.compile(_STRAY_FOLDERS, re.IGNORECASE), False: re.compile(_STRAY_FILES, re.IGNORECASE)}
 
 
 class Kind(NamedTuple):
@@ -105,8 +107,8 @@ def kind_of(name: str, file_format: str | None) -> Kind:
     return Kind(file_format or _FORMATS.get(suffix), compression)
 
 
-def is_stray(name: str) -> bool:
-    return _STRAY.fullmatch(name) is not None
+def _is_stray(name: str, is_folder: bool) -> bool:
+    return name not in (".", "..") and _STRAY[is_folder].fullmatch(name) is not None
 
 
 def unknown_format(name: str) -> str:
@@ -140,12 +142,12 @@ def _find_local(given: str | os.PathLike[str], file_format: str | None) -> tuple
     strays: list[str] = []
 
     def keep(entry: os.DirEntry[str]) -> bool:
-        if stray := is_stray(entry.name):
+        if stray := _is_stray(entry.name, entry.is_dir()):
             strays.append(entry.path)
         return not stray
 
     for match in expand(pattern):
-        if stray := _stray_part(match.replace(os.sep, "/"), pattern):
+        if stray := stray_part(match.replace(os.sep, "/"), pattern, os.path.isdir(match)):
             strays.append(os.path.abspath(stray))
         elif os.path.isdir(match):
             paths += [path for path, is_file in walk(os.path.abspath(match), keep) if is_file]
@@ -160,7 +162,7 @@ def _find_remote(url: str, file_format: str | None, options: StorageOptions) -> 
 
     files, strays = [], []
     for file in list_files(url, options):
-        if stray := _stray_part(file.name, public(url)):
+        if stray := stray_part(file.name, public(url)):
             strays.append(stray)
         else:
             version = "" if file.size is None else file.version
@@ -168,11 +170,14 @@ def _find_remote(url: str, file_format: str | None, options: StorageOptions) -> 
     return files, strays
 
 
-def _stray_part(path: str, pattern: str) -> str | None:
-    """`path` up to its first stray name, unless the pattern asks for that very name, as `*/README.md` does."""
+def stray_part(path: str, pattern: str = "", is_folder: bool = False) -> str | None:
+    """`path` up to its first stray name, unless the pattern asks for it, as `*/README.md` and `.run-*` do."""
     parts, asked_for = path.split("/"), pattern.split("/")
-    ends = (end for end, part in enumerate(parts, 1) if part not in asked_for and is_stray(part))
-    return next(("/".join(parts[:end]) for end in ends), None)
+    for end, part in enumerate(parts, 1):
+        is_stray = part not in asked_for and _is_stray(part, is_folder or end < len(parts))
+        if is_stray and not any(glob[:1] == "." and fnmatchcase(part, glob) for glob in asked_for):
+            return "/".join(parts[:end])
+    return None
 
 
 def _known_kind(path: str, file_format: str | None) -> Kind:

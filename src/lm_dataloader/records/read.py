@@ -13,7 +13,7 @@ from ..io.parallel import in_order
 from . import chunk, columnar, tar
 from .chunk import ByteChunk, Chunk, Fault, Mark
 from .csv import CsvFramer
-from .files import COLUMNAR, File, Kind, contents, is_stray, kind_of, unknown_format
+from .files import COLUMNAR, File, Kind, contents, kind_of, stray_part, unknown_format
 from .framing import Framer, cut, is_unmarked
 from .json import JsonChunk, JsonFramer
 from .options import Reading
@@ -118,7 +118,7 @@ class Reader:
     def _members(self, archive: str, pieces: Iterator[bytes], outer: Kind) -> Iterator[Chunk]:
         for member, data in tar.members(pieces):
             name = f"{archive}/{member}"
-            if any(is_stray(part) for part in member.split("/") if part not in (".", "..")):
+            if stray_part(member):
                 self.strays.append(name)
                 continue
             kind = kind_of(member, self._reading.file_format)

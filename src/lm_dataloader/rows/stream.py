@@ -206,8 +206,9 @@ class LMStream(Streamed, IterableForTorch):
         digest = xxhash.xxh3_64_hexdigest(pool.sizes.astype("<i8").tobytes())
         if mark.witness and mark.witness[0] != digest:
             raise DataError(
-                "The stream's documents have other lengths than when the state was saved, so rows would be repeated"
-                f" or lost. Restore the input, and the tokenizer and its library ({mark.witness[1]})."
+                "The stream's documents have other lengths than when they were last read, here or before the state was"
+                " saved, so rows would be repeated or lost. The source must give the same records each time, and the"
+                f" tokenizer ({mark.witness[1]}) the same ids."
             )
         return [digest, self._encoder.info.library]
 

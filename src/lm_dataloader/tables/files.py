@@ -46,8 +46,10 @@ class Files:
         return os.path.basename(self.files[0].path) + f" and {len(self.files) - 1:,} more" * (len(self.files) > 1)
 
     def report(self, counts: Mapping[str, int], problem: str = "") -> None:
-        if described := describe_counts(counts):
-            counts_log.warning("%s: %s.%s", self.name, described, problem and f" The first problem: {problem}")
+        if any(counts.values()):
+            counts_log.warning(
+                "%s: %s.%s", self.name, describe_counts(counts), problem and f" The first problem: {problem}"
+            )
 
 
 def whole_documents(chunks: Iterable[Chunk]) -> Iterator[Chunk]:

@@ -15,7 +15,7 @@ from ..io.checksum import digest_of
 from ..io.parallel import in_order
 from ..io.places import Place, RemotePath, files_under, place
 from ..io.urls import StorageOptions, is_url, public, with_credentials
-from ..records.files import is_stray, kind_of
+from ..records.files import kind_of, stray_part
 from ..reports import counts_log
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -184,7 +184,7 @@ def _splits(
     folder, patterns = declared
     prefix = folder.strip("/") + "/" if folder.strip("/.") else ""
     inside = sorted(name.removeprefix(prefix) for name in names if name.startswith(prefix))
-    inside = [name for name in inside if not any(map(is_stray, name.split("/")))]
+    inside = [name for name in inside if not stray_part(name)]
     if patterns is None:
         splits = _by_name(dataset, inside, file_format)
     else:

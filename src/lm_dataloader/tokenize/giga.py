@@ -70,7 +70,7 @@ class Gigatoken(Engine):
         """Loading holds the GIL for up to half a second, so an instance for each thread would not scale."""
         process = os.getpid()
         with self._locks.setdefault(process, threading.Lock()):
-            if process in self._instances and self._watch.is_full(self._instances[process].bytes_seen):
+            if process in self._instances and self._watch.is_full(self._instances[process]):
                 del self._instances[process]
             if process not in self._instances:
                 self._instances[process] = _Instance(self._definition)
@@ -99,7 +99,7 @@ class _Instance:
         allowed = os.environ.get("RAYON_NUM_THREADS", "")
         self._caches = threading.Semaphore(int(allowed) if allowed.isdecimal() and int(allowed) else cpu_count())
         self._has_caches = type(self._tokenizer.backend).__name__ == "BPETokenizer"
-        self.bytes_seen = 0
+        self.bytes_seen = self.bytes_watched = 0
 
     def encode(self, data: NDArray[np.uint8], offsets: NDArray[np.int64]) -> Ragged:
         """Never on gigatoken's own threads, which are gone after a fork, and cut long texts unchecked."""
@@ -140,25 +140,23 @@ class _MemoryWatch:
         self._ceiling = _private_memory() + self._budget
         self._is_shared = False
         self._drops_in_vain = 0
-        self._looked_at = 0
 
     def allow_for(self, size: int) -> None:
         self._ceiling += size
         self._is_shared = True
 
-    def is_full(self, bytes_seen: int) -> bool:
-        """Whether to drop an instance that has seen so much text."""
-        growth = (bytes_seen - self._looked_at) * _CACHE_BYTES_PER_TEXT_BYTE
-        if growth < self._budget // (8 if self._looked_at else 2):
+    def is_full(self, instance: _Instance) -> bool:
+        growth = (instance.bytes_seen - instance.bytes_watched) * _CACHE_BYTES_PER_TEXT_BYTE
+        if growth < self._budget // (8 if instance.bytes_watched else 2):
             return False
-        self._looked_at = bytes_seen
+        instance.bytes_watched = instance.bytes_seen
         if (memory := _private_memory()) >= self._ceiling:
             _trim_heap()
             memory = _private_memory()
         if memory < self._ceiling:
             self._drops_in_vain = 0
             return False
-        self._drops_in_vain, self._looked_at = self._drops_in_vain + 1, 0
+        self._drops_in_vain += 1
         if self._is_shared and self._drops_in_vain > 2:  # Something else has grown, such as a model.
             self._ceiling = memory + self._budget
         return True
