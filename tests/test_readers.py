@@ -427,3 +427,16 @@ def test_only_files_are_taken_for_readmes_and_licences(tmp_path):
         assert (
             decoded(lmdl.encode(tmp_path / "in" / pattern, tmp_path / "out", tokenizer="bytes", overwrite=True)) == want
         )
+
+
+def test_a_damaged_parquet_file_gives_the_same_rows_on_any_number_of_threads(tmp_path, chunk_bytes):
+    chunk_bytes(3000)
+    path, texts = tmp_path / "a.parquet", [f"<{number:04}>" * 9 for number in range(600)]
+    pages = {"data_page_size": 500, "write_batch_size": 10, "write_page_checksum": True}
+    pq.write_table(pa.table({"text": texts}), path, 150, use_dictionary=False, compression="none", **pages)
+    path.write_bytes(path.read_bytes().replace(texts[415].encode(), b"?" * 54))
+    one, many = (
+        decoded(lmdl.encode(path, tmp_path / str(workers), tokenizer="bytes", workers=workers, skip_bad=True))
+        for workers in (1, 3)
+    )
+    assert one == many == texts[: len(one)] and 300 < len(one) <= 415

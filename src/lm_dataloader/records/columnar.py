@@ -1,7 +1,10 @@
 """Parquet files, Arrow files and Arrow tables."""
 
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -9,11 +12,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..errors import DataError
+from ..io.parallel import in_order
 from . import chunk
 from .chunk import TEXT, Chunk, Fault, Mark, missing_key, wrong_type
 from .ledger import Ledger
 from .objects import ObjectChunk
 from .values import to_records
+
+_BATCHES_AHEAD = 4  # Of each row group that is decoded on another thread.
 
 Keys = list[str] | None  # The fields in use; None for all of them.
 Batches = Iterable[tuple[int | None, pa.RecordBatch]]  # Each with the number of the group that it starts, if any.
@@ -119,11 +125,22 @@ def _chunks(
 
 
 def file_chunks(
-    file: str, source: BinaryIO | pa.NativeFile, file_format: str, keys: Keys, start: Mark | None = None
+    file: str,
+    source: BinaryIO | pa.NativeFile,
+    file_format: str,
+    keys: Keys,
+    start: Mark | None = None,
+    workers: int = 1,
 ) -> Iterator[Chunk]:
+    """With several `workers`, `file` is a local path."""
     first, row, _ = start or Mark(0, 1, {})
     try:
-        schema, batches = _parquet(source, keys, first) if file_format == "parquet" else _arrow(source, first)
+        if file_format != "parquet":
+            schema, batches = _arrow(source, first)
+        elif workers > 1:
+            schema, batches = _parquet_on_threads(file, source, keys, first, workers)
+        else:
+            schema, batches = _parquet(source, keys, first)
     except (pa.ArrowException, OSError) as error:
         yield _damaged(file, 1, error)
     else:
@@ -142,20 +159,43 @@ def _damaged(file: str, row: int, error: Exception) -> Fault:
 def _parquet(
     source: BinaryIO | pa.NativeFile, keys: Keys, first: int, stop: int | None = None
 ) -> tuple[pa.Schema, Batches]:
+    file = _open_parquet(source)
+    groups = (_row_group(file, number, keys) for number in range(first, stop or file.num_row_groups))
+    return file.schema_arrow, chain.from_iterable(groups)
+
+
+def _parquet_on_threads(path: str, source: BinaryIO, keys: Keys, first: int, workers: int) -> tuple[pa.Schema, Batches]:
+    file = _open_parquet(source)
+
+    def begun(number: int) -> tuple[int, Batches]:
+        rest = iter(_row_group(_open_parquet(pa.OSFile(path), file.metadata), number, keys))
+        try:
+            return number, chain(list(islice(rest, _BATCHES_AHEAD)), rest)
+        except (pa.ArrowException, OSError):  # Again in its turn, so that the rows before the damage come first.
+            return number, _row_group(file, number, keys)
+
+    def batches() -> Batches:
+        for number, group in in_order((partial(begun, n) for n in range(first, file.num_row_groups)), workers):
+            source.seek(os.path.getsize(path) * number // file.num_row_groups)  # Its place shows the progress.
+            yield from group
+
+    return file.schema_arrow, batches()
+
+
+def _open_parquet(source: BinaryIO | pa.NativeFile, footer: Any = None) -> Any:
     import pyarrow.parquet as pq
 
     # The buffer keeps a file that is one huge row group from being read whole.
-    file = pq.ParquetFile(source, buffer_size=chunk.CHUNK_BYTES, pre_buffer=False, page_checksum_verification=True)
+    return pq.ParquetFile(
+        source, metadata=footer, buffer_size=chunk.CHUNK_BYTES, pre_buffer=False, page_checksum_verification=True
+    )
 
-    def batches() -> Batches:
-        for number in range(first, stop or file.num_row_groups):
-            group = file.metadata.row_group(number)
-            rows = min(2**14, max(1, group.num_rows * chunk.CHUNK_BYTES // max(1, group.total_byte_size)))
-            for later, batch in enumerate(file.iter_batches(rows, [number], keys, use_threads=False)):
-                batch = batch if batch.num_columns else pa.record_batch({"": pa.nulls(len(batch))})
-                yield None if later else number, batch
 
-    return file.schema_arrow, batches()
+def _row_group(file: Any, number: int, keys: Keys) -> Batches:
+    group = file.metadata.row_group(number)
+    rows = min(2**14, max(1, group.num_rows * chunk.CHUNK_BYTES // max(1, group.total_byte_size)))
+    for later, batch in enumerate(file.iter_batches(rows, [number], keys, use_threads=False)):
+        yield None if later else number, batch if batch.num_columns else pa.record_batch({"": pa.nulls(len(batch))})
 
 
 def _arrow(source: BinaryIO | pa.NativeFile, first: int) -> tuple[pa.Schema, Batches]:

@@ -47,7 +47,7 @@ class Reader:
 
     def _begin(self, files: list[File]) -> tuple["Reader", Iterable[Chunk]]:
         """The reading that is worth doing ahead, on any thread, and so with counts of its own."""
-        reader, file = Reader(files, self._reading, self._keys), files[0]
+        reader, file = Reader(files, self._reading, self._keys, self._workers), files[0]
         if _is_small(file):
             return reader, list(reader._small_files())
         chunks = joined(reader.chunks_of(file))
@@ -87,7 +87,8 @@ class Reader:
         before = self.bytes_read
         with file.open() as stream:
             if file.kind in COLUMNAR:
-                for part in columnar.file_chunks(file.path, stream, str(file.kind.format), self._keys, mark):
+                workers = 1 if file.remote else self._workers  # A remote file is fetched ahead, in order.
+                for part in columnar.file_chunks(file.path, stream, str(file.kind.format), self._keys, mark, workers):
                     self.bytes_read = before + min(stream.tell(), file.size)
                     yield part
             else:
