@@ -17,7 +17,7 @@ from .engines import Engine, Unsupported, section, with_section
 from .ragged import Ragged, utf8
 from .ranks import BYTE_SPELLING
 
-CACHE_BYTES_PER_CORE = 160 * 2**20
+CACHE_BYTES_PER_CORE = 128 * 2**20
 _CACHE_BYTES_PER_TEXT_BYTE = 10  # At worst, when no word repeats.
 _FEW_BYTES = 2**16  # Below this, Python lists cost less than Awkward arrays, which take a millisecond a call.
 _CALL_BYTES = 2**21 - 1  # gigatoken would hand more to its own threads.
