@@ -22,7 +22,7 @@ Function = Callable[[pa.Table, int], Any]  # Of some rows, uncopied, and the num
 class Rows(Protocol):
     def __len__(self) -> int: ...
 
-    def to_arrow(self, rows: slice) -> pa.Table: ...
+    def pieces(self, starts: range) -> Iterator[pa.Table]: ...
 
 
 def stored(batches: Iterable[pa.RecordBatch]) -> Mapped:
@@ -61,8 +61,7 @@ def _passing(table: Rows, function: Function, starts: range, title: str | None) 
 
 def _batches(table: Rows, starts: range, title: str | None) -> Iterator[tuple[int, pa.Table]]:
     with tqdm(desc=title, total=len(table), unit=" rows", delay=1, disable=None if title else True) as bar:
-        for first in starts:
-            batch = table.to_arrow(slice(first, first + starts.step))
+        for first, batch in zip(starts, table.pieces(starts), strict=True):
             yield first, batch
             bar.update(len(batch))
 

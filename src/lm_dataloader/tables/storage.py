@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 from filelock import FileLock, Timeout
 
+from ..cached import cached
 from ..errors import DataError
 from ..io.cache import cache_folder
 from ..ranges import Ints
@@ -65,6 +66,10 @@ class Mapped:
 
     def __len__(self) -> int:
         return self._starts[-1]
+
+    @cached
+    def nbytes(self) -> int:
+        return sum(batch.nbytes for batch in self.batches)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self.paths, self._stamps)

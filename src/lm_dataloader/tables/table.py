@@ -77,7 +77,7 @@ class Dataset:
     @property
     def dataset_size(self) -> int:
         """The bytes of the Arrow data that the table is a view of."""
-        return sum(batch.nbytes for batch in self._data.batches)
+        return self._data.nbytes
 
     @property
     def padding(self) -> Padding | None:
@@ -153,20 +153,32 @@ class Dataset:
         return self._format.records(self.to_arrow(rows, self._format.shown(self.schema.names)))
 
     def __iter__(self) -> Iterator[Record]:
-        return chain.from_iterable(map(self.__getitems__, self._slices(ROWS_AT_ONCE // 4)))
+        return chain.from_iterable(map(self._format.records, self._shown_pieces(ROWS_AT_ONCE // 4)))
 
     def iter(self, batch_size: int) -> Iterator[dict[str, Any]]:
-        return map(self.__getitem__, self._slices(batch_size))
+        return map(self._format.batch, self._shown_pieces(batch_size))
 
-    def _slices(self, size: int) -> Iterator[slice]:
-        return (slice(start, start + size) for start in range(0, len(self), size))
+    def _shown_pieces(self, size: int) -> Iterator[pa.Table]:
+        return self.pieces(range(0, len(self), size), self._format.shown(self.schema.names))
+
+    def pieces(self, starts: range, columns: list[str] | None = None) -> Iterator[pa.Table]:
+        """The `starts.step` rows from each start. Scattered rows are cheap to take only many at a time."""
+        size = starts.step
+        count = max(1, self._rows_at_once // size)
+        for first in range(0, len(starts), count):
+            own = starts[first : first + count]
+            block = self.to_arrow(slice(own[0], own[-1] + size), columns)
+            yield from (block[start - own[0] : start - own[0] + size] for start in own)
+
+    @property
+    def _rows_at_once(self) -> int:
+        return max(
+            1, len(self) if isinstance(self._rows, range) else len(self._data) * 2**24 // (self.dataset_size + 1)
+        )
 
     def arrow_batches(self) -> Iterator[pa.RecordBatch]:
         """All rows in order, in batches of a handy size."""
-        size = max(
-            1, len(self) if isinstance(self._rows, range) else len(self._data) * 2**24 // (self.dataset_size + 1)
-        )
-        return chain.from_iterable(self.to_arrow(rows).to_batches() for rows in self._slices(size))
+        return chain.from_iterable(piece.to_batches() for piece in self.pieces(range(0, len(self), self._rows_at_once)))
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         return pa.RecordBatchReader.from_batches(self.schema, self.arrow_batches()).__arrow_c_stream__(requested_schema)
