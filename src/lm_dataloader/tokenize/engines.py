@@ -49,6 +49,13 @@ def with_section(definition: str, name: str, value: Any) -> str:
     return definition[:start] + json.dumps(value) + definition[end:]
 
 
+def _without(definition: str, *names: str) -> str:
+    for name in names:
+        if section(definition, name) is not None:
+            definition = with_section(definition, name, None)
+    return definition
+
+
 def _find(definition: str, name: str) -> tuple[Any, int, int]:
     if not (match := re.search(rf'"{name}"\s*:\s*(?=[{{\[n])', definition)):
         return None, 0, 0
@@ -64,8 +71,8 @@ class Fastokens(Engine):
     def __init__(self, definition: str) -> None:
         import fastokens
 
-        config = json.loads(definition) | {"post_processor": None, "truncation": None, "padding": None}
-        self._tokenizer = fastokens.Tokenizer.from_json_str(json.dumps(config))
+        definition = _without(definition, "post_processor", "truncation", "padding")
+        self._tokenizer = fastokens.Tokenizer.from_json_str(definition)
 
     def encode(self, texts: pa.Array) -> Ragged:
         ids, offsets = self._tokenizer.encode_batch_flat(texts.to_pylist())
@@ -80,14 +87,12 @@ class Tokie(Engine):
     def __init__(self, definition: str) -> None:
         import tokie
 
-        if (section(definition, "pre_tokenizer") or {}).get("type") != "BertPreTokenizer":
-            raise Unsupported("it is not BERT's WordPiece")
-        config = json.loads(definition) | {"truncation": None, "padding": None}
-        if "max_input_chars_per_word" not in config["model"]:
+        splitter = section(definition, "pre_tokenizer") or {}
+        if splitter.get("type") != "BertPreTokenizer" or '"max_input_chars_per_word"' not in definition:
             raise Unsupported("it is not BERT's WordPiece")
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "tokenizer.json")
-            path.write_text(json.dumps(config), encoding="utf-8")
+            path.write_text(_without(definition, "truncation", "padding"), encoding="utf-8")
             self._tokenizer: Any = tokie.Tokenizer.from_json(str(path))
 
     def encode(self, texts: pa.Array) -> Ragged:
