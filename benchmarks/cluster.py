@@ -34,5 +34,5 @@ def run(corpora: list[Path], scratch: Path) -> list[Result]:
             local_times.append(best_of(lambda: encode(workers=cores), 1))
     on_ray, local = (megabytes / min(times) / cores for times in (ray_times, local_times))
     [count] = tokens
-    note = f"{cores} nodes of one core; {megabytes * 1e6 / count:.2f} bytes a token; target 0.8×"
+    note = f"{cores} nodes of one core; {megabytes * 1e6 / count:.2f} bytes a token"
     return [Result("Encode on Ray, per core, after start-up", "MB/s", on_ray, {"one machine": local}, note)]

@@ -62,7 +62,7 @@ def provenance(store: Path, mode: str) -> list[Result]:
         ("find", lambda step: loader.find(step, "web")),
     ):
         first, *later = (best_of(partial(call, STEP + number), 1) for number in range(6))
-        note = f"target 0.1; the first call {first:.3f}"
+        note = f"the first call {first:.3f}"
         results.append(Result(f"{job}, step 10 million, 64 rows, {mode}", "s", float(np.median(later)), note=note))
     return results
 
@@ -84,5 +84,5 @@ def run(corpora: list[Path], scratch: Path) -> list[Result]:
     store = many_documents(scratch / "many.lmd")
     results = [verifying(store)]
     seconds = min(first_screen(store) for _ in range(3))
-    results.append(Result("inspect's first screen, 30 million documents", "s", seconds, note="target 1.5"))
+    results.append(Result("inspect's first screen, 30 million documents", "s", seconds))
     return results + provenance(store, "pack") + provenance(store, "fit")

@@ -173,7 +173,7 @@ class Dataset:
     @property
     def _rows_at_once(self) -> int:
         return max(
-            1, len(self) if isinstance(self._rows, range) else len(self._data) * 2**24 // (self.dataset_size + 1)
+            1, len(self) if isinstance(self._rows, range) else len(self._data) * 2**22 // (self.dataset_size + 1)
         )
 
     def arrow_batches(self) -> Iterator[pa.RecordBatch]:
