@@ -7,6 +7,7 @@ import json
 import os
 import runpy
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -23,3 +24,5 @@ def record(module, inputs):
 torch.nn.modules.module.register_module_forward_pre_hook(record)
 sys.path.insert(0, str(Path(sys.argv[0]).parent))
 runpy.run_path(sys.argv[0], run_name="__main__")
+# Gloo's threads need the GIL to free their last tensors, and abort the process if Python has begun to shut down.
+time.sleep(1)
