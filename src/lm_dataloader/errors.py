@@ -1,10 +1,15 @@
-"""The one error of our own, and the check of an argument that counts something."""
+"""The one error of our own, how it quotes another, and the check of an argument that counts something."""
 
 import operator
 
 
 class DataError(ValueError):
     """Input, a store or a saved state cannot be used. The message names the place and the remedy."""
+
+
+def first_line(error: Exception) -> str:
+    """What to quote of another library's error, which may run to a page."""
+    return str(error).strip().partition("\n")[0]
 
 
 def positive(name: str, value: int) -> int:

@@ -1,6 +1,5 @@
 """Where in its text each token lies. The fast engines do not say."""
 
-import re
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -15,13 +14,12 @@ from ..records.chunk import between
 from ..records.objects import BadRecord
 from ..tokenize.function import Function
 from ..tokenize.ragged import Ragged, utf8
-from ..tokenize.ranks import BYTE_SPELLING, Tiktoken
+from ..tokenize.ranks import BYTE_SPELLING, BYTE_TOKEN, Tiktoken
 from ..tokenize.reference import HuggingFace, Reference
 from .marks import Specials
 from .sample import Passage
 
 _BYTES_OF_SPELLING = {spelling: byte for byte, spelling in BYTE_SPELLING.items()}
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _STAYS_SPECIAL = "it quotes a special token, which this tokenizer cannot keep as text. Remove it, or change it."
 
 
@@ -35,7 +33,7 @@ class Spellings:
         for token, id in vocabulary.items():
             if byte_level:
                 spellings[id] = token.translate(_BYTES_OF_SPELLING).encode("latin-1", "replace")
-            elif byte := _BYTE_TOKEN.fullmatch(token):
+            elif byte := BYTE_TOKEN.fullmatch(token):
                 spellings[id] = bytes.fromhex(byte[1])
             else:
                 spellings[id] = token.replace("▁", " ").encode()

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..corpus.base import Corpus
 from ..corpus.layout import SUFFIX
-from ..corpus.store import MMapIndexedDataset, find_index
+from ..corpus.store import MMapIndexedDataset, encoding_facts, find_index, first_encoding
 from ..corpus.views import holders
 from ..encoding.encode import encode
 from ..encoding.encoder import Encoder
@@ -34,13 +34,13 @@ def open_store(translation: Translation, store: Source, split: str | None) -> Co
     options = _options(translation)
     wanted = options.plain() | getattr(options.read_hook, "settings", {})
     for holder in holders(corpus):
-        facts = _facts(holder)
-        if facts.get("split") != _division(translation, split):
+        held = encoding_facts(holder).get("split")
+        if held != _division(translation, split):
             raise DataError(
-                f"{holder} holds {_described(facts.get('split'))}, but the config asks for"
+                f"{holder} holds {_described(held)}, but the config asks for"
                 f" {_described(_division(translation, split))}. Give what `lm-dataloader encode --config` wrote for it."
             )
-        made = facts.get("whole", facts)
+        made = first_encoding(holder)
         if "options" not in made:  # Another tool's, or merged from stores that were made differently.
             continue
         recorded = made["options"] | made.get("hook", {})
@@ -68,7 +68,7 @@ def write_splits(
     with scratch.locked():
         kept = {name: output.open() for name, output in outputs.items() if not overwrite and output.exists()}
         for name, store in kept.items():
-            if _facts(store).get("split") != _division(translation, name):
+            if encoding_facts(store).get("split") != _division(translation, name):
                 raise _refusal(outputs[name])
         if len(kept) == len(names) and all(_has_identity(store, identity) for store in kept.values()):
             return list(kept.values())
@@ -77,7 +77,7 @@ def write_splits(
         assert whole.meta
         facts = {"whole": whole.meta.encoding, "whole_checksum": checksum_of(whole.meta.checksums)}
         for name, store in kept.items():  # Before any is written: a new part beside an old one could share documents.
-            if _facts(store).get("whole_checksum") != facts["whole_checksum"]:
+            if encoding_facts(store).get("whole_checksum") != facts["whole_checksum"]:
                 shutil.rmtree(scratch.folder, ignore_errors=True)
                 raise _refusal(outputs[name])
         due = {
@@ -98,13 +98,8 @@ def _options(translation: Translation) -> Options:
     return Options(**{key: value for key, value in translation.encoding().items() if key != "tokenizer"})
 
 
-def _facts(corpus: Corpus) -> dict[str, Any]:
-    return corpus.meta.encoding if isinstance(corpus, MMapIndexedDataset) and corpus.meta else {}
-
-
 def _has_identity(store: Corpus, identity: str | None) -> bool:
-    facts = _facts(store)
-    return identity is not None and facts.get("whole", facts).get("identity") == identity
+    return identity is not None and first_encoding(store).get("identity") == identity
 
 
 def _division(translation: Translation, name: str | None) -> dict[str, Any] | None:

@@ -140,6 +140,10 @@ class Corpus(Uncached, ABC):
         """How much the prediction of each token of a document counts in the loss."""
         return self.read_weights(*self._range_of(document)).astype(np.float32)
 
+    def size_of(self, document: int) -> int:
+        """How many tokens a document has, without reading them."""
+        return int(self._range_of(document)[1][0])
+
     def _range_of(self, document: int) -> tuple[Ints, Ints]:
         edges = self.offsets(item_number(document, len(self)) + np.arange(2))
         return edges[:1], edges[1:] - edges[:1]

@@ -178,3 +178,15 @@ class MMapIndexedDataset(Corpus):
         MMapIndexedDataset.__init__(self, state["index"])
         if self._stamp() != state["stamp"]:
             raise DataError(f"{self.path} was replaced after this dataset was made. Make the dataset again.")
+
+
+def encoding_facts(corpus: Corpus) -> dict[str, Any]:
+    """What a store of ours records of the job that wrote it. Any other corpus records nothing."""
+    return corpus.meta.encoding if isinstance(corpus, MMapIndexedDataset) and corpus.meta else {}
+
+
+def first_encoding(corpus: Corpus) -> dict[str, Any]:
+    """The facts of the job that tokenized the documents, which a split or a merge carries over."""
+    facts = encoding_facts(corpus)
+    made: dict[str, Any] = facts.get("whole", facts)
+    return made

@@ -17,7 +17,7 @@ import xxhash
 from ..corpus.base import Corpus
 from ..corpus.images import Images
 from ..corpus.parts import parse_part
-from ..corpus.store import MMapIndexedDataset
+from ..corpus.store import MMapIndexedDataset, encoding_facts, first_encoding
 from ..corpus.weights import Weights
 from ..errors import DataError
 from ..io.extras import require
@@ -57,14 +57,13 @@ def compare(
     `known` are the `source_names` of this store and those beside it, so that another's file is not taken for its own.
     """
     origins = store.origins(documents)
-    facts = store.meta.encoding if isinstance(store, MMapIndexedDataset) and store.meta else {}
-    made = facts.get("whole", facts)
+    made = first_encoding(store)
     if not (isinstance(store, MMapIndexedDataset) and "options" in made and origins):
         raise DataError(
             f"{store} does not record how it was made. --source needs a store that encode wrote, or one merged or split"
             " from stores that it wrote with the same options."
         )
-    if facts.get("cut"):
+    if encoding_facts(store).get("cut"):
         raise DataError(f"{store} holds parts of documents. Give --source with the store that it was split from.")
     keys = [(origins.sources[source], line) for source, line in origins.places.tolist()]
     wanted: dict[str, set[int]] = defaultdict(set)

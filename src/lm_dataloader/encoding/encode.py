@@ -5,7 +5,7 @@ from typing import Any, Literal, overload
 
 from ..corpus.base import Corpus
 from ..corpus.layout import store_path
-from ..corpus.store import MMapIndexedDataset
+from ..corpus.store import MMapIndexedDataset, encoding_facts
 from ..errors import DataError
 from ..io.parallel import cpu_count
 from ..io.urls import StorageOptions, is_url
@@ -70,7 +70,7 @@ def encode(
         from .cluster.part import encode_shard
 
         store = encode_shard(source, encoder, output, shard, workers, overwrite, progress)
-    report_counts(str(store.path), store.meta.encoding.get("counts", {}) if store.meta else {})
+    report_counts(str(store.path), encoding_facts(store).get("counts", {}))
     return store
 
 

@@ -14,7 +14,7 @@ from ..corpus.base import Corpus
 from ..corpus.images import NO_IMAGES, Images
 from ..corpus.layout import DTYPES, INDEX
 from ..corpus.meta import Origins, TokenizerInfo
-from ..corpus.store import MMapIndexedDataset
+from ..corpus.store import MMapIndexedDataset, encoding_facts, first_encoding
 from ..corpus.views import View, holders
 from ..corpus.weights import Weights
 from ..corpus.writer import StoreWriter
@@ -79,13 +79,12 @@ def _check_output(corpus: Corpus, path: Place) -> None:
 
 def _inherited(corpus: Corpus) -> dict[str, Any]:
     """How the documents were made, if all were made alike, and whether any is only a part of what was made."""
-    known = [
-        held.meta.encoding if isinstance(held, MMapIndexedDataset) and held.meta else {} for held in holders(corpus)
-    ]
-    ways = [{key: value for key, value in facts.get("whole", facts).items() if key in _WAY} for facts in known]
+    stores = list(holders(corpus))
+    ways = [{key: value for key, value in first_encoding(store).items() if key in _WAY} for store in stores]
     if not (ways and ways[0]) or any(way != ways[0] for way in ways):
         return {}
-    return {"whole": ways[0], "cut": any(facts.get("cut") for facts in known) or _cuts_documents(corpus)}
+    cut = any(encoding_facts(store).get("cut") for store in stores) or _cuts_documents(corpus)
+    return {"whole": ways[0], "cut": cut}
 
 
 def _cuts_documents(corpus: Corpus) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import DataError
+from ..errors import DataError, first_line
 from ..io.extras import require
 from ..io.urls import StorageOptions, is_url, public
 from ..ranges import Ints
@@ -88,7 +88,7 @@ def _load(name: str) -> Any:
     try:
         return require("transformers", "use_processor").AutoProcessor.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         raise DataError(f"`transformers` did not load a processor from {name}: {reason}") from None
 
 

@@ -165,7 +165,7 @@ def _parquet(
 
 
 def _parquet_on_threads(path: str, source: BinaryIO, keys: Keys, first: int, workers: int) -> tuple[pa.Schema, Batches]:
-    file = _open_parquet(source)
+    file, size = _open_parquet(source), os.path.getsize(path)
 
     def begun(number: int) -> tuple[int, Batches]:
         rest = iter(_row_group(_open_parquet(pa.OSFile(path), file.metadata), number, keys))
@@ -176,7 +176,7 @@ def _parquet_on_threads(path: str, source: BinaryIO, keys: Keys, first: int, wor
 
     def batches() -> Batches:
         for number, group in in_order((partial(begun, n) for n in range(first, file.num_row_groups)), workers):
-            source.seek(os.path.getsize(path) * number // file.num_row_groups)  # Its place shows the progress.
+            source.seek(size * number // file.num_row_groups)  # Its place shows the progress.
             yield from group
 
     return file.schema_arrow, batches()

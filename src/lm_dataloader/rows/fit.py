@@ -101,7 +101,7 @@ class Fit(Layout):
         return edges, starts, lengths
 
     def rows_of(self, document: int) -> Ints:
-        size = int(np.diff(self.corpus.offsets(document + np.arange(2)))[0])
+        size = self.corpus.size_of(document)
         if size < 2:
             return np.empty(0, np.int64)
         first, end = self._long_edges[self._long.searchsorted([document, document + 1])].tolist()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from ..errors import DataError
+from ..errors import DataError, first_line
 from ..io.atomic import staged
 from ..io.cache import cache_folder
 from ..io.checksum import digest_of
@@ -122,7 +122,7 @@ def _listing(name: str, revision: str | None, token: str | bool | None) -> dict[
     try:
         info = api.dataset_info(name, revision=revision, timeout=30)
     except Exception as error:  # Those of the HTTP client are of its own classes, which change between releases.
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         refused = isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
         if refused or not (kept / "listing.json").exists():
             raise DataError(

@@ -7,7 +7,6 @@ import weakref
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from filelock import FileLock, Timeout
 from ..cached import cached
 from ..errors import DataError
 from ..io.cache import cache_folder
-from ..ranges import Ints
+from ..ranges import Ints, groups
 from ..records.values import JSON, common_type, widened
 
 BATCH_BYTES = 2**20  # Smaller batches are joined: the fewer there are, the faster rows are taken.
@@ -102,13 +101,11 @@ class Mapped:
         if len(rows) < 6 * len(batches):  # A slice costs a fraction of a `take`.
             places = zip(numbers.tolist(), within.tolist(), strict=True)
             return [pa.concat_batches([batches[number].slice(row, 1) for number, row in places])]
-        order = numbers.argsort(kind="stable")
-        bounds = [0, *(np.diff(numbers[order]).nonzero()[0] + 1).tolist(), len(rows)]
-        sorted_rows = pa.array(within[order])
-        parts = [batch.take(sorted_rows[a:b]) for batch, (a, b) in zip(batches.values(), pairwise(bounds), strict=True)]
+        chosen = dict(groups(numbers))
+        parts = [batches[number].take(within[places]) for number, places in chosen.items()]
         if (np.diff(numbers) >= 0).all():
             return parts
-        return [pa.concat_batches(parts).take(order.argsort())]
+        return [pa.concat_batches(parts).take(np.concatenate(list(chosen.values())).argsort())]
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..errors import DataError
+from ..errors import DataError, first_line
 from ..io.extras import require
 from ..io.urls import is_url, public
 from ..tokenize.fetch import fetched
@@ -75,7 +75,7 @@ def _from_pretrained(name: str) -> Any:
     try:
         return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         raise DataError(f"The tokenizer {name!r} did not load. Check the name or path. ({reason})") from None
 
 

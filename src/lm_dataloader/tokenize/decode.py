@@ -2,15 +2,13 @@
 
 import base64
 import json
-import re
 from collections.abc import Sequence
 
 from ..cached import cached
-from .ranks import BYTE_SPELLING
+from .ranks import BYTE_SPELLING, BYTE_TOKEN
 from .reference import Bytes, HuggingFace, Reference, SentencePiece
 
 _BYTE_OF = {chr(spelling): bytes([byte]) for byte, spelling in BYTE_SPELLING.items()}
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class Decoder:
@@ -68,7 +66,7 @@ class _Vocabulary(Decoder):
             return token.encode()
         if self._byte_level:
             return b"".join(_BYTE_OF.get(char) or char.encode() for char in token)
-        if byte := _BYTE_TOKEN.fullmatch(token):
+        if byte := BYTE_TOKEN.fullmatch(token):
             return bytes.fromhex(byte[1])
         # Decoders treat a text's first token specially, so see what this one adds after another.
         before = self._reference.decode([self._word])

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..errors import DataError
+from ..errors import DataError, first_line
 from ..io.urls import StorageOptions, is_url, public
 from .fetch import MORE_TEMPLATES, SETTINGS, fetched
 from .function import Function
@@ -106,7 +106,7 @@ def _from_name(name: str, split_special_tokens: bool, workers: int) -> Reference
 
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (ImportError, OSError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         raise DataError(f"{name} has no tokenizer.json, and `transformers` did not load it: {reason}") from None
     if len(tokenizer) <= len(tokenizer.get_added_vocab()):
         raise DataError(f"{name} has no vocabulary file. Save the tokenizer there too.")
@@ -126,7 +126,7 @@ def _download(name: str) -> Path:
     try:
         return Path(snapshot_download(name, allow_patterns=files, tqdm_class=Quiet))
     except (OSError, errors.HfHubHTTPError, errors.HFValidationError) as error:
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         raise DataError(
             f"The tokenizer {name!r} is no file or folder, and the Hugging Face Hub did not give it. "
             f"Check the name, the network and `hf auth login`. ({reason})"

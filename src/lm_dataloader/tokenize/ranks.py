@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from .reference import Reference, library
 # Byte-level vocabularies spell the bytes that do not print as the characters from U+0100 on.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 BYTE_SPELLING = {byte: byte for byte in range(256)} | {byte: 0x100 + place for place, byte in enumerate(_UNPRINTABLE)}
+BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")  # How the other vocabularies spell a byte.
 
 
 class Tiktoken(Reference):

@@ -198,7 +198,7 @@ class Inspector(App[None]):
             self._rows = len(self.subject.rows)
             return pages.row(self.subject, self.row, self.look)
         page = pages.document(self.subject, self.document, self.look, self.start)
-        self._tokens = len(self.subject.corpus) and pages.document_size(self.subject.corpus, self.document)
+        self._tokens = len(self.subject.corpus) and self.subject.corpus.size_of(self.document)
         if self.wanted:
             page.text.highlight_words([self.wanted], "black on #ffd75f", case_sensitive=not self.wanted.islower())
         return page

@@ -54,16 +54,12 @@ def _some_sizes(corpus: Corpus) -> Ints:
     return np.diff(corpus.offsets(documents.ravel()).reshape(runs, -1)).ravel()
 
 
-def document_size(corpus: Corpus, document: int) -> int:
-    return int(np.diff(corpus.offsets(document + np.arange(2)))[0])
-
-
 def document(subject: Subject, number: int, look: Look, start: int = 0, most: int = PAGE_TOKENS) -> Page:
     """Up to `most` tokens of a document, from `start` on."""
     corpus = subject.corpus
     if not len(corpus):
         return Page("The corpus has no documents", Text())
-    size = document_size(corpus, number)
+    size = corpus.size_of(number)
     span = corpus.offsets(np.array([number])) + start, np.array([min(most + _OVERHANG, size - start)])
     ids, weights = corpus.read(*span).tolist(), corpus.read_weights(*span).tolist()
     first, end = _whole_characters(subject, ids, 0) * (start > 0), _whole_characters(subject, ids, most)

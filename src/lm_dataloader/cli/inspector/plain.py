@@ -17,7 +17,7 @@ def print_plain(subject: Subject, document: int | None, row: int | None, text: s
             raise DataError(f"No document has {text!r}.")
         document = match[0]
     if document is not None:
-        shown = [pages.document(subject, document, look, most=pages.document_size(subject.corpus, document))]
+        shown = [pages.document(subject, document, look, most=subject.corpus.size_of(document))]
     elif row is not None:
         shown = [pages.row(subject, row, look)]
     else:

@@ -12,7 +12,7 @@ import xxhash
 
 from ...corpus.base import Corpus
 from ...corpus.meta import read_meta
-from ...corpus.store import MMapIndexedDataset
+from ...corpus.store import MMapIndexedDataset, encoding_facts
 from ...io.atomic import locked, staged
 from ...io.cache import cache_folder
 from ...io.parallel import cpu_count
@@ -83,5 +83,5 @@ def _cached_store(source: Input, encoder: Encoder, path: Path, workers: int) -> 
     log.warning(
         "This input cannot be read at random, so its tokens are cached: %s MB in %s", f"{size / 1e6:,.1f}", path
     )
-    report_counts(str(path), store.meta.encoding["counts"] if store.meta else {})
+    report_counts(str(path), encoding_facts(store).get("counts", {}))
     return store
