@@ -34,5 +34,6 @@ while loader.step < args.steps:
                 break
 
 accelerator.save_state(args.checkpoint)
-accelerator.wait_for_everyone()  # Closing gloo while it still tidies up after the last step can hang.
+accelerator.wait_for_everyone()
+[model] = accelerator.free_memory(model)  # A model that outlives the gloo group can hang when it is freed.
 accelerator.end_training()

@@ -36,5 +36,5 @@ while loader.step < args.steps:
 
 if dist.get_rank() == 0:
     torch.save({name: part.state_dict() for name, part in parts.items()}, file)
-dist.barrier()  # Closing gloo while it still tidies up after the last step can hang.
+del model, parts  # A model that outlives the gloo group can hang when it is freed.
 dist.destroy_process_group()

@@ -23,6 +23,6 @@ def record(module, inputs):
 
 torch.nn.modules.module.register_module_forward_pre_hook(record)
 sys.path.insert(0, str(Path(sys.argv[0]).parent))
-runpy.run_path(sys.argv[0], run_name="__main__")
+kept = runpy.run_path(sys.argv[0], run_name="__main__")  # Its model is freed only after the wait.
 # Gloo's threads need the GIL to free their last tensors, and abort the process if Python has begun to shut down.
 time.sleep(1)
