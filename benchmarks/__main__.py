@@ -10,7 +10,19 @@ from pathlib import Path
 
 from .harness import table
 
-TOPICS = ["encoding", "inputs", "loading", "streaming", "tables", "chats", "images", "remote", "cluster", "inspecting"]
+TOPICS = [
+    "encoding",
+    "inputs",
+    "loading",
+    "streaming",
+    "tables",
+    "chats",
+    "images",
+    "remote",
+    "cluster",
+    "inspecting",
+    "scaling",
+]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("corpora", nargs="+", type=Path, help="JSON Lines files with a 'text' key, and one .txt file")

@@ -1,6 +1,7 @@
 """Raw text to a store, beside the other tools."""
 
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -74,6 +75,24 @@ def random_words(path: Path, megabytes: int) -> Path:
     return path
 
 
+def code_and_chinese(files: list[Path], gpt2: str, scratch: Path) -> list[Result]:
+    """Each alone, since neither is cut into words as prose is."""
+    han, kana, chinese = re.compile("[\u4e00-\u9fff]"), re.compile("[\u3040-\u30ff]"), scratch / "chinese.jsonl"
+    with chinese.open("wb") as out:
+        for file in files:
+            with file.open("rb") as lines:
+                for line in lines:
+                    text = json.loads(line)["text"]
+                    if len(han.findall(text)) > len(text) / 10 and not kana.search(text):
+                        out.write(line)
+    alone = {"code": [file for file in files if file.stem == "code"], "Chinese": [chinese]}
+    return [
+        compare(f"GPT-2, {kind}", gpt2, 50_256, ["datasets", "gigatoken"], chosen, scratch)
+        for kind, chosen in alone.items()
+        if any(file.stat().st_size for file in chosen)
+    ]
+
+
 def run(corpora: list[Path], scratch: Path) -> list[Result]:
     files = [file.absolute() for file in corpora if file.suffix == ".jsonl"]
     sample = scratch / "sample.jsonl"
@@ -88,6 +107,7 @@ def run(corpora: list[Path], scratch: Path) -> list[Result]:
     gpt2, llama, everyone = hub("openai-community/gpt2"), llama3(scratch), ["datatrove", "datasets", "gigatoken"]
     results = [
         compare("GPT-2", gpt2, 50_256, everyone, files, scratch),
+        *code_and_chinese(files, gpt2, scratch),
         compare("Llama 3", llama, 128_001, everyone, files, scratch),
         compare("DistilBERT", hub("distilbert/distilbert-base-uncased"), 102, ["datasets"], files, scratch),
         compare("SmolLM2", hub("HuggingFaceTB/SmolLM2-135M-Instruct"), 2, ["datasets"], files, scratch),

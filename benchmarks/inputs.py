@@ -7,11 +7,13 @@ import gzip
 import json
 import lzma
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 from huggingface_hub import hf_hub_download
@@ -60,6 +62,16 @@ def inputs(texts: list[str], folder: Path) -> Iterator[tuple[str, Path, dict]]:
     yield "50,000 text files", folder / "tiny", {}
 
 
+def cold_speed(paths: list[Path], batches: int | None) -> float:
+    """Millions of tokens a second, from stores that nothing else has open: mapped pages would stay in the cache."""
+    gc.collect()
+    for path in paths:
+        with (path / "dset.bin").open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    loader, start = lmdl.Loader(lmdl.LMDataset(paths, 2048), 32, format="pair", tensors="np"), time.perf_counter()
+    return sum(inputs.size for inputs, _ in islice(loader, batches)) / (time.perf_counter() - start) / 1e6
+
+
 def cold_loading(store: lmdl.MMapIndexedDataset, scratch: Path) -> Iterator[Result]:
     """So few rows of so many tokens that almost none shares a page with another."""
     whole = lmdl.merge_datasets([store] * (4 * 10**9 // (2 * store.num_tokens)), scratch / "large")
@@ -68,16 +80,19 @@ def cold_loading(store: lmdl.MMapIndexedDataset, scratch: Path) -> Iterator[Resu
         for n, part in enumerate(whole.split([1 / 400] * 400, shuffle=False))
     ]
     layouts = {"one store": [whole.path], "400 stores": [shard.path for shard in shards]}
-    del whole, shards  # Mapped pages would stay in the cache.
+    del whole, shards
     for name, paths in layouts.items():
-        gc.collect()
-        for path in paths:
-            with (path / "dset.bin").open("rb") as file:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        loader, start = lmdl.Loader(lmdl.LMDataset(paths, 2048), 32, format="pair", tensors="np"), time.perf_counter()
-        tokens = sum(inputs.size for inputs, _ in islice(loader, 1000))
         job = f"Shuffled batches from 4 GB in {name}, none of it in the page cache"
-        yield Result(job, "M tokens/s", tokens / (time.perf_counter() - start) / 1e6)
+        yield Result(job, "M tokens/s", cold_speed(paths, 1000))
+
+
+def beyond_memory(store: lmdl.MMapIndexedDataset, scratch: Path) -> Iterator[Result]:
+    """A whole epoch, so that the page cache fills and has to let go."""
+    size = psutil.virtual_memory().total * 5 // 4
+    if shutil.disk_usage(scratch).free > 1.2 * size:
+        path = lmdl.merge_datasets([store] * (size // (2 * store.num_tokens)), scratch / "huge").path
+        job = f"A shuffled epoch of {(path / 'dset.bin').stat().st_size / 1e9:,.0f} GB, which is more than the memory"
+        yield Result(job, "M tokens/s", cold_speed([path], None))
 
 
 def run(corpora: list[Path], scratch: Path) -> list[Result]:
@@ -94,4 +109,5 @@ def run(corpora: list[Path], scratch: Path) -> list[Result]:
             lmdl.encode(path, scratch / "out", tokenizer=gpt2, eod_token=50_256, overwrite=True, **options)
 
         results.append(Result(f"Encode {megabytes:,.0f} MB of text: {name}", "MB/s", megabytes / best_of(encode, 2)))
-    return [*results, *cold_loading(lmdl.open_corpus(scratch / "out"), scratch)]
+    store = lmdl.open_corpus(scratch / "out")
+    return [*results, *cold_loading(store, scratch), *beyond_memory(store, scratch)]
