@@ -1,6 +1,6 @@
 """Chunks of records to documents of tokens."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -113,12 +113,14 @@ class Encoder:
         """The fields to read from each record. None: all of them."""
         return None if self.samples or self.key != self.options.json_key else [self.key]
 
-    def recipe(self, dated: bool = True) -> str | None:
+    def recipe(self, dated: bool = True, ignoring: Collection[str] = ()) -> str | None:
         """A hash of all that decides the ids besides the input, or None for a callable: its code may have changed.
 
         Some chat templates write today's date. Without `dated`, ids made on another day count as the same.
+        The options named in `ignoring` are left out.
         """
-        digest = xxhash.xxh3_64(repr((self.options.plain(), self.prefix, self.suffix, self.info.library)).encode())
+        options = {name: value for name, value in self.options.changed().items() if name not in ignoring}
+        digest = xxhash.xxh3_64(repr((options, self.prefix, self.suffix, self.info.library)).encode())
         if self.tokenizer:
             if (definition := self.tokenizer_file) is None:
                 return None

@@ -64,6 +64,10 @@ class Options(Reading):
             values["chat_template"] = shown(self.chat_template)
         return values | {"read_hook": self.read_hook and True}
 
+    def changed(self) -> dict[str, Any]:
+        """Those of `plain` that differ from their defaults, so that a release can add options and move no hash."""
+        return {name: value for name, value in sorted(self.plain().items()) if value != getattr(Options, name)}
+
     @property
     def has_images(self) -> bool:
         return bool(self.image_key or self.image_dir)

@@ -12,7 +12,6 @@ from ..io.extras import require
 from ..rows.base import Dataset
 from ..rows.formats import Format, check_isolation
 from ..rows.plan import Rows
-from ..rows.streamed import Mark
 from .cursor import OPEN, Cursor, Pace
 from .feed import Feed
 from .ranks import find_rank
@@ -278,7 +277,7 @@ class Loader:
                 passes = self.dataset.passes(self._cursor.row)
                 self.dataset = self.dataset.reopened()
                 for stream, position in self.dataset.streams(self._cursor.row).values():
-                    stream.resume(Mark(position, passes, int(epoch)))
+                    stream.restart(position, passes, int(epoch))
                 self._cursor.restart(int(epoch))
 
     def state_dict(self) -> dict[str, Any]:

@@ -73,7 +73,10 @@ def load_state(state: Mapping[str, Any], dataset: Dataset) -> Cursor:
     if len(begun) == 1 and begun[0] not in marks:  # A run on one stream goes on as a blend, or the reverse.
         marks[begun[0]] = max(marks.values(), key=lambda mark: (mark.row, mark.cursor is not None))
     for name, (stream, _) in streams.items():
-        stream.resume(marks.get(name, Mark()))
+        if name in marks:
+            stream.resume(marks[name])
+        else:
+            stream.restart()
     return cursor
 
 

@@ -51,6 +51,10 @@ class Streamed(Dataset):
         self._marks, self._floor = [mark], mark.row
         self._forget()
 
+    def restart(self, row: int = 0, passes: int = 0, epoch: int = 0) -> None:
+        """Begin a pass in the order of `epoch`, with `row` as the number of its first row."""
+        self.resume(Mark(row, passes, epoch))
+
     def _forget(self) -> None:
         self._pools: dict[int, Built] = {}
         self._reading: tuple[Any, Any] | None = None  # For `_build`: a reader that stopped at some cursor.

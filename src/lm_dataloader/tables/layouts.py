@@ -1,6 +1,5 @@
 """Which files of a folder, or of a dataset on the Hugging Face Hub, belong to which split."""
 
-import json
 import os
 import re
 from collections import Counter
@@ -8,15 +7,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from ..errors import DataError, first_line
-from ..io.atomic import staged
-from ..io.cache import cache_folder
-from ..io.checksum import digest_of
-from ..io.parallel import in_order
+from ..errors import DataError
 from ..io.places import Place, RemotePath, files_under, place
 from ..io.urls import StorageOptions, is_url, public, with_credentials
 from ..records.files import kind_of, stray_part
 from ..reports import counts_log
+from .hub import hub_files, hub_listing
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 Splits = dict[str, list[str]]
@@ -96,51 +92,13 @@ def hub_splits(
     token: str | bool | None,
     streaming: bool,
 ) -> tuple[Splits, Fetch]:
-    from huggingface_hub import hf_hub_download
-
-    repo = _listing(name, revision, token)
+    repo = hub_listing(name, revision, token)
     if data_files is not None:
         declared: tuple[str, Splits | None] = (data_dir or "", _given(data_files))
     else:
         declared = (data_dir, None) if data_dir else _declared(name, repo["configs"], config)
 
-    def fetch(files: list[str]) -> list[str]:
-        if streaming:
-            return [f"hf://datasets/{repo['id']}@{repo['sha']}/{file}" for file in files]
-        download = partial(hf_hub_download, repo["id"], repo_type="dataset", revision=repo["sha"], token=token)
-        return list(in_order((partial(download, file) for file in files), workers=8))
-
-    return _splits(name, repo["files"], declared), fetch
-
-
-def _listing(name: str, revision: str | None, token: str | bool | None) -> dict[str, Any]:
-    """The dataset's canonical id (the Hub redirects a bare name), commit, files and configurations."""
-    from huggingface_hub import HfApi, errors
-
-    api = HfApi(token=token)
-    kept = cache_folder("hub") / digest_of((api.endpoint, name, revision))
-    try:
-        info = api.dataset_info(name, revision=revision, timeout=30)
-    except Exception as error:  # Those of the HTTP client are of its own classes, which change between releases.
-        reason = first_line(error)
-        refused = isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
-        if refused or not (kept / "listing.json").exists():
-            raise DataError(
-                f"{name!r} is no format or folder, and the Hugging Face Hub did not give it. Check the name, the "
-                f"network and `hf auth login`; for a file, call load_dataset('json', data_files=...). ({reason})"
-            ) from None
-        counts_log.warning("The Hub did not answer (%s), so %s is as it was when last loaded.", reason, name)
-        return dict(json.loads((kept / "listing.json").read_bytes()))
-    files = [sibling.rfilename for sibling in info.siblings or ()]
-    listing = {
-        "id": info.id,
-        "sha": info.sha,
-        "files": files,
-        "configs": info.card_data and info.card_data.get("configs"),
-    }
-    with staged(kept) as folder:
-        (folder / "listing.json").write_text(json.dumps(listing))
-    return listing
+    return _splits(name, repo["files"], declared), partial(hub_files, repo, token, streaming)
 
 
 def _given(data_files: Paths | Mapping[str, Paths]) -> Splits:

@@ -1,0 +1,52 @@
+"""A dataset on the Hugging Face Hub: what it holds, and where its files are."""
+
+import json
+from functools import partial
+from typing import Any
+
+from ..errors import DataError, first_line
+from ..io.atomic import staged
+from ..io.cache import cache_folder
+from ..io.checksum import digest_of
+from ..io.parallel import in_order
+from ..reports import counts_log
+
+
+def hub_listing(name: str, revision: str | None, token: str | bool | None) -> dict[str, Any]:
+    """The dataset's canonical id (the Hub redirects a bare name), commit, files and configurations."""
+    from huggingface_hub import HfApi, errors
+
+    api = HfApi(token=token)
+    kept = cache_folder("hub") / digest_of((api.endpoint, name, revision))
+    try:
+        info = api.dataset_info(name, revision=revision, timeout=30)
+    except Exception as error:  # Those of the HTTP client are of its own classes, which change between releases.
+        reason = first_line(error)
+        refused = isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
+        if refused or not (kept / "listing.json").exists():
+            raise DataError(
+                f"{name!r} is no format or folder, and the Hugging Face Hub did not give it. Check the name, the "
+                f"network and `hf auth login`; for a file, call load_dataset('json', data_files=...). ({reason})"
+            ) from None
+        counts_log.warning("The Hub did not answer (%s), so %s is as it was when last loaded.", reason, name)
+        return dict(json.loads((kept / "listing.json").read_bytes()))
+    files = [sibling.rfilename for sibling in info.siblings or ()]
+    listing = {
+        "id": info.id,
+        "sha": info.sha,
+        "files": files,
+        "configs": info.card_data and info.card_data.get("configs"),
+    }
+    with staged(kept) as folder:
+        (folder / "listing.json").write_text(json.dumps(listing))
+    return listing
+
+
+def hub_files(repo: dict[str, Any], token: str | bool | None, streaming: bool, files: list[str]) -> list[str]:
+    """These files of a listing: as URLs for a stream, and otherwise downloaded."""
+    from huggingface_hub import hf_hub_download
+
+    if streaming:
+        return [f"hf://datasets/{repo['id']}@{repo['sha']}/{file}" for file in files]
+    download = partial(hf_hub_download, repo["id"], repo_type="dataset", revision=repo["sha"], token=token)
+    return list(in_order((partial(download, file) for file in files), workers=8))
