@@ -55,9 +55,9 @@ def store_twice(folder):
     return lmdl.BlendableDataset([lmdl.LMDataset(corpus, 16), lmdl.LMDataset(corpus, 16)], [0.5, 0.5])
 
 
-def split_with_a_huge_document(folder):
+def split_with_a_huge_document(folder, version=1):
     store = write_store(folder / "huge.lmd", [[n % 1000, n // 1000] for n in range(100_000)] + [range(100_000)])
-    return lmdl.LMDataset(store.split([0.99, 0.01])[0], 64)
+    return lmdl.LMDataset(store.split([0.99, 0.01], version=version)[0], 64)
 
 
 RUNS = {
@@ -77,7 +77,7 @@ RUNS = {
     "split": lambda folder: lmdl.LMDataset(documents().split([0.9, 0.1])[0], 16),
     "split with a huge document": split_with_a_huge_document,
     "split of repeats": lambda folder: lmdl.LMDataset(
-        documents().select(np.arange(5000) % 3000).split([0.8, 0.2])[0], 16
+        documents().select(np.arange(5000) % 3000).split([0.8, 0.2], version=1)[0], 16
     ),
     "excluded": lambda folder: lmdl.LMDataset(STORE, 24, exclude=[3, 4]),
 }

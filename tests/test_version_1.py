@@ -41,6 +41,12 @@ def test_a_stopped_run_goes_on_with_its_old_rows(name, tmp_path):
     assert released_runs.checksums_of_two_epochs(second) == run["checksums"]
 
 
+def test_a_run_on_a_split_that_has_changed_is_told_how_to_go_on(tmp_path):
+    loader = released_runs.loader_of(released_runs.split_with_a_huge_document(tmp_path, version=2))
+    with pytest.raises(lmdl.DataError, match="pass version=1"):
+        loader.load_state_dict(saved("runs")["split with a huge document"]["state"])
+
+
 def test_a_record_stream_goes_on_from_its_own_state(tmp_path):
     run = saved("record_stream")
     records = released_runs.RUNS["record stream"](tmp_path)

@@ -2,7 +2,7 @@
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,7 +11,6 @@ import xxhash
 from numpy.typing import ArrayLike
 
 from ..cached import Uncached, cached
-from ..errors import DataError
 from ..io.parallel import in_order
 from ..ranges import Ints, Tokens, bounds, copy_ranges, groups
 from .images import NO_IMAGES, Images, combined
@@ -156,6 +155,11 @@ class Corpus(Uncached, ABC):
         """The name and contents of a file that decodes the ids, if there is one."""
         return None
 
+    @property
+    def location(self) -> Hashable:
+        """Equal for two objects that were opened on the same files."""
+        return id(self)
+
     def name_of(self, document: int) -> str:
         """For a message: the document's number, with its file and line if they are known."""
         origins = self.origins(np.array([document]))
@@ -227,15 +231,17 @@ class Corpus(Uncached, ABC):
         step = 1 << (len(self) // _LANDMARKS).bit_length()
         return step, self.offsets(np.arange(0, len(self), step))
 
-    def split(self, fractions: Sequence[float], *, seed: int = 0, shuffle: bool = True) -> list["Corpus"]:
+    def split(
+        self, fractions: Sequence[float], *, seed: int = 0, shuffle: bool = True, version: int = 2
+    ) -> list["Corpus"]:
         """Parts that share no token, from fractions that add up to 1 or from counts of documents (-1: the rest).
 
-        `shuffle=False` gives contiguous parts. With fractions, a corpus that has a document larger than
-        the smallest part is cut by token position.
+        `shuffle=False` gives contiguous parts. Copies of a document stay in one part. With fractions, documents that
+        are larger than the smallest part may be cut. `version=1` gives the parts of a run that release 0.1.0 saved.
         """
         from .split import split
 
-        return split(self, fractions, seed, shuffle)
+        return split(self, fractions, seed, shuffle, version)
 
     def select(self, ids: ArrayLike) -> "Corpus":
         """A view of these documents, in this order. `ids` may also be a mask."""
@@ -268,29 +274,3 @@ def item_number(index: int, length: int) -> int:
     if not -length <= index < length:
         raise IndexError(f"Index {index:,} is out of range for a length of {length:,}.")
     return index % length
-
-
-def common_tokenizer(named: Iterable[tuple[str, TokenizerInfo | None]]) -> TokenizerInfo | None:
-    """The tokenizer of several corpora, as far as any of them records it. Different ones are an error."""
-    seen: dict[TokenizerInfo, str] = {}
-    for name, tokenizer in named:
-        if tokenizer is None or tokenizer in seen:
-            continue
-        for other, other_name in seen.items():
-            if tokenizer.images and other.images and tokenizer.images != other.images:
-                raise DataError(f"{other_name} and {name} were made with different image processors. Use the same one.")
-            if (tokenizer, other) == (TokenizerInfo(tokenizer.name), TokenizerInfo(other.name)):  # Names alone.
-                raise DataError(
-                    f"{other_name} and {name} record different tokenizers: {other.name!r} and {tokenizer.name!r}."
-                    " Encode them with the same one; if these are one, give it one name in their .metadata files."
-                )
-            fields = ["fingerprint"] if tokenizer.fingerprint and other.fingerprint else ["vocab_size", "eod_token"]
-            for field in fields:
-                ours, theirs = getattr(tokenizer, field), getattr(other, field)
-                if ours != theirs and None not in (ours, theirs):
-                    raise DataError(
-                        f"{other_name} and {name} were made with different tokenizers: {other.name} ({field} {theirs})"
-                        f" and {tokenizer.name} ({field} {ours}). Encode them with the same one."
-                    )
-        seen[tokenizer] = name
-    return max(seen, key=lambda known: (known.images is not None, known.fingerprint is not None), default=None)

@@ -1,14 +1,15 @@
 """A corpus in which some documents keep their places, but have neither text nor loss."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
 from functools import partial
 
 import numpy as np
 
 from ..errors import DataError
-from ..ranges import Ints, Tokens
+from ..ranges import Ints, Tokens, bounds, expand, groups
 from .base import Corpus
-from .views import Runs, View, join_spans, runs_of
+from .views import Runs, View, document_runs, held_documents, holders, join_spans, runs_of
 from .weights import Weights
 
 
@@ -59,11 +60,36 @@ def _runs(corpus: Corpus, blank: Corpus, documents: Ints) -> Runs:
     return Runs(join_spans([kept.spans, blanks.spans]).pick(order), firsts[order], counts[order])
 
 
-def excluded(corpus: Corpus, documents: Iterable[int]) -> Ints:
-    """`documents` in order and once each, if all of them are in `corpus`."""
+def excluded(corpus: Corpus, documents: Iterable[int] | Corpus) -> Ints:
+    """The numbers in `corpus` of these documents, in order and once each."""
+    if isinstance(documents, Corpus):
+        return _shared_documents(corpus, documents)
     numbers = np.unique(documents if isinstance(documents, np.ndarray) else list(documents))
     if len(numbers) and numbers.dtype.kind not in "iu":
         raise TypeError(f"exclude takes document numbers, as explain gives them; got {numbers[0]!r}.")
     if len(wrong := numbers[(numbers < 0) | (numbers >= len(corpus))]):
         raise DataError(f"exclude names document {wrong[0]:,}, which is not in {corpus}. Check the span's source.")
     return numbers.astype(np.int64)
+
+
+def _shared_documents(corpus: Corpus, view: Corpus) -> Ints:
+    """The documents of `corpus` that `view` has too: every copy, and every part of one that a split has cut."""
+    holder, numbers = held_documents(view)
+    wanted: dict[Hashable, list[Ints]] = defaultdict(list)
+    for number, chosen in groups(holder):
+        wanted[holders(view)[number].location].append(numbers[chosen])
+    own = [held.location for held in holders(corpus)]
+    if wanted and wanted.keys().isdisjoint(own):
+        raise DataError(
+            f"exclude is {view}, a view of other files than {corpus}. Select from the corpus that you train on."
+        )
+
+    # Run by run, since the corpus may have far more documents than are excluded.
+    spans, firsts, counts = document_runs(corpus, np.array([0]), np.array([len(corpus)]))
+    before, found = bounds(counts), [np.empty(0, np.int64)]
+    for number, runs in groups(spans.corpus):
+        if own[number] in wanted:
+            theirs = np.unique(np.concatenate(wanted[own[number]]))
+            low, high = theirs.searchsorted(firsts[runs]), theirs.searchsorted(firsts[runs] + counts[runs])
+            found.append(theirs[expand(low, high - low)] + (before[runs] - firsts[runs]).repeat(high - low))
+    return np.sort(np.concatenate(found))

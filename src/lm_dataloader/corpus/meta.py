@@ -34,6 +34,7 @@ class TokenizerInfo:
     library: str | None = None  # The reference for its ids, with version.
     file: str | None = None  # The name of the copy in the store's folder.
     images: str | None = None  # If the corpus may have images: PATCHES, or the settings of an image processor.
+    definition: str | None = None  # A hash of that file, by which most comparisons need not read it.
 
 
 class Origins(NamedTuple):
@@ -84,10 +85,16 @@ def read_meta(folder: Place) -> Meta | None:
             if "checksum" in fields and fields.pop("checksum") != checksum_of(fields):
                 raise ValueError("it does not match its checksum")
             tokenizer = fields.pop("tokenizer")
-            return Meta(**fields, tokenizer=tokenizer and TokenizerInfo(**tokenizer))
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
+            info = tokenizer and TokenizerInfo(**_known(TokenizerInfo, tokenizer))
+            return Meta(**_known(Meta, fields), tokenizer=info)
+    except (AttributeError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise DataError(f"{path} is damaged ({error}). Restore it from a copy, or encode the store again.") from None
     raise DataError(f"{folder} has format version {version}, newer than this release reads. Upgrade lm_dataloader.")
+
+
+def _known(kind: type[Meta] | type[TokenizerInfo], values: dict[str, Any]) -> dict[str, Any]:
+    """Later releases may add keys. One that changed what the files mean would come with a new format version."""
+    return {name: value for name, value in values.items() if name in kind.__dataclass_fields__}
 
 
 def read_sources(folder: Place) -> list[str]:

@@ -1,7 +1,7 @@
-"""Divides a corpus into parts that share no token, in time and memory that do not grow with it."""
+"""Divides a corpus into parts that share no token. Unless it has copies, time and memory do not grow with it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from numbers import Integral
@@ -11,34 +11,124 @@ import numpy as np
 from ..errors import DataError
 from ..order import keyed_hash, permutation
 from ..ranges import Ints, bounds, expand
+from ..reports import log
 from .base import Corpus
-from .views import Runs, View, document_runs, joined, runs_of
+from .related import related_documents
+from .views import Runs, View, concatenated_runs, document_runs, joined, runs_of
+
+SPLIT_VERSION = "split version"  # Its name in a saved state.
 
 # These decide which documents a seed holds out, so they can never change.
 _STRATA = 2**16
 _SMALLEST_PIECE = 2**16
 _PIECES_IN_SMALLEST_PART = 64
+_MANY_DOCUMENTS = 1024
+
+Recipe = Callable[[], Runs]
 
 
-def split(corpus: Corpus, sizes: Sequence[float], seed: int, shuffle: bool) -> list[Corpus]:
+class _Part(View):
+    """`version` is the earliest that gives these documents."""
+
+    def __init__(self, corpus: Corpus, recipe: Recipe, version: int) -> None:
+        super().__init__([corpus], recipe)
+        self.version = version
+
+
+def split_version(corpus: Corpus) -> int | None:
+    """The latest version of any split that `corpus` comes from, if that is not 1."""
+    if isinstance(corpus, _Part) and corpus.version > 1:
+        return corpus.version
+    return max(filter(None, map(split_version, corpus.parents)), default=None) if isinstance(corpus, View) else None
+
+
+def split(corpus: Corpus, sizes: Sequence[float], seed: int, shuffle: bool, version: int) -> list[Corpus]:
+    """Version 2 differs from 1 only for a corpus with copies, or with a few huge documents among many."""
+    if version not in (1, 2):
+        raise ValueError(f"version is {version!r}; give 2, or 1 for the parts of a run that release 0.1.0 saved.")
     key = int(seed) if shuffle else None
+    token_edges = None
     if all(isinstance(size, Integral) for size in sizes):
-        recipe, edges = _by_document, _count_edges([int(size) for size in sizes], len(corpus))
+        edges = _count_edges([int(size) for size in sizes], len(corpus))
     else:
         check_fractions(sizes)
         fractions = [0, *accumulate(size / math.fsum(sizes) for size in sizes)]
-        recipe, edges = _by_document, [round(fraction * len(corpus)) for fraction in fractions]
-        token_edges = [round(fraction * corpus.num_tokens) for fraction in fractions]
-        smallest = int(np.diff(token_edges).min())
-        may_cut = corpus.weight_dtype is None  # A conversation stays whole.
-        if may_cut and (len(_larger_than(corpus, smallest)) or len(set(edges)) < len(edges)):
-            piece = max(smallest // _PIECES_IN_SMALLEST_PART, _SMALLEST_PIECE)
-            recipe, edges = partial(_by_token, piece=piece), token_edges
-    parts: list[Corpus] = [View([corpus], partial(recipe, corpus, low, high, key)) for low, high in pairwise(edges)]
+        edges = [round(fraction * len(corpus)) for fraction in fractions]
+        if corpus.weight_dtype is None:  # A conversation stays whole.
+            token_edges = [round(fraction * corpus.num_tokens) for fraction in fractions]
+    smallest = int(np.diff(token_edges).min()) if token_edges else 0
+    huge = _larger_than(corpus, smallest) if token_edges else np.empty(0, np.int64)
+
+    recipes, earliest = None, 2
+    if version > 1 and (groups := related_documents(corpus)) is not None:
+        recipes = _by_group(corpus, groups, edges, key)
+    elif version > 1 and token_edges and len(huge) and key is not None:
+        recipes = _around_huge(corpus, huge, token_edges, key)
+    if recipes is None and token_edges and (len(huge) or len(set(edges)) < len(edges)):
+        recipes, earliest = _token_recipes(corpus, token_edges, key), 1
+    elif recipes is None:
+        recipes, earliest = [partial(_by_document, corpus, low, high, key) for low, high in pairwise(edges)], 1
+
+    parts: list[Corpus] = [_Part(corpus, recipe, earliest) for recipe in recipes]
     for size, part in zip(sizes, parts, strict=True):
         if not part.num_tokens:
             raise DataError(f"A part of {size} would be empty in {corpus}. Ask for a larger part.")
+    if sum(map(len, parts)) > len(corpus):
+        log.warning(
+            "%s has too few or too large documents for these fractions, so some are cut between the parts."
+            " To keep each whole, give counts of documents, such as [-1, 1].",
+            corpus,
+        )
     return parts
+
+
+def _by_group(corpus: Corpus, groups: Ints, edges: list[int], seed: int | None) -> list[Recipe]:
+    """Line the groups up, in a random order; each goes whole to the part in which its middle falls."""
+    sizes = np.bincount(groups)
+    order = np.arange(len(sizes)) if seed is None else permutation(len(sizes), seed, purpose=2)
+    part_of = np.empty_like(sizes)
+    part_of[order] = np.searchsorted(edges[1:], bounds(sizes[order])[:-1] + sizes[order] // 2, "right")
+    chosen = (np.flatnonzero(part_of[groups] == part) for part in range(len(edges) - 1))
+    return [partial(document_runs, corpus, documents, documents + 1) for documents in chosen]
+
+
+def _around_huge(corpus: Corpus, huge: Ints, token_edges: list[int], seed: int) -> list[Recipe] | None:
+    """Sample the ordinary documents as if there were no huge ones. None if they are too few to be a sample.
+
+    The huge ones go whole to the largest part if they fill no more than half of it. Otherwise they are much of what
+    the corpus is, and each part gets its share of their tokens.
+    """
+    ordinary = View([corpus], partial(document_runs, corpus, np.append(0, huge + 1), np.append(huge, len(corpus))))
+    long = corpus.select(huge)
+    if len(ordinary) < _MANY_DOCUMENTS or not ordinary.num_tokens:
+        return None
+    wanted = np.diff(token_edges)
+    if 2 * long.num_tokens <= wanted.max():
+        from_long = np.where(np.arange(len(wanted)) == wanted.argmax(), long.num_tokens, 0)
+    else:
+        from_long = np.diff([edge * long.num_tokens // corpus.num_tokens for edge in token_edges])
+    edges = [edge * len(ordinary) // ordinary.num_tokens for edge in bounds(wanted - from_long).tolist()]
+    if len(set(edges)) < len(edges):
+        return None
+    long_edges = bounds(from_long).tolist()
+    piece = _piece_size(token_edges)
+    recipes: list[Recipe] = []
+    for (low, high), (long_low, long_high) in zip(pairwise(edges), pairwise(long_edges), strict=True):
+        shares = [View([ordinary], partial(_by_document, ordinary, low, high, seed))]
+        if long_low < long_high:
+            shares.append(View([long], partial(_by_token, long, long_low, long_high, seed, piece)))
+        recipes.append(partial(concatenated_runs, shares))
+    return recipes
+
+
+def _token_recipes(corpus: Corpus, token_edges: list[int], seed: int | None) -> list[Recipe]:
+    return [
+        partial(_by_token, corpus, low, high, seed, _piece_size(token_edges)) for low, high in pairwise(token_edges)
+    ]
+
+
+def _piece_size(token_edges: list[int]) -> int:
+    return max(int(np.diff(token_edges).min()) // _PIECES_IN_SMALLEST_PART, _SMALLEST_PIECE)
 
 
 def check_fractions(fractions: Sequence[float]) -> None:
@@ -91,7 +181,7 @@ def _by_document(corpus: Corpus, low: int, high: int, seed: int | None) -> Runs:
     return document_runs(corpus, lows.ravel(), highs.ravel())
 
 
-def _by_token(corpus: Corpus, low: int, high: int, seed: int | None, piece: int = _SMALLEST_PIECE) -> Runs:
+def _by_token(corpus: Corpus, low: int, high: int, seed: int | None, piece: int) -> Runs:
     """Shuffle the documents, long ones in pieces of `piece` tokens, and take the tokens from `low` to `high`."""
     starts, ends = np.array([low]), np.array([high])
     if seed is not None:

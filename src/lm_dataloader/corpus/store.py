@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from .images import NO_IMAGES, Images, StoredImages
 from .index import Index
 from .layout import IMAGE_INDEX, IMAGES, INDEX, META, ORIGINS, SOURCES, SUFFIX, TOKENS, WEIGHT_DTYPES, WEIGHTS
 from .mapped import MappedFile
-from .meta import ORIGIN, Origins, read_meta, read_sources
+from .meta import ORIGIN, Origins, TokenizerInfo, read_meta, read_sources
 from .weights import Weights
 
 
@@ -63,7 +64,7 @@ class MMapIndexedDataset(Corpus):
         self._index = _open_index(self._open(index), self._data)
         self._origins = self._open(self.path / ORIGINS) if self.meta and (self.path / ORIGINS).exists() else None
         self.dtype = self._index.dtype
-        self.tokenizer = self.meta.tokenizer if self.meta else None
+        self.tokenizer = self._with_definition(self.meta.tokenizer) if self.meta and self.meta.tokenizer else None
         if self.meta and (self.meta.documents, self.meta.tokens) != (len(self), self._index.tokens):
             raise DataError(
                 f"{self.path} should have {self.meta.documents:,} documents and {self.meta.tokens:,} tokens, but its"
@@ -79,6 +80,12 @@ class MMapIndexedDataset(Corpus):
 
     def _open(self, file: Place) -> DataFile:
         return open_file(file, self.meta.checksums.get(file.name) if self.meta else None)
+
+    def _with_definition(self, info: TokenizerInfo) -> TokenizerInfo:
+        """Not every store records the hash of its tokenizer's file."""
+        if info.definition or not info.file or self.remote or not (self.path / info.file).is_file():
+            return info
+        return replace(info, definition=xxhash.xxh3_64_hexdigest((self.path / info.file).read_bytes()))
 
     def _check_small(self, index: DataFile) -> None:
         """Some damage leaves an index that makes sense. Reading all of a large or remote one is left to `verify`."""
@@ -103,6 +110,10 @@ class MMapIndexedDataset(Corpus):
             data.buffer()
         self._check_small(index)
         return StoredImages(index, data)
+
+    @property
+    def location(self) -> str:
+        return str(self._index_path.resolve())
 
     def __len__(self) -> int:
         return self._index.documents

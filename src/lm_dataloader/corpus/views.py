@@ -9,10 +9,11 @@ from numpy.typing import ArrayLike
 
 from ..cached import cached
 from ..order import permutation
-from ..ranges import Ints, Tokens, bounds, groups, overlaps
-from .base import Corpus, Spans, common_tokenizer, for_each
+from ..ranges import Ints, Tokens, bounds, expand, groups, overlaps
+from .base import Corpus, Spans, for_each
 from .images import Images
 from .meta import ORIGIN, Origins
+from .tokenizers import widest_tokenizer
 from .weights import Weights, common_weight_dtype
 
 
@@ -34,7 +35,11 @@ class View(Corpus):
         self._recipe = recipe
         self.dtype = np.result_type(*{parent.dtype for parent in parents})
         self.weight_dtype = common_weight_dtype(parent.weight_dtype for parent in parents)
-        self.tokenizer = common_tokenizer((str(getattr(p, "path", p)), p.tokenizer) for p in parents)
+        self.parents = parents
+        self._widest = parents[0]
+        if len(parents) > 1:
+            self._widest = widest_tokenizer([(str(getattr(parent, "path", parent)), parent) for parent in parents])
+        self.tokenizer = self._widest.tokenizer
 
     @cached
     def runs(self) -> Runs:
@@ -115,7 +120,7 @@ class View(Corpus):
         return Origins([sources[number] for number in used.tolist()], places)
 
     def tokenizer_file(self) -> tuple[str, bytes] | None:
-        return next(filter(None, (corpus.tokenizer_file() for corpus in holders(self))), None)
+        return self._widest.tokenizer_file()
 
     def _find(self, documents: Ints) -> tuple[Ints, Ints]:
         """Each document's run, and its number in the corpus that holds it."""
@@ -128,6 +133,12 @@ class View(Corpus):
 def holders(corpus: Corpus) -> Sequence[Corpus]:
     """The corpora that really hold the tokens."""
     return corpus.runs.spans.corpora if isinstance(corpus, View) else [corpus]
+
+
+def held_documents(corpus: Corpus) -> tuple[Ints, Ints]:
+    """For each document: the place among `holders` of the corpus that holds it, and its number there."""
+    spans, firsts, counts = document_runs(corpus, np.array([0]), np.array([len(corpus)]))
+    return spans.corpus.repeat(counts), expand(firsts, counts)
 
 
 def runs_of(corpus: Corpus, firsts: Ints, counts: Ints, starts: Ints, ends: Ints) -> Runs:
@@ -174,10 +185,10 @@ def join_spans(parts: Sequence[Spans]) -> Spans:
 
 def concatenate(corpora: Sequence[Corpus]) -> Corpus:
     """The documents of each corpus in turn."""
-    return corpora[0] if len(corpora) == 1 else View(corpora, partial(_concatenated, list(corpora)))
+    return corpora[0] if len(corpora) == 1 else View(corpora, partial(concatenated_runs, list(corpora)))
 
 
-def _concatenated(corpora: list[Corpus]) -> Runs:
+def concatenated_runs(corpora: Sequence[Corpus]) -> Runs:
     parts = [document_runs(corpus, np.array([0]), np.array([len(corpus)])) for corpus in corpora]
     spans, firsts, counts = zip(*parts, strict=True)
     return Runs(join_spans(spans), np.concatenate(firsts), np.concatenate(counts))

@@ -1,10 +1,10 @@
 """Finds the decoder for a corpus, from what the corpus itself holds."""
 
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from ..corpus.base import common_tokenizer
 from ..corpus.meta import TokenizerInfo
+from ..corpus.tokenizers import widest_tokenizer
 from ..errors import DataError
 from ..io.urls import StorageOptions
 from ..tokenize.decode import Decoder, decoder_of, stored_decoder
@@ -14,12 +14,22 @@ from ..tokenize.reference import Reference
 _known: WeakKeyDictionary[Any, Decoder] = WeakKeyDictionary()
 
 
+class _Recorded(NamedTuple):
+    """Decoding needs only the same vocabulary, so no file is compared."""
+
+    tokenizer: TokenizerInfo | None
+
+    def tokenizer_file(self) -> None:
+        return None
+
+
 def given_reference(
     tokenizer: Any, recorded: TokenizerInfo | None, storage_options: StorageOptions = None
 ) -> Reference:
     """A tokenizer that the user names. It must be the recorded one, if any is."""
     reference = load_reference(tokenizer, storage_options=storage_options)
-    common_tokenizer([("The corpus", recorded), ("the given one", TokenizerInfo(reference.name, *reference.summary))])
+    given = TokenizerInfo(reference.name, *reference.summary)
+    widest_tokenizer([("The corpus", _Recorded(recorded)), ("the given one", _Recorded(given))])
     return reference
 
 

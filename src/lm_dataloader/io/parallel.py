@@ -1,7 +1,8 @@
 """Work on threads, with results in order."""
 
+import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -19,12 +20,19 @@ def in_order(tasks: Iterable[Callable[[], T]], workers: int) -> Generator[T, Non
     """Run `tasks` on threads, only a few ahead of the consumer, so that memory stays level."""
     pool = ThreadPoolExecutor(workers, "lm_dataloader")
     running: deque[Future[T]] = deque()
+    process = os.getpid()
+
+    def results(keep: int) -> Iterator[T]:
+        while running and (len(running) > keep or running[0].done()):
+            yield running.popleft().result()
+            if os.getpid() != process:  # The threads stayed with the parent, so any wait would be for ever.
+                raise RuntimeError("A forked process cannot go on with its parent's iterator. Begin a new loop in it.")
+
     try:
         for task in tasks:
             running.append(pool.submit(task))
-            while running and (len(running) > 2 * workers or running[0].done()):
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
+            yield from results(keep=2 * workers)
+        yield from results(keep=0)
     finally:
-        pool.shutdown(cancel_futures=True)
+        if os.getpid() == process:
+            pool.shutdown(cancel_futures=True)

@@ -1,6 +1,6 @@
 """Where a run stands: the arithmetic between steps, epochs and rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,12 +46,17 @@ class Pace(NamedTuple):
         steps = self.steps_for(boundary - self.row) + epochs * self.steps_for(self.epoch_rows) + self.steps_for(rest)
         return self.step + steps
 
-    def ended(self, dataset: Dataset, first: int, end: int) -> "Pace":
-        """This pace, with its epoch's end if that bears on the steps from `first` to `end`."""
+    def ended(self, dataset: Dataset, row: int, end_step: int) -> "Pace":
+        """This pace, with its epoch's end if that bears on the steps before `end_step`. `row` is in the epoch."""
         if self.epoch_rows != OPEN:
             return self
-        rows = (self.row + (step - self.step) * self.step_rows for step in (first, end + self.drop_last))
-        return self._replace(epoch_rows=dataset.epoch_end(*rows) or OPEN)
+        # With drop_last, a step is the epoch's last if the one after it would not be full.
+        limit = self.open_row(end_step + 1 if self.drop_last else end_step)
+        return self._replace(epoch_rows=dataset.epoch_end(row, limit) or OPEN)
+
+    def open_row(self, step: int) -> int:
+        """The first row of `step`, if no epoch ends before it."""
+        return self.row + (step - self.step) * self.step_rows
 
     def positions(self, steps: Ints, slots: Ints, slots_per_step: int, batch_size: int) -> Ints:
         """The rows of some batches, end to end, with -1 for filler. A step's slots share its rows evenly, in order."""
@@ -72,12 +77,21 @@ class Cursor:
     step: int = 0
     batch: int = 0
     closing: bool = False  # The last epoch's final batch is out, but the loop over it has not been told yet.
+    earliest_row: int = 0  # After a resume, streams cannot be read before this row.
+
+    def copy(self) -> "Cursor":
+        return replace(self, paces=list(self.paces))
+
+    @property
+    def step_start(self) -> int:
+        """The first row of this step that streams can still give."""
+        return max(int(self.paces[-1].rows_of(self.step)[0]), self.earliest_row) if self.batch else self.row
 
     @property
     def row(self) -> int:
         pace = self.paces[-1]
         if pace.epoch_rows == OPEN and not self.batch:  # A stream asks at every step.
-            return pace.row + (self.step - pace.step) * pace.step_rows
+            return pace.open_row(self.step)
         first, count = pace.rows_of(self.step)
         return int(first + -(-self.batch * count // self.batches_per_step))
 
@@ -90,6 +104,13 @@ class Cursor:
         if step < 0:
             raise IndexError(f"Steps count from 0; got {step}.")
         return next(pace for pace in reversed(self.paces) if pace.step <= step)
+
+    def ended_pace_at(self, step: int, dataset: Dataset) -> Pace:
+        """The pace of `step`. A stream is read far enough to know whether that step ends its epoch."""
+        if not dataset.sized and step > self.step:
+            raise IndexError(f"A stream cannot look past its next step, {self.step:,}.")
+        pace = self.pace_at(step)
+        return pace.ended(dataset, max(pace.open_row(step), self.earliest_row), step + 1)
 
     def resize(self, step_rows: int, batches_per_step: int, epoch_rows: int, drop_last: bool) -> None:
         """Go on from the same row at a new pace."""

@@ -97,9 +97,7 @@ class Run(NamedTuple):
         self, step: int, rank: int | None, stated: int | None
     ) -> tuple[Ints, list[tuple[int | None, int | None, int]]]:
         """The positions of a step's rows, and each one's rank, batch and row."""
-        if not self.dataset.sized and step > self.cursor.step:
-            raise IndexError(f"A stream cannot look past its next step, {self.cursor.step:,}.")
-        pace = self.cursor.pace_at(step).ended(self.dataset, step, step + 1)
+        pace = self.cursor.ended_pace_at(step, self.dataset)
         if stated is None:
             world_size, misfit = divmod(pace.step_rows, self.batch_size * self.cursor.batches_per_step)
             known = not misfit and step >= self.own_from and pace.step_rows == self.cursor.paces[-1].step_rows

@@ -78,7 +78,9 @@ class Feed:
         limit = self._read_limit(self.batch_size * self.world_size)
         while True:
             if not self.dataset.sized:
-                pace = feed.pace.ended(self.dataset, first // per_step, (first + count - 1) // per_step + 1)
+                step, batch = divmod(first, per_step)
+                row = feed.pace.open_row(step) + batch * self.batch_size * self.world_size
+                pace = feed.pace.ended(self.dataset, row, (first + count - 1) // per_step + 1)
                 feed, count = replace(self, pace=pace), min(count, pace.step_at(pace.epoch_rows) * per_step - first)
                 if count <= 0:
                     return

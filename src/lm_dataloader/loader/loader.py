@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..errors import DataError, positive
+from ..fixed import fixed
 from ..io.extras import require
-from ..rows.base import Dataset
+from ..reports import log
+from ..rows.base import Dataset, check_unchanged_items
 from ..rows.formats import Format, check_isolation
 from ..rows.plan import Rows
 from .cursor import OPEN, Cursor, Pace
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 _COUNTED_ROWS = 4096
 
 
+@fixed("batch_size", "global_batch_size", "format", "isolate_documents", "evaluation", "drop_last", "tensors", "device")
 class Loader:
     """A cursor over batches of `batch_size` rows for this rank. Each `for` goes on to the end of an epoch.
 
@@ -60,6 +63,7 @@ class Loader:
             raise TypeError(
                 f"{', '.join(record_options)}: a Loader takes that only with a table. Give it to the dataset."
             )
+        check_unchanged_items(dataset)
         if evaluation and drop_last:
             raise ValueError("Evaluation scores every target, so it cannot drop the last rows.")
         self.dataset: Dataset = (dataset.for_evaluation() if evaluation else dataset).reopened()
@@ -67,36 +71,46 @@ class Loader:
         check_isolation(format, isolate_documents, self.dataset.isolated)
         self.batch_size = positive("batch_size", batch_size)
         self.format, self.evaluation, self.drop_last = format, evaluation, bool(drop_last)
-        self._step_rows = None if global_batch_size is None else positive("global_batch_size", global_batch_size)
-        self._place, self._isolate = (rank, world_size, group), isolate_documents
+        self.global_batch_size = None if global_batch_size is None else positive("global_batch_size", global_batch_size)
+        self.isolate_documents, self.tensors, self.device = isolate_documents, tensors, device
+        self._place = rank, world_size, group
         self._convert = converter(tensors, device)
         self._cursor = self._start()
         self._loaded: Cursor | None = None  # As the last state had it.
         self._skip_next_loop = False
         self._ahead: tuple[tuple[int, Feed, int], Iterator[Rows]] | None = None
         self._counted: tuple[Pace, int, list[int]] | None = None
-        self._feed()
+        self._cursor = self._current()[0]
 
     def _start(self) -> Cursor:
         return Cursor([Pace(0, 0, 1, len(self.dataset) if self.dataset.sized else OPEN, False)], 1)
 
-    def _feed(self) -> Feed:
-        """Asks for the ranks each time: frameworks such as Lightning start them after the Loader is made."""
+    def _current(self) -> tuple[Cursor, Feed]:
+        """The cursor as it would go on at this Loader's sizes, and this rank's batches. The Loader does not change.
+
+        It asks for the ranks each time: frameworks such as Lightning start them after the Loader is made.
+        """
         rank, world_size = find_rank(*self._place)
         batch_rows = self.batch_size * world_size
-        step_rows = self._step_rows or batch_rows
+        step_rows = self.global_batch_size or batch_rows
         if step_rows % batch_rows:
             raise ValueError(
                 f"global_batch_size, {step_rows:,}, is not a multiple of batch_size {self.batch_size:,}"
                 f" times {world_size:,} ranks."
             )
-        epoch_rows = len(self.dataset) if self.dataset.sized else self._cursor.paces[-1].epoch_rows
+        cursor = self._cursor.copy()
+        epoch_rows = len(self.dataset) if self.dataset.sized else cursor.paces[-1].epoch_rows
         self._check_steps(epoch_rows, step_rows)
-        self._cursor.resize(step_rows, step_rows // batch_rows, epoch_rows, self.drop_last)
+        cursor.resize(step_rows, step_rows // batch_rows, epoch_rows, self.drop_last)
         if not self.dataset.sized:
-            self._cursor.reopen()
-        pace = self._cursor.paces[-1]
-        return Feed(self.dataset, pace, rank, world_size, self.batch_size, self._isolate, self.evaluation)
+            cursor.reopen()
+        pace = cursor.paces[-1]
+        return cursor, Feed(
+            self.dataset, pace, rank, world_size, self.batch_size, self.isolate_documents, self.evaluation
+        )
+
+    def _feed(self) -> Feed:
+        return self._current()[1]
 
     def _check_steps(self, epoch_rows: int, step_rows: int) -> None:
         if self.drop_last and epoch_rows < step_rows:
@@ -110,16 +124,10 @@ class Loader:
 
     def _look_for_end(self, cursor: Cursor) -> int:
         """Read a stream far enough to know whether this step ends its epoch. Returns the next epoch's first step."""
-        pace = cursor.paces[-1].ended(self.dataset, cursor.step, cursor.step + 1)
+        pace = cursor.ended_pace_at(cursor.step, self.dataset)
         self._check_steps(pace.epoch_rows, pace.step_rows)
         cursor.paces[-1] = pace
         return pace.step_at(pace.epoch_rows)
-
-    def _pace_at(self, step: int) -> Pace:
-        pace = self._cursor.pace_at(step)
-        if not self.dataset.sized and step > self.step:
-            raise IndexError(f"A stream cannot look past its next step, {self.step:,}.")
-        return pace.ended(self.dataset, step, step + 1)
 
     @property
     def rank(self) -> int:
@@ -137,12 +145,12 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epoch of the next batch."""
-        return self._cursor.epoch
+        return self._current()[0].epoch
 
     @property
     def step(self) -> int:
         """The step of the next batch, which is the number of whole steps delivered since the run began."""
-        return self._cursor.step
+        return self._current()[0].step
 
     @property
     def dropped_rows(self) -> int:
@@ -160,16 +168,19 @@ class Loader:
         if self._skip_next_loop:
             self._skip_next_loop = self._cursor.closing = False
             return
-        cursor = self._cursor
-        while not (yield from self._deliver(cursor)):
-            cursor = cursor if self.evaluation else self._cursor  # It was moved in mid-loop: go on from there.
+        self._cursor, feed = self._current()
+        cursor = self._cursor  # Each loop of an evaluation keeps its own.
+        while not (yield from self._deliver(cursor, feed)):
+            if not self.evaluation:  # It was moved in mid-loop: go on from there.
+                self._cursor, feed = self._current()
+                cursor = self._cursor
 
-    def _deliver(self, cursor: Cursor) -> Generator[Any, None, bool]:
+    def _deliver(self, cursor: Cursor, feed: Feed) -> Generator[Any, None, bool]:
         """Yield batches, and say whether that stopped at the end of the epoch."""
-        feed, streamed = self._feed(), not self.dataset.sized
+        streamed = not self.dataset.sized
         per_step = feed.batches_per_step
         number = cursor.step * per_step + cursor.batch
-        self.dataset.release(cursor.row)
+        self.dataset.release(cursor.step_start)
         end = (self._look_for_end(cursor) if streamed else cursor.epoch_end()) * per_step
         if number == end:  # After a resize, drop_last drops what was left of a stream's epoch.
             cursor.epoch += 1
@@ -200,12 +211,13 @@ class Loader:
             if number == end:
                 cursor.closing = False
                 return True
-            if self._ahead is not mine and not self.evaluation:
+            if (self._ahead is not mine and not self.evaluation) or os.getpid() != process:
                 return False
 
     def batch(self, step: int, index: int = 0) -> Any:
         """This rank's batch number `index` of any step. The cursor does not move."""
-        feed = replace(self._feed(), pace=self._pace_at(step))
+        cursor, feed = self._current()
+        feed = replace(feed, pace=cursor.ended_pace_at(step, self.dataset))
         if not 0 <= index < feed.batches_per_step:
             raise IndexError(f"Step {step:,} has {feed.batches_per_step:,} batches; got index {index}.")
         rows = feed.read(feed.plan(step * feed.batches_per_step + index, 1))
@@ -213,10 +225,10 @@ class Loader:
 
     def num_targets(self, step: int | None = None) -> int:
         """The targets of a step over all ranks and batches; by default, of the step of the latest batch."""
-        feed = self._feed()
+        cursor, feed = self._current()
         if step is None:
-            step = max(self._cursor.step - (self._cursor.batch == 0), 0)
-        pace = self._pace_at(step)
+            step = cursor.step if cursor.batch else max(cursor.step - 1, 0)
+        pace = cursor.ended_pace_at(step, self.dataset)
         counted_pace, first, counts = self._counted or (None, 0, [])
         if counted_pace != pace or not 0 <= step - first < len(counts):
             first, steps = step, np.arange(step, step + self.dataset.cheap_plans * _COUNTED_ROWS // pace.step_rows + 1)
@@ -243,11 +255,11 @@ class Loader:
         from .explain import Run
 
         # A lone process that has only loaded a state is there to look at that run, so it keeps the run's steps.
-        cursor, loaded, own_from = self._cursor, self._loaded, 0
-        looking = self._feed().world_size == 1 and self._place[1] is None and loaded and loaded.row == cursor.row
+        (cursor, feed), loaded, own_from = self._current(), self._loaded, 0
+        looking = feed.world_size == 1 and self._place[1] is None and loaded and loaded.row == cursor.row
         if loaded:
             own_from = OPEN if looking else loaded.step + (loaded.batch > 0)
-            if looking and self._step_rows is None and loaded.paces[-1].step_rows != self.batch_size:
+            if looking and self.global_batch_size is None and loaded.paces[-1].step_rows != self.batch_size:
                 cursor = loaded
         return Run(self.dataset, cursor, self.batch_size, self.evaluation, own_from)
 
@@ -266,10 +278,16 @@ class Loader:
             raise ValueError(f"Epochs count from 0; got {epoch}.")
         if self.evaluation:
             return
-        self._feed()
+        self._cursor = self._current()[0]
         # After a resume from an epoch's last batch, that epoch has nothing left; it must not start again.
         self._skip_next_loop = self._cursor.closing and epoch == self.epoch - 1
         if epoch != self.epoch and not self._skip_next_loop:
+            if self._cursor.row and self._loaded and self._loaded.row == self._cursor.row:
+                log.warning(
+                    "set_epoch(%d) leaves the position just loaded, step %s in epoch %d, for the start of epoch %d."
+                    " To resume there, count epochs from loader.epoch.",
+                    *(epoch, f"{self.step:,}", self.epoch, epoch),
+                )
             self._ahead = None
             if self.dataset.sized:
                 self._cursor.jump(int(epoch))
@@ -286,12 +304,11 @@ class Loader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from the row after a saved state's last, whatever the batch size and world size were."""
-        dataset = self.dataset.reopened()
-        self._cursor = load_state(state, dataset)
+        self._cursor, dataset = load_state(state, self.dataset)
         if not self.evaluation:  # There, every loop needs its streams from their start.
             self.dataset = dataset
         self._ahead, self._skip_next_loop, self._counted = None, False, None
-        self._loaded = replace(self._cursor)
+        self._loaded = self._cursor.copy()
 
     def as_dataset(self) -> "LoaderDataset":
         """This Loader as a PyTorch IterableDataset of batches, for `StatefulDataLoader(..., batch_size=None)`."""
@@ -301,7 +318,7 @@ class Loader:
         return LoaderDataset(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_ahead": None, "_cursor": replace(self._cursor)}
+        return {**vars(self), "_ahead": None, "_cursor": self._cursor.copy()}
 
     def __repr__(self) -> str:
         if not self.dataset.sized:

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from ..corpus.checksums import CHECKSUMS, checksums_differ
+from ..corpus.split import SPLIT_VERSION
 from ..errors import DataError
 from ..io.checksum import checksum_of
 from ..order import ORDER_VERSION
@@ -16,11 +18,14 @@ from ..rows.streamed import Mark
 from .cursor import Cursor, Pace
 
 _SHOWN = 6
+_ORDER = " order"  # Ends the name of a kind of dataset whose order is not that of version 1.
 _POSITION = ("epoch", "row", "step", "batch", "batches_per_step", "closing", "paces", "streams")
 
 
 def save_state(cursor: Cursor, dataset: Dataset) -> dict[str, Any]:
     row = cursor.row
+    streams = dataset.streams(cursor.step_start)  # From there, so that a resumed run can count the step's targets.
+    orders = [[f"{kind}{_ORDER}", version] for kind, version in dataset.order_versions().items()]
     state = {
         "version": ORDER_VERSION,
         "epoch": cursor.epoch,
@@ -30,8 +35,8 @@ def save_state(cursor: Cursor, dataset: Dataset) -> dict[str, Any]:
         "batches_per_step": cursor.batches_per_step,
         "closing": cursor.closing,
         "paces": [list(pace) for pace in cursor.paces],
-        "data": [[name, value] for name, value in dataset.describe(row).items()],
-        "streams": json.dumps({name: stream.mark_at(own) for name, (stream, own) in dataset.streams(row).items()}),
+        "data": [[name, value] for name, value in dataset.describe(row).items()] + orders,
+        "streams": json.dumps({name: stream.mark_at(own) for name, (stream, own) in streams.items()}),
     }
     return state | {"checksum": _checksum(state)}
 
@@ -41,8 +46,8 @@ def _checksum(state: Mapping[str, Any]) -> str:
     return checksum_of([state[key] for key in _POSITION])
 
 
-def load_state(state: Mapping[str, Any], dataset: Dataset) -> Cursor:
-    """The cursor in `state`, if `dataset` has the same rows up to it."""
+def load_state(state: Mapping[str, Any], dataset: Dataset) -> tuple[Cursor, Dataset]:
+    """The cursor in `state`, and a copy of `dataset` that goes on from it, if that has the same rows up to it."""
     try:
         if state["version"] != ORDER_VERSION:
             raise DataError(f"The state has version {state['version']}, not {ORDER_VERSION}. Upgrade lm_dataloader.")
@@ -51,18 +56,25 @@ def load_state(state: Mapping[str, Any], dataset: Dataset) -> Cursor:
         paces = [Pace(*pace) for pace in state["paces"]]
         cursor = Cursor(paces, *(state[key] for key in ("batches_per_step", "epoch", "step", "batch", "closing")))
         row, saved = state["row"], dict(state["data"])
+        orders = {name.removesuffix(_ORDER): saved.pop(name) for name in list(saved) if name.endswith(_ORDER)}
         marks = {name: Mark(*mark) for name, mark in json.loads(state["streams"]).items()}
     except DataError:
         raise
-    except (KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise DataError(f"This is not a Loader's state ({error!r}). Pass what state_dict() returned.") from None
+    dataset = dataset.with_order_versions(orders).reopened()
     current = dataset.describe(row)
     changes = [
         f"{name} was {_show(saved.get(name))} and is now {_show(current.get(name))}"
         for name in {**saved, **current}
-        if saved.get(name) != current.get(name)
+        if _differs(name, saved.get(name), current.get(name))
     ]
     if changes:
+        if any(name.startswith(SPLIT_VERSION) and name not in saved for name in current):
+            raise DataError(
+                "The state may be from release 0.1.0, which split this corpus in another way. To go on with that"
+                " run's parts, pass version=1 to each call of split."
+            )
         more = f"; and {len(changes) - _SHOWN:,} more" if len(changes) > _SHOWN else ""
         raise DataError(
             f"The state is from other data: {'; '.join(changes[:_SHOWN])}{more}. Restore what differs."
@@ -77,7 +89,16 @@ def load_state(state: Mapping[str, Any], dataset: Dataset) -> Cursor:
             stream.resume(marks[name])
         else:
             stream.restart()
-    return cursor
+    at_start = dataset.streams(cursor.step_start)
+    reaches_back = all(marks[name].row <= own for name, (_, own) in at_start.items() if name in marks)
+    cursor.earliest_row = cursor.step_start if reaches_back else row
+    return cursor, dataset
+
+
+def _differs(name: str, saved: Any, current: Any) -> bool:
+    if name.startswith(CHECKSUMS):
+        return checksums_differ(saved, current)
+    return not name.startswith(SPLIT_VERSION) and bool(saved != current)
 
 
 def _show(value: Any) -> str:

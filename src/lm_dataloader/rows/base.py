@@ -4,7 +4,7 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -51,6 +51,26 @@ class Dataset(Uncached, ABC):
     @abstractmethod
     def for_evaluation(self) -> "Dataset":
         """A dataset whose first epoch has each of this one's targets once."""
+
+    def order_versions(self) -> dict[str, int]:
+        """For each kind of dataset within whose order is not that of version 1, the version that it follows."""
+        return {}
+
+    def with_order_versions(self, versions: Mapping[str, int]) -> Self:
+        """The same dataset in the orders that a saved run followed. A kind that is left out follows version 1."""
+        return self
+
+    def twin_keys(self) -> Iterator[Hashable]:
+        """Values that are all equal only for datasets with the same shuffled rows, the cheapest to work out first."""
+        yield object()
+
+    def reseeded(self, salt: int) -> Self:
+        """The same rows in another order, which depends on `salt`."""
+        raise NotImplementedError
+
+    def tokenizer_file(self) -> tuple[str, bytes] | None:
+        """As on a corpus."""
+        return None
 
     def read(self, plan: Plan, isolate: bool | None) -> Rows:
         rows = plan.read(self.seq_length, self.isolated if isolate is None else isolate)
@@ -105,9 +125,12 @@ class Dataset(Uncached, ABC):
         return formatted
 
     def __getitem__(self, index: int) -> Any:
-        return self.__getitems__([index])[0]
+        return self._items(self._positions([index]))[0]
 
     def __iter__(self) -> Iterator[Any]:
+        if self.sized and _is_overridden(self, "__getitem__"):
+            yield from (self[index] for index in range(len(self)))
+            return
         first, step, end = 0, (2**12 if self.image_transform else 2**18) // self.seq_length + 1, None
         while end is None:
             self.release(first)
@@ -117,8 +140,13 @@ class Dataset(Uncached, ABC):
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """Several items in one read. PyTorch's DataLoader calls this."""
+        if _is_overridden(self, "__getitem__"):
+            return [self[index] for index in indices]
+        return self._items(self._positions(indices))
+
+    def _positions(self, indices: Sequence[int]) -> Ints:
         length = len(self)
-        return self._items(np.array([item_number(index, length) for index in indices], np.int64))
+        return np.array([item_number(index, length) for index in indices], np.int64)
 
     def _items(self, positions: Ints) -> list[Any]:
         if not len(positions):
@@ -130,3 +158,18 @@ class Dataset(Uncached, ABC):
         if self._format == "pair":
             return list(zip(*FORMATS["pair"](rows, self.padded, np.asarray), strict=True))
         return dict_items(rows, self.padded, None if self._format in (None, "hf") else self.formatter(self._format))
+
+
+def _is_overridden(dataset: Dataset, method: str) -> bool:
+    """Whether a user's subclass has its own version of one of our methods."""
+    return not getattr(type(dataset), method).__module__.startswith("lm_dataloader.")
+
+
+def check_unchanged_items(dataset: Dataset) -> None:
+    """A Loader or a blend reads many rows at once and never asks for an item, so it would pass over such a method."""
+    for method in ("__getitem__", "__getitems__", "__iter__"):
+        if _is_overridden(dataset, method):
+            raise TypeError(
+                f"{type(dataset).__name__}.{method} would never be called, since a Loader or a blend reads whole"
+                " batches. Change the batches that the Loader gives, or use a PyTorch DataLoader."
+            )

@@ -8,19 +8,25 @@ from fractions import Fraction
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import xxhash
 
 from ..cached import cached
-from ..corpus.base import common_tokenizer
+from ..corpus.tokenizers import widest_tokenizer
 from ..corpus.weights import common_weight_dtype
 from ..errors import DataError, positive
+from ..fixed import fixed
 from ..order import Interleaving, integer_weights
 from ..ranges import Ints, groups
-from .base import Dataset
+from .base import Dataset, check_unchanged_items
 from .images import common_transform
 from .plan import Plan
 from .streamed import Streamed
+from .twins import find_twins
 
 Weights = Sequence[float] | Mapping[str, float]
+
+
+_ORDER_VERSION = 2  # In version 1, two sources with the same rows and seed gave them in the same order.
 
 
 class _Phase(NamedTuple):
@@ -32,11 +38,14 @@ class _Phase(NamedTuple):
         return [a + b for a, b in zip(self.used, self.interleaving.counts(position - self.start), strict=True)]
 
 
+@fixed("seq_length", "weights", "num_samples", "schedule", "temperature")
 class BlendableDataset(Dataset):
     """Rows from a list or a dict of datasets, in the ratio of `weights`. A source that runs out starts a new pass.
 
     With no weights, each row comes once in an epoch; a `temperature` above 1 moves those shares towards equal.
     `schedule={row: weights}` changes the weights from that absolute row on. A name left out there has no share.
+    Sources that are the same rows in the same order each get an order of their own.
+    Sources whose tokenizers differ are refused, unless `check_tokenizers` is false.
     """
 
     def __init__(
@@ -47,11 +56,15 @@ class BlendableDataset(Dataset):
         num_samples: int | None = None,
         schedule: Mapping[int, Weights] | None = None,
         temperature: float | None = None,
+        check_tokenizers: bool = True,
     ) -> None:
         named = datasets.items() if isinstance(datasets, Mapping) else enumerate(datasets)
         self.datasets = {str(name): dataset for name, dataset in named}
         if not self.datasets or not all(isinstance(dataset, Dataset) for dataset in self.datasets.values()):
             raise TypeError("A blend takes one or more datasets. Wrap each corpus or path in LMDataset.")
+        for dataset in self.datasets.values():
+            check_unchanged_items(dataset)
+        self.weights, self.schedule, self.temperature = weights, schedule, temperature
         if schedule and num_samples is None:
             raise ValueError("A schedule needs num_samples, the length of the run that it is for.")
         if weights is not None and temperature is not None:
@@ -63,7 +76,10 @@ class BlendableDataset(Dataset):
             found = ", ".join(f"{name!r} has {length:,}" for length, name in lengths.items())
             raise DataError(f"The sources of a blend need one seq_length, but {found}.")
         self.seq_length = self._sources[0].seq_length
-        self.tokenizer = common_tokenizer((repr(name), dataset.tokenizer) for name, dataset in self.datasets.items())
+        self._widest = widest_tokenizer(
+            [(repr(name), source) for name, source in self.datasets.items()], check_tokenizers
+        )
+        self.tokenizer = self._widest.tokenizer
         self.weight_dtype = common_weight_dtype(source.weight_dtype for source in self._sources)
         self.image_transform = common_transform([source.image_transform for source in self._sources])
         self.padded = any(source.padded for source in self._sources)
@@ -88,6 +104,47 @@ class BlendableDataset(Dataset):
             self._phases.append(_Phase(start, interleaving, used))
         if unused := sorted(set(self._names) - mentioned):
             raise ValueError(f"No weight is given for {', '.join(map(repr, unused))}. Give 0 to leave a source out.")
+
+        self._given = self.datasets
+        self._twins = find_twins(dict(self._leaves()))
+        self._set_order_version(_ORDER_VERSION)
+
+    def _leaves(self, prefix: str = "") -> Iterator[tuple[str, Dataset]]:
+        """Each source that is no blend, as it was given, with a name such as `outer/inner`."""
+        for name, dataset in self._given.items():
+            if isinstance(dataset, BlendableDataset):
+                yield from dataset._leaves(f"{prefix}{name}/")
+            else:
+                yield prefix + name, dataset
+
+    def _set_order_version(self, version: int) -> None:
+        self._order_version = version
+        if self._twins:
+            self._reseed(self._twins if version > 1 else set(), "")
+
+    def _reseed(self, twins: set[str], prefix: str) -> None:
+        """Give each of `twins` a seed made from its name, so that no other source bears on it."""
+        self.datasets = dict(self._given)
+        for name, dataset in self._given.items():
+            if isinstance(dataset, BlendableDataset):
+                inner = self.datasets[name] = copy.copy(dataset)
+                inner._reseed(twins, f"{prefix}{name}/")
+            elif prefix + name in twins:
+                self.datasets[name] = dataset.reseeded(xxhash.xxh3_64_intdigest(ascii(prefix + name).encode()))
+        self._sources = [self.datasets[name] for name in self._names]
+
+    def order_versions(self) -> dict[str, int]:
+        return {"blend": self._order_version} if self._twins and self._order_version > 1 else {}
+
+    def with_order_versions(self, versions: Mapping[str, int]) -> Self:
+        if not self._twins:
+            return self
+        blend = copy.copy(self)
+        blend._set_order_version(versions.get("blend", 1))
+        return blend
+
+    def tokenizer_file(self) -> tuple[str, bytes] | None:
+        return self._widest.tokenizer_file()
 
     def _size_weights(self, temperature: float | None) -> dict[str, Any]:
         if not all(source.sized for source in self._sources):
@@ -142,10 +199,10 @@ class BlendableDataset(Dataset):
         blend._sources = [blend.datasets[name] for name in self._names]
         return blend
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+    def _positions(self, indices: Sequence[int]) -> Ints:
         if not self.cheap_plans:
             raise TypeError("A blend that holds a stream has no random access. Read it with a Loader.")
-        return super().__getitems__(indices)
+        return super()._positions(indices)
 
     def counts(self, rows: int | None = None) -> dict[str, int]:
         """How many of the first `rows` rows come from each source; by default, of the first epoch."""
@@ -199,7 +256,7 @@ class BlendableDataset(Dataset):
         weighted = np.any([phase.interleaving.weights for phase in self._phases], axis=0)
         sources = {n: self.datasets[n].for_evaluation() for n, w in zip(self._names, weighted, strict=True) if w}
         whole = self.num_samples is None or self.num_samples >= sum(len(self.datasets[name]) for name in sources)
-        return BlendableDataset(sources, num_samples=None if whole else self.num_samples)
+        return BlendableDataset(sources, num_samples=None if whole else self.num_samples, check_tokenizers=False)
 
     def __repr__(self) -> str:
         if not self.cheap_plans:

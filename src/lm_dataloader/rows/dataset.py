@@ -2,16 +2,20 @@
 
 import copy
 import operator
-from collections.abc import Iterable
-from typing import Any, Literal
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from ..cached import cached
+from ..corpus.base import Corpus
 from ..corpus.blank import blanked, excluded
+from ..corpus.checksums import CHECKSUMS, checksums_of
+from ..corpus.split import SPLIT_VERSION, split_version
 from ..encoding.open import Source, open_corpus
 from ..errors import DataError, positive
-from ..order import permute, unpermute
+from ..fixed import fixed
+from ..order import keyed_hash, permute, unpermute
 from ..ranges import Ints
 from ..reports import describe_counts, report_counts
 from .arrangement import Arrangement
@@ -23,6 +27,7 @@ from .overlong import kept_numbers
 from .plan import Plan
 
 
+@fixed("corpus", "seq_length", "num_samples", "seed", "mode", "overlong", "stride", "shuffle", "exclude")
 class LMDataset(Dataset):
     """Rows of up to `seq_length + 1` tokens from a corpus, or from anything that `open_corpus` takes.
 
@@ -34,6 +39,7 @@ class LMDataset(Dataset):
     longer than a row is dropped, cut at its end (`overlong="truncate"`), or an `"error"`; `counts` says how many.
 
     The documents in `exclude` become end tokens with no loss. Every other token stays in its row and place.
+    It takes a view such as `store.select(bad)`, or numbers as this dataset's own corpus counts its documents.
     """
 
     def __init__(
@@ -47,7 +53,7 @@ class LMDataset(Dataset):
         overlong: str = "drop",
         stride: int | None = None,
         shuffle: bool | Literal["block"] = True,
-        exclude: Iterable[int] = (),
+        exclude: Iterable[int] | Corpus = (),
         image_transform: Transform | None = None,
         **options: Any,
     ) -> None:
@@ -139,7 +145,29 @@ class LMDataset(Dataset):
             "shuffle": self.shuffle,
             "seed": self.seed,
             **({"overlong": self.overlong} if self.counts else {}),
+            **self._optional_fields,
         }
+
+    @cached
+    def _optional_fields(self) -> dict[str, Any]:
+        fields = {CHECKSUMS: checksums_of(self.corpus), SPLIT_VERSION: split_version(self.corpus)}
+        return {name: value for name, value in fields.items() if value}
+
+    def twin_keys(self) -> Iterator[Hashable]:
+        if not self.shuffle:
+            yield object()
+        tokens = self.corpus.num_tokens
+        yield tokens, self.rows_per_pass, self.mode, self.stride, self.shuffle, self.seed
+        yield tuple(self.corpus.read(np.arange(4) * tokens // 4, np.full(4, min(tokens // 4, 16))).tolist())
+        yield self.corpus.fingerprint
+
+    def reseeded(self, salt: int) -> Self:
+        other = copy.copy(self)
+        vars(other).update(vars(self), seed=int(keyed_hash(self.seed % 2**64, salt)) >> 1)
+        return other
+
+    def tokenizer_file(self) -> tuple[str, bytes] | None:
+        return self.corpus.tokenizer_file()
 
     def for_evaluation(self) -> "LMDataset":
         exact = copy.copy(self)
@@ -148,7 +176,7 @@ class LMDataset(Dataset):
             exact.layout = self.layout
         exact.padded = self.padded or exact.padding_tokens > 0
         whole = self.num_samples is None or self.num_samples >= self.rows_per_pass
-        exact.num_samples = None if whole else self.num_samples
+        vars(exact).update(num_samples=None if whole else self.num_samples)
         return exact
 
     def __repr__(self) -> str:

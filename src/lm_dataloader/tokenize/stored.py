@@ -1,0 +1,26 @@
+"""A tokenizer from the copy of its file that a store holds."""
+
+import base64
+import json
+from typing import Any
+
+from ..io.extras import require
+from .ranks import Tiktoken
+from .reference import Bytes, HuggingFace, Reference, SentencePiece
+
+
+def stored_reference(file: str, contents: bytes) -> Reference:
+    if file == "tiktoken.json":
+        return Tiktoken(stored_encoding(contents), False)
+    if file == "tokenizer.json":
+        return HuggingFace(file, contents.decode(errors="replace"), False)
+    return SentencePiece(file, contents) if file == "tokenizer.model" else Bytes()
+
+
+def stored_encoding(contents: bytes) -> Any:
+    """The `tiktoken.Encoding` in a store's `tiktoken.json`."""
+    saved = json.loads(contents)
+    ranks = {base64.b64decode(token): id for token, id in saved["ranks"].items()}
+    return require("tiktoken", "This store's tokenizer").Encoding(
+        "tiktoken.json", pat_str=saved["pattern"], mergeable_ranks=ranks, special_tokens=saved["special_tokens"]
+    )
