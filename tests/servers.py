@@ -4,12 +4,17 @@ import asyncio
 import hashlib
 import http.server
 import logging
+import math
+import re
 import socket
 import threading
+import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote
 
 from aiohttp import web
 
@@ -49,6 +54,7 @@ class FileServer:
         self.root, self.latency, self.ranges, self.validators = Path(root), latency, ranges, validators
         self.fault: Callable[[Request], Fault | None] = lambda request: None
         self.query: str | None = None  # If set, requests must carry exactly this query string.
+        self.allows: Callable[[web.BaseRequest], bool] = lambda request: True
         self.requests: list[Request] = []
         self.port = free_port()
         self.url = f"http://{HOST}:{self.port}"
@@ -63,6 +69,8 @@ class FileServer:
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         if self.query is not None and request.raw_path.partition("?")[2] != self.query:
+            return web.Response(status=403)
+        if not self.allows(request):
             return web.Response(status=403)
         if "list-type" in request.query:  # So that an S3 client can read single objects here too.
             return web.Response(text="<ListBucketResult/>")
@@ -126,40 +134,108 @@ class FileServer:
 
 
 class Hub(FileServer):
-    """The dataset `org/data`, whose files redirect to signed URLs on `cdn`."""
+    """The dataset `org/data`, as the Hub's documentation and huggingface_hub describe one.
 
-    TOKEN = "hf_dummy"
+    Listings come in pages, `siblings` is cut short, and API and resolver calls each have a quota. Files redirect to
+    signed URLs on `cdn`, which expire and hold only for the Range that was resolved. Those in `in_git` stay on the Hub.
+    """
+
+    TOKEN, COMMIT = "hf_dummy", "c0" * 20
 
     def __init__(self, cdn: FileServer):
         super().__init__(cdn.root)
-        self.cdn, self.resolved = cdn, 0
-        cdn.query = "Signature=first%2F"
-        self.options = {"endpoint": self.url, "token": self.TOKEN}
+        self.cdn, self.options = cdn, {"endpoint": self.url, "token": self.TOKEN}
+        self.page_size, self.most_siblings = 1000, 3
+        self.quotas, self.window = {"api": 500, "resolvers": 3000}, 300
+        self.calls = Counter()  # By quota; and "limited" and "refused", for each 429 of the Hub and 403 of the CDN.
+        self.card, self.in_git = {}, {"README.md"}
+        self._window_end, self._used, self._signatures = 0, Counter(), {}
+        cdn.allows = self._is_signed
+
+    def expire(self):
+        self._signatures = dict.fromkeys(self._signatures)
+
+    def _is_signed(self, request):
+        signed = self._signatures.get(request.raw_path.partition("?")[2])
+        valid = signed in ((request.path, None), (request.path, request.headers.get("Range")))
+        valid = valid and "Authorization" not in request.headers
+        self.calls["refused"] += not valid
+        return valid
 
     def _entry(self, path: Path) -> dict:
-        entry = {"type": "directory", "path": path.relative_to(self.root).as_posix(), "oid": "0" * 40}
+        entry = {"type": "directory", "path": path.relative_to(self.root).as_posix(), "oid": "0" * 40, "size": 0}
         if path.is_dir():
             return entry
-        lfs = {"oid": hashlib.sha256(path.read_bytes()).hexdigest(), "size": path.stat().st_size, "pointerSize": 130}
-        return entry | {"type": "file", "size": lfs["size"], "lfs": lfs}
+        data = path.read_bytes()
+        entry |= {"type": "file", "size": len(data), "oid": hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()}
+        lfs = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 130}
+        return entry if entry["path"] in self.in_git else entry | {"lfs": lfs}
 
     async def handle(self, request):
         if request.headers.get("Authorization") != f"Bearer {self.TOKEN}":
             return web.Response(status=401)
-        if name := request.path.partition("/datasets/org/data/resolve/main/")[2]:
-            self.resolved += 1
-            linked = f'"{self._entry(self.root / name)["lfs"]["oid"]}"'
-            location = f"{self.cdn.url}/{name}?{self.cdn.query}"
-            return web.Response(status=302, headers={"Location": location, "X-Linked-Etag": linked})
-        _, is_tree, folder = request.path.partition("/api/datasets/org/data/tree/main")
-        if is_tree and (path := self.root / folder.strip("/")).is_dir():
-            found = path.rglob("*") if request.query.get("recursive", "").lower() == "true" else path.iterdir()
-            return web.json_response([self._entry(child) for child in found])
-        if request.path in ("/api/datasets/org/data", "/api/datasets/org/data/revision/main"):
-            return web.json_response({"id": "org/data"})
-        if request.path.endswith("/paths-info/main"):
-            return web.json_response([])
-        return web.Response(status=404, headers={"X-Error-Code": "EntryNotFound" if is_tree else "RepoNotFound"})
+        if time.monotonic() >= self._window_end:
+            self._window_end, self._used = time.monotonic() + self.window, Counter()
+        kind = "resolvers" if "/resolve" in request.path else "api"
+        self._used[kind] += 1
+        left = self.quotas[kind] - self._used[kind]
+        self.calls[kind if left >= 0 else "limited"] += 1
+        response = await self._answer(request) if left >= 0 else web.Response(status=429)
+        response.headers["RateLimit"] = f'"{kind}";r={max(left, 0)};t={math.ceil(self._window_end - time.monotonic())}'
+        response.headers["RateLimit-Policy"] = f'"fixed window";"{kind}";q={self.quotas[kind]};w={self.window}'
+        response.headers["X-Repo-Commit"] = self.COMMIT
+        return response
+
+    async def _answer(self, request):
+        revision = f"(?:main|{self.COMMIT}|refs/convert/parquet)"
+        routes = {
+            f"/datasets/org/data/resolve/{revision}/(.+)": self._resolve,
+            f"/api/resolve-cache/datasets/org/data/{revision}/(.+)": self._from_git,
+            f"/api/datasets/org/data/tree/{revision}/?(.*)": self._tree,
+            f"/api/datasets/org/data/paths-info/{revision}()": self._paths_info,
+            f"/api/datasets/org/data(?:/revision/{revision})?()": self._info,
+        }
+        for pattern, answer in routes.items():
+            if match := re.fullmatch(pattern, request.path):
+                if not (self.root / match[1]).exists():
+                    return web.Response(status=404, headers={"X-Error-Code": "EntryNotFound"})
+                return await answer(request, match[1])
+        return web.Response(status=404, headers={"X-Error-Code": "RepoNotFound"})
+
+    async def _resolve(self, request, name):
+        entry = self._entry(self.root / name)
+        headers = {"X-Linked-Etag": f'"{entry.get("lfs", entry)["oid"]}"', "X-Linked-Size": str(entry["size"])}
+        if name in self.in_git:
+            location = f"/api/resolve-cache/datasets/org/data/{self.COMMIT}/{quote(name)}"
+            return web.Response(status=307, headers=headers | {"Location": location})
+        query = f"Signature={len(self._signatures)}%2F"
+        self._signatures[query] = (f"/{name}", request.headers.get("Range"))
+        return web.Response(status=302, headers=headers | {"Location": f"{self.cdn.url}/{quote(name)}?{query}"})
+
+    async def _from_git(self, request, name):
+        response = await self.send(request, name)
+        response.headers["ETag"] = f'"{self._entry(self.root / name)["oid"]}"'
+        return response
+
+    async def _tree(self, request, folder):
+        if not (path := self.root / folder).is_dir():
+            return web.Response(status=404, headers={"X-Error-Code": "EntryNotFound"})
+        found = sorted(path.rglob("*") if request.query.get("recursive", "").lower() == "true" else path.iterdir())
+        first = int(request.query.get("cursor", "0=").removesuffix("="))
+        end, headers = first + self.page_size, {}
+        if end < len(found):
+            query = f"recursive={request.query.get('recursive', 'false')}&cursor={end}%3D"
+            headers["Link"] = f'<{self.url}{request.raw_path.partition("?")[0]}?{query}>; rel="next"'
+        return web.json_response([self._entry(child) for child in found[first:end]], headers=headers)
+
+    async def _paths_info(self, request, _):
+        paths = [self.root / name for name in (await request.post()).getall("paths", [])]
+        return web.json_response([self._entry(path) for path in paths if path.exists()])
+
+    async def _info(self, request, _):
+        files = sorted(path.relative_to(self.root).as_posix() for path in self.root.rglob("*") if path.is_file())
+        siblings = [{"rfilename": name} for name in files[: self.most_siblings]]
+        return web.json_response({"id": "org/data", "sha": self.COMMIT, "siblings": siblings, "cardData": self.card})
 
 
 @dataclass

@@ -16,7 +16,6 @@ from transformers import AutoTokenizer
 from lm_dataloader import DataError, load_dataset
 from lm_dataloader.io.compression import zstd
 
-COMMIT = "c0" * 20
 SIZES = {"train": 70, "validation": 9, "test": 5}
 
 
@@ -28,25 +27,12 @@ def pairs(split):
 
 
 class NamedHub(Hub):
-    """Also answers for the bare name `glue`, with a redirect, and for a commit."""
+    """Also answers for the bare name `glue`, with a redirect."""
 
     async def handle(self, request):
         if request.path == "/api/datasets/glue":
             return web.Response(status=307, headers={"Location": "/api/datasets/org/data"})
-        if request.path == "/api/datasets/org/data":
-            files = [{"rfilename": path.relative_to(self.root).as_posix()} for path in self.root.rglob("*.*")]
-            configs = [
-                {"config_name": name, "data_files": [{"split": s, "path": f"{name}/{s}-*"} for s in SIZES]}
-                for name in ("cola", "mrpc")
-            ]
-            return web.json_response(
-                {"id": "org/data", "sha": COMMIT, "siblings": files, "cardData": {"configs": configs}}
-            )
-        response = await super().handle(request.clone(rel_url=request.path_qs.replace(COMMIT, "main")))
-        response.headers["X-Repo-Commit"] = COMMIT
-        if name := request.path.partition(f"/resolve/{COMMIT}/")[2]:
-            response.headers["X-Linked-Size"] = str((self.root / name).stat().st_size)
-        return response
+        return await super().handle(request)
 
 
 @pytest.fixture
@@ -59,6 +45,10 @@ def mock_hub(tmp_path):
             table = pa.Table.from_pylist(pairs(split) if config == "mrpc" else [{"other": 1}], metadata=metadata)
             pq.write_table(table, folder / f"{split}-00000-of-00001.parquet")
     with FileServer(tmp_path / "repo") as cdn, NamedHub(cdn) as hub:
+        hub.card["configs"] = [
+            {"config_name": name, "data_files": [{"split": s, "path": f"{name}/{s}-*"} for s in SIZES]}
+            for name in ("cola", "mrpc")
+        ]
         yield hub
 
 

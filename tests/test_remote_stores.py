@@ -256,12 +256,12 @@ def test_a_store_on_the_hub(local, server):
     with Hub(server) as hub:
         remote = lmdl.open_corpus("hf://datasets/org/data/a.lmd", storage_options=hub.options)
         assert remote[7].tolist() == local[7].tolist()
-        hub.resolved = 0
-        assert [remote[i].tolist() for i in range(20)] == documents_of(local)[:20] and hub.resolved == 0
-        server.query = "Signature=second"  # The first one has expired.
+        hub.calls.clear()
+        assert [remote[i].tolist() for i in range(20)] == documents_of(local)[:20] and not hub.calls.total()
+        hub.expire()
         assert remote[9].tolist() == local[9].tolist()
         write_numbered(local.path, 5000, first=7, overwrite=True)
-        server.query = "Signature=third"
+        hub.expire()
         with pytest.raises(lmdl.DataError, match="changed"):
             remote[9]
 
@@ -313,8 +313,8 @@ def test_a_store_in_a_bucket_is_whole_or_absent_at_every_step(bucket, tmp_path, 
         lmdl.merge_datasets(write_store(tmp_path / "old", DOCUMENTS), url, **options)
     seen, act = [], publish.BucketFolder._do
 
-    def look_after(folder, action, *arguments):
-        act(folder, action, *arguments)
+    def look_after(folder, action, *arguments, **sizes):
+        act(folder, action, *arguments, **sizes)
         try:
             store = lmdl.open_corpus(url, **options)
         except lmdl.DataError:

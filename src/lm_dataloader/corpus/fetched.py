@@ -31,15 +31,17 @@ class FetchedFile(Uncached):
     """Reads the ranges that are asked for, or a whole copy where the cache has one."""
 
     def __init__(self, remote: RemoteFile, checksums: list[str] | None = None, download: bool = False) -> None:
-        if remote.size is None:
-            raise DataError(f"The server does not say how large {remote.name} is. Download it, and open the copy.")
-        self.remote, self.path, self.size = remote, remote.name, remote.size
+        size = remote.least_size or remote.size
+        if size is None or not (remote.version or checksums):  # Only its contents can tell what this object is.
+            if size is None and not remote.sent_as:  # Nothing would show that it was cut short.
+                raise DataError(f"The server does not say how large {remote.name} is. Download it, and open the copy.")
+            with open_remote(remote) as stream:
+                found = _copy(stream, None)
+                checksums, size = checksums or found, stream.tell()
+        self.remote, self.path, self.size = remote, remote.name, size
         self._checksums = checksums
         self._whole = download or not remote.ranged
         self._requests = 0
-        if not remote.version and not checksums:  # Only its contents can tell what this object is.
-            with open_remote(remote) as stream:
-                self._checksums = _copy(stream, None)
         if download:
             self.whole()
         elif not remote.ranged and self.size > _REQUEST_BYTES:
@@ -98,11 +100,12 @@ class FetchedFile(Uncached):
         firsts, reach = starts[order], np.maximum.accumulate((starts + lengths)[order])
         apart = firsts[1:] - reach[:-1] > np.maximum(lengths[order][1:] // 8, _HEADER_BYTES)
         firsts, ends = firsts[np.append(True, apart)], reach[np.append(apart, True)]
-        pieces = read_ranges(
+        requests = (
             (self.remote, start, min(start + _REQUEST_BYTES, end))
             for first, end in zip(firsts.tolist(), ends.tolist(), strict=True)
             for start in range(first, end, _REQUEST_BYTES)
         )
+        pieces = read_ranges(requests, exact=True)
         run = firsts.searchsorted(starts, "right") - 1
         places = bounds(ends - firsts)[run] + starts - firsts[run]
         return gather(np.frombuffer(b"".join(pieces), np.uint8), places, lengths)

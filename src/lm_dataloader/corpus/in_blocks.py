@@ -60,7 +60,8 @@ class _InBlocks(FetchedFile):
         for first in range(0, len(waiting), _BLOCKS_AT_ONCE):
             with cache.lock(self.stamp):  # Another rank may be fetching these very blocks.
                 missing = {b: parts for b, parts in waiting[first : first + _BLOCKS_AT_ONCE] if not served(b, parts)}
-                fetched = read_ranges((self.remote, b * _BLOCK_BYTES, self._block_end(b)) for b in missing)
+                requests = [(self.remote, block * _BLOCK_BYTES, self._block_end(block)) for block in missing]
+                fetched = read_ranges(requests, exact=True)
                 cache.add({f"{self.stamp}-{b}": data for b, data in zip(missing, fetched, strict=True)}, self.path)
             for parts, data in zip(missing.values(), fetched, strict=True):
                 copy_ranges(np.frombuffer(data, np.uint8), begins[parts], target, places[parts], sizes[parts])

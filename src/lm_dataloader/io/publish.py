@@ -5,25 +5,29 @@ import random
 import threading
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 from ..errors import DataError
 from ..reports import log
-from .remote import checked_client, list_files
-from .retry import Missing
+from .buckets import BucketClient
+from .remote import checked_client
+from .retry import Missing, Outage
 from .urls import StorageOptions, public, service
 
 LEASE_SECONDS = 30.0
+_REMINDER_SECONDS = 300.0
 
 
 class BucketFolder:
     def __init__(self, url: str, options: StorageOptions) -> None:
         if service(url) not in ("s3", "gs"):
             raise DataError(f"{public(url)} cannot be written. Write to a path, or to an s3:// or gs:// URL.")
-        self._client, self._options = checked_client(url, options), options
+        client = checked_client(url, options)
+        assert isinstance(client, BucketClient)
+        self._client = client
         self.url = f"{service(url)}://{url.partition('://')[2].rstrip('/')}"
         parent, _, name = self.url.rpartition("/")
         self._claims, self._staging = f"{parent}/.{name}.lock", f"{parent}/.{name}.partial"
@@ -32,11 +36,14 @@ class BucketFolder:
     def files(self, folder: str | None = None) -> dict[str, str]:
         """The version of each object in this folder or another, by its path from there."""
         folder = folder or self.url
-        found = list_files(folder, self._options, wildcards=False)
-        return {file.name[len(folder) + 1 :]: file.version for file in found}
+        return {entry.url[len(folder) + 1 :]: entry.version for entry in self._client.listing(folder, wildcards=False)}
 
-    def _do(self, action: str, *arguments: object) -> None:
-        self._client.call(self.url, partial(getattr(self._client.fs, action), *arguments))
+    def _do(self, action: str, *arguments: object, **options: object) -> None:
+        self._client.call(self.url, partial(getattr(self._client.fs, action), *arguments, **options))
+
+    def _transfer(self, action: str, source: str, target: str, file: Path) -> None:
+        """Upload `file`, or copy the object that holds it."""
+        self._do(action, source, target, **self._client.transfer_options(action, file.stat().st_size))
 
     def _delete(self, url: str) -> None:
         with suppress(Missing):
@@ -73,14 +80,19 @@ class BucketFolder:
 
     def _acquire(self, claim: str) -> None:
         first_seen: dict[tuple[str, str], float] = {}
+        next_message = time.monotonic()
         while True:
             if not (others := self.files(self._claims)):
                 self._do("pipe_file", f"{self._claims}/{claim}", b"0")
                 if set(self.files(self._claims)) == {claim}:
                     return
                 self._delete(f"{self._claims}/{claim}")
-            elif not first_seen:
-                log.warning("Waiting for another job that writes %s.", self.url)
+            if time.monotonic() >= next_message:
+                next_message = time.monotonic() + _REMINDER_SECONDS
+                log.warning(
+                    "Waiting for another job that writes %s. Its claim in %s lapses %.0f s after it stops.",
+                    *(self.url, self._claims, LEASE_SECONDS),
+                )
             for other in others.items():
                 if time.monotonic() - first_seen.setdefault(other, time.monotonic()) > LEASE_SECONDS:
                     self._delete(f"{self._claims}/{other[0]}")
@@ -100,17 +112,34 @@ class BucketFolder:
         marker = files[-1].name
         with self.locked():
             old = self.files()
-            action, sources = "put_file", [os.fspath(file) for file in files]
-            if marker in old:  # What is there stays whole during the upload, and is then replaced within the bucket.
-                action, sources = "cp_file", [f"{self._staging}/{file.name}" for file in files]
-                for file, staged in zip(files, sources, strict=True):
-                    self._do("put_file", os.fspath(file), staged)
-            self._confirm()
-            for name in sorted(old, key=lambda name: name != marker):
-                if name != files[0].name:  # It stays, to show what the folder is if this is cut short.
-                    self._delete(f"{self.url}/{name}")
-            for file, source in zip(files, sources, strict=True):
-                self._confirm()
-                self._do(action, source, f"{self.url}/{file.name}")
+            if marker not in old:
+                self._replace(old, files, "put_file", [os.fspath(file) for file in files])
+            else:  # What is there stays whole during the upload, and is then replaced within the bucket.
+                staged = self._stage(files)
+                try:
+                    self._replace(old, files, "cp_file", staged)
+                except DataError as error:
+                    raise type(error)(f"{error} The new files are all in {self._staging}.") from None
             for name in self.files(self._staging):
                 self._delete(f"{self._staging}/{name}")
+
+    def _stage(self, files: Sequence[Path]) -> list[str]:
+        """Upload these beside the folder, and check that each arrived whole. Returns their URLs."""
+        urls = [f"{self._staging}/{file.name}" for file in files]
+        for file, url in zip(files, urls, strict=True):
+            self._transfer("put_file", os.fspath(file), url, file)
+        sizes = {entry.url: entry.size for entry in self._client.listing(self._staging, wildcards=False)}
+        for file, url in zip(files, urls, strict=True):
+            if sizes.get(url) != file.stat().st_size:
+                raise Outage(f"{url} did not arrive whole, so {self.url} is left as it was. Run the job again.")
+        return urls
+
+    def _replace(self, old: Iterable[str], files: Sequence[Path], action: str, sources: Sequence[str]) -> None:
+        first, marker = files[0].name, files[-1].name
+        self._confirm()
+        for name in sorted(old, key=lambda name: name != marker):
+            if name != first:  # It stays, to show what the folder is if this is cut short.
+                self._delete(f"{self.url}/{name}")
+        for file, source in zip(files, sources, strict=True):
+            self._confirm()
+            self._transfer(action, source, f"{self.url}/{file.name}", file)

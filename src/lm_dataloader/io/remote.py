@@ -1,21 +1,22 @@
 """Objects on a server: finding them, and reading bytes that are certain to be theirs."""
 
 import asyncio
-import glob
 import re
 from collections.abc import AsyncGenerator, Iterable
-from contextlib import aclosing
-from dataclasses import dataclass, field
-from typing import Any
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field, replace
 
 import xxhash
 
 from ..errors import DataError
-from .clients import CONNECTIONS, Client, Reply, client_for, wait
-from .retry import Backoff, Garbled, Missing
-from .urls import StorageOptions, public, service
+from .client import CONNECTIONS, Client, Entry, Reply
+from .clients import client_for
+from .content_encoding import Encoded, compression_of, decoded
+from .http import Request, wait
+from .retry import PASSING, Backoff, Garbled, Missing, Refused
+from .urls import StorageOptions, public
 
-_CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
+_CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+|\*)")
 
 
 @dataclass(frozen=True)
@@ -24,9 +25,12 @@ class RemoteFile:
 
     url: str = field(repr=False)
     options: StorageOptions = field(repr=False, compare=False)
-    size: int | None  # Only a plain server may leave this or the version unsaid.
+    size: int | None  # Unknown if a plain server does not say, or the object has to be decoded.
     version: str
     ranged: bool = True  # Whether parts can be read on their own, and known to be of this version.
+    least_size: int = 0  # Where `size` is unknown, what HEAD says. A shorter body was cut.
+    compression: str | None = None  # The Content-Encoding of the bytes that `pieces` gives.
+    sent_as: "RemoteFile | None" = None  # Of an object that has to be decoded, the encoded one to read.
 
     @property
     def name(self) -> str:
@@ -41,11 +45,17 @@ class RemoteFile:
         backoff = Backoff(self.name, answered_before=True)
         seen = xxhash.xxh3_64()  # With no version to go by, a new connection must repeat all that came before.
         seen_bytes = 0
+        needs_range = False
         while end is None or start < end:
-            whole = not self.ranged or (start, end) == (0, self.size)
+            whole = not self.ranged or ((start, end) == (0, self.size) and not needs_range)
             byte_range = None if whole or end is None else f"bytes={start}-{end - 1}"
             try:
                 async with client.get(self.url, self.version, byte_range) as reply:
+                    if (compression := _compression(self.url, reply)) != self.compression:
+                        if self.ranged and byte_range is None and _extent(reply)[1] != self.size:
+                            needs_range = True  # Servers that compress as they send do not compress ranges.
+                            continue
+                        raise Encoded(self.name, compression) if compression else self._changed()
                     position, again = self._first_byte(reply, start), xxhash.xxh3_64()
                     while piece := await reply.read():
                         if not self.version:
@@ -63,7 +73,7 @@ class RemoteFile:
                             yield wanted
                         if start == end:
                             return
-                    if end is None and position >= start:
+                    if end is None and position >= max(start, self.least_size):
                         return
                     raise Garbled("the answer was cut short")
             except Exception as error:
@@ -88,6 +98,16 @@ class RemoteFile:
         async with client.slots, aclosing(self.pieces(client, start, end)) as pieces:
             return b"".join([piece async for piece in pieces])
 
+    async def fetch_all(self, client: Client) -> bytes:
+        """The whole object, decoded."""
+        sent = self.sent_as or self
+        try:
+            data = await sent.fetch(client, 0, sent.size)
+        except Encoded as found:  # S3's listings do not tell.
+            sent = replace(sent, compression=found.compression)
+            data = await sent.fetch(client, 0, sent.size)
+        return b"".join(decoded([data], sent.compression, self.name)) if sent.compression else data
+
     def read(self) -> bytes:
         return read_ranges([(self, 0, self.size)])[0]
 
@@ -99,11 +119,18 @@ def _extent(reply: Reply) -> tuple[int, int | None]:
         return 0, None if length is None else int(length)
     if not (extent := _CONTENT_RANGE.fullmatch(reply.headers.get("content-range", ""))):
         raise Garbled("the server did not say which range it sent")
-    return int(extent[1]), int(extent[2])
+    return int(extent[1]), None if extent[2] == "*" else int(extent[2])
 
 
-def read_ranges(ranges: Iterable[tuple[RemoteFile, int, int | None]]) -> list[bytes]:
-    """The bytes of each (file, start, end), fetched concurrently."""
+def _compression(url: str, reply: Reply) -> str | None:
+    return compression_of(url, reply.headers.get("content-encoding", ""))
+
+
+def read_ranges(ranges: Iterable[tuple[RemoteFile, int, int | None]], exact: bool = False) -> list[bytes]:
+    """The bytes of each (file, start, end), fetched concurrently.
+
+    The range of a whole file gives all of it, which is more if it has to be decoded. `exact` makes that an error.
+    """
     requests = list(ranges)
     files = {id(file): file for file, _, _ in requests}
     clients = {key: file.client for key, file in files.items()}  # Making one may block, so not on the event loop.
@@ -111,7 +138,11 @@ def read_ranges(ranges: Iterable[tuple[RemoteFile, int, int | None]]) -> list[by
 
     async def work() -> None:
         for number, (file, start, end) in waiting:
-            results[number] = await file.fetch(clients[id(file)], start, end)
+            client = clients[id(file)]
+            if not exact and start == 0 and (end == file.size or file.sent_as):
+                results[number] = await file.fetch_all(client)
+            else:
+                results[number] = await file.fetch(client, start, end)
 
     async def run() -> None:
         try:
@@ -129,13 +160,12 @@ def read_ranges(ranges: Iterable[tuple[RemoteFile, int, int | None]]) -> list[by
 def look_up(url: str, options: StorageOptions) -> RemoteFile | None:
     """The object at exactly this URL, if there is one."""
     client = checked_client(url, options)
-    try:
-        if client.fs is None:
+    with suppress(Missing):
+        if not client.has_listings:
             return client.call(url, lambda: wait(_probe(client, url, options)))
-        listed = client.call(url, lambda: client.fs.info(url))
-    except Missing:
-        return None
-    return _listed(client, url, options, listed) if listed["type"] == "file" else None
+        if entry := client.entry(url):
+            return _listed(entry, options)
+    return None
 
 
 async def _probe(client: Client, url: str, options: StorageOptions) -> RemoteFile:
@@ -145,46 +175,45 @@ async def _probe(client: Client, url: str, options: StorageOptions) -> RemoteFil
             await reply.read()  # So that the connection can be used again.
         elif reply.headers.get("content-type", "").startswith("text/html"):
             raise DataError(f"{public(url)} is a web page, not a data file. Use the link to the raw file, and log in.")
-        return RemoteFile(url, options, size, reply.version, reply.status != 200 and bool(reply.version))
+    compression = _compression(url, reply)
+    # `size` stays unknown whatever HEAD says, since the states of streams record it.
+    least_size = await _size_by_head(client, url) if size is None and not compression else 0
+    ranged = reply.status != 200 and bool(reply.version) and size is not None
+    return _decodable(RemoteFile(url, options, size, reply.version, ranged, least_size, compression))
+
+
+async def _size_by_head(client: Client, url: str) -> int:
+    """Zero if the server will not say."""
+    response, _ = await client.session.send(Request(url, {}, method="HEAD"))
+    async with response:
+        if response.status in PASSING:
+            raise Refused(response.status, response.headers)
+        return (response.content_length or 0) if response.status == 200 else 0
 
 
 def list_files(url: str, options: StorageOptions, wildcards: bool = True) -> list[RemoteFile]:
     """The objects that a URL, folder or glob names, sorted as a local folder is. Plain HTTP has no listings."""
-    if file := look_up(url, options):
-        return [file]
-    client = client_for(url, options)
-    if client.fs is None:
-        return []
-
-    def find() -> dict[str, Any]:
-        found: dict[str, Any] = client.fs.find(url, detail=True)  # A name may hold brackets without being a glob.
-        return found
-
-    def match() -> dict[str, Any]:
-        found: dict[str, Any] = client.fs.glob(url.rstrip("/"), detail=True)
-        folders = {name for name, listed in found.items() if listed["type"] == "directory"}
-        for folder in folders:
-            if folder.rpartition("/")[0] not in folders:
-                found |= client.fs.find(folder, detail=True)
-        return found
-
-    found: dict[str, Any] = {}
-    for search in (find, match) if wildcards and glob.has_magic(url) else (find,):
-        try:
-            found = found or client.call(url, search)
-        except Missing:
-            continue
-    # Consoles mark a folder with an empty object.
-    names = [name for name, listed in found.items() if listed["type"] == "file" and not name.endswith("/")]
-    return [_listed(client, url, options, found[name]) for name in sorted(names, key=lambda name: name.split("/"))]
+    client = checked_client(url, options)
+    if not client.has_listings:
+        return [file] if (file := look_up(url, options)) else []
+    entries = sorted(client.entries(url, wildcards), key=lambda entry: entry.url.split("/"))
+    return [_listed(entry, options) for entry in entries]
 
 
-def _listed(client: Client, url: str, options: StorageOptions, listed: dict[str, Any]) -> RemoteFile:
-    return RemoteFile(f"{service(url)}://{listed['name']}", options, listed["size"], client.version(listed))
+def _listed(entry: Entry, options: StorageOptions) -> RemoteFile:
+    compression = compression_of(entry.url, entry.content_encoding)
+    return _decodable(RemoteFile(entry.url, options, entry.size, entry.version, compression=compression))
+
+
+def _decodable(sent: RemoteFile) -> RemoteFile:
+    """The object as its reader sees it. One with a Content-Encoding can only be read from its start."""
+    if not sent.compression:
+        return sent
+    return RemoteFile(sent.url, sent.options, size=None, version=sent.version, ranged=False, sent_as=sent)
 
 
 def checked_client(url: str, options: StorageOptions) -> Client:
     client = client_for(url, options)
-    if client.fs is not None and public(url) != url:
+    if client.has_listings and public(url) != url:
         raise DataError(f"{public(url)} was given with a login or a query. Pass credentials in storage_options.")
     return client

@@ -1,12 +1,17 @@
 """Which failures of a request pass with time, and how long to wait for that."""
 
 import random
+import re
 import time
+from collections.abc import Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 
 from ..errors import DataError
+from ..reports import log
 from .settings import number_setting
 
-_PASSING = {408, 425, 429, 500, 502, 503, 504, *range(520, 525)}
+PASSING = {408, 425, 429, 500, 502, 503, 504, *range(520, 525)}
 # By name, since the clients that define them need not be installed.
 _NETWORK_FAULTS = {
     *("ConnectionError", "TimeoutError"),
@@ -17,14 +22,16 @@ _NETWORK_FAULTS = {
 _PATIENCE_SECONDS = 300.0
 _FIRST_CONTACT_SECONDS = 3.0
 _LONGEST_PAUSE = 20.0
+_NOTICEABLE_SECONDS = 5.0
+# As in `"api";r=0;t=55`: no requests remain, for 55 seconds.
+_SPENT_QUOTA = re.compile(r"\b(?:r|remaining)=0\s*[;,]\s*(?:t|reset)=(\d+)")
 
 
 class Refused(Exception):
     """An HTTP status other than the one hoped for."""
 
-    def __init__(self, status: int, retry_after: str = "") -> None:
-        self.status = status
-        self.retry_after = float(retry_after) if retry_after.isdigit() else 0.0
+    def __init__(self, status: int, headers: Mapping[str, str]) -> None:
+        self.status, self.headers = status, headers
 
 
 class Garbled(ConnectionError):
@@ -40,7 +47,10 @@ class Denied(DataError):
 
 
 class Outage(DataError):
-    """A server kept failing. The same request may well succeed later."""
+    """A request failed for a reason that says nothing about the object. It may succeed later, or after a new login.
+
+    An expired token is one of these, and no `Denied`, so that it never makes a loss mask seem absent.
+    """
 
 
 class Backoff:
@@ -48,6 +58,8 @@ class Backoff:
 
     Clients' own errors quote URLs and keys, so only their status or class goes into a message.
     """
+
+    _announced_until = 0.0  # Requests that wait together say so once.
 
     def __init__(self, name: str, answered_before: bool) -> None:
         self._name = name
@@ -62,18 +74,22 @@ class Backoff:
         """Seconds to wait before the next attempt. Raises if there should be none."""
         if isinstance(error, DataError):
             raise error
-        status = _status(error)
+        not_refreshed = _is_failed_refresh(error)
+        status = None if not_refreshed else _status(error)
         if status == 404:
             raise Missing(f"There is nothing at {self._name}. Check the URL.") from None
-        if status in (401, 403) or "Credential" in type(error).__name__:
+        if status in (401, 403) or ("Credential" in type(error).__name__ and not not_refreshed):
             problem = f"HTTP {status}" if status else "no credentials were found"
             raise Denied(
                 f"Access to {self._name} was denied ({problem}). Check the URL and the credentials, and that a signed"
                 " URL has not expired. A public bucket needs storage_options={'anon': True} on S3."
             ) from None
-        problem = f"HTTP {status}" if status else str(error) if isinstance(error, Garbled) else type(error).__name__
-        if not (status in _PASSING if status else _is_network_fault(error)):
-            raise DataError(f"{self._name} cannot be used ({problem}). Check the URL and storage_options.") from None
+        problem = "the credentials could not be refreshed" if not_refreshed else _problem(error, status)
+        if not (status in PASSING if status else not_refreshed or _is_network_fault(error)):
+            raise Outage(
+                f"{self._name} cannot be used ({problem}). Check the URL and storage_options, and renew the credentials"
+                " if they have expired."
+            ) from None
         if (patience := number_setting("LMD_RETRY_SECONDS")) is None:
             patience = _PATIENCE_SECONDS
         if not (status or self._answered_before):  # More likely a wrong address than an outage.
@@ -86,8 +102,48 @@ class Backoff:
                 " LMD_RETRY_SECONDS sets how long to wait for a server that has answered before."
             ) from None
         self._pause = min(2 * self._pause, _LONGEST_PAUSE)
-        asked = min(error.retry_after, patience) if isinstance(error, Refused) else 0.0
-        return max(asked, self._pause * random.uniform(0.5, 1))  # Or all ranks would come back at once.
+        asked = min(_asked_pause(error), patience)
+        if asked >= _NOTICEABLE_SECONDS and time.monotonic() > Backoff._announced_until:
+            Backoff._announced_until = time.monotonic() + asked
+            log.warning("Waiting %.0f s, as the server of %s asks (%s).", asked, self._name, problem)
+        return asked + self._pause * random.uniform(0.5, 1)  # Or all ranks would come back at once.
+
+
+def _asked_pause(error: Exception) -> float:
+    """The seconds that a server's `Retry-After` or `RateLimit` says to wait."""
+    headers = getattr(getattr(error, "response", error), "headers", None) or {}
+    pauses = [float(seconds) for seconds in _SPENT_QUOTA.findall(headers.get("ratelimit", ""))]
+    retry_after = headers.get("retry-after", "")
+    if retry_after.isdecimal():
+        pauses.append(float(retry_after))
+    else:
+        with suppress(ValueError):
+            # By the server's own clock, which ours need not agree with.
+            now = parsedate_to_datetime(headers["date"]).timestamp() if "date" in headers else time.time()
+            pauses.append(parsedate_to_datetime(retry_after).timestamp() - now)
+    return max([0.0, *pauses])
+
+
+def _problem(error: Exception, status: int | None) -> str:
+    if status is None:
+        return str(error) if isinstance(error, Garbled) else type(error).__name__
+    code = _s3_code(error)
+    return f"HTTP {status}, {code}" if code.isalpha() else f"HTTP {status}"
+
+
+def _s3_code(error: BaseException) -> str:
+    """S3's name for an error, such as ExpiredToken."""
+    for cause in (error, error.__cause__):
+        if isinstance(response := getattr(cause, "response", None), dict):
+            return str(response.get("Error", {}).get("Code", ""))
+    return ""
+
+
+def _is_failed_refresh(error: BaseException) -> bool:
+    """Whether the service that renews tokens failed. gcsfs reports that as HTTP 401, however briefly it lasts."""
+    return any(
+        type(cause).__name__ in ("RefreshError", "CredentialRetrievalError") for cause in (error, error.__cause__)
+    )
 
 
 def _status(error: BaseException) -> int | None:
@@ -95,7 +151,7 @@ def _status(error: BaseException) -> int | None:
     for cause in (error, error.__cause__):
         response = getattr(cause, "response", None)
         if isinstance(response, dict):
-            timed_out = response.get("Error", {}).get("Code") == "RequestTimeout"  # S3 gives this status 400.
+            timed_out = _s3_code(error) == "RequestTimeout"  # S3 gives this status 400.
             return 408 if timed_out else response.get("ResponseMetadata", {}).get("HTTPStatusCode")
         if isinstance(status := getattr(response, "status_code", None), int):
             return status

@@ -7,9 +7,11 @@ import tempfile
 import time
 from collections import deque
 from concurrent.futures import Future
+from functools import partial
 from typing import BinaryIO, cast
 
-from .clients import start
+from .content_encoding import decoded
+from .http import start
 from .remote import RemoteFile
 
 _REQUEST_BYTES = 2**23
@@ -25,10 +27,11 @@ def open_remote(file: RemoteFile, offset: int = 0, seekable: bool = False) -> Bi
     """`seekable` says that the reader will jump about, which a server with no ranges cannot serve."""
     if file.ranged:
         return cast(BinaryIO, _Ranges(file, offset, parallel=seekable))
+    straight = _Decoded if file.sent_as else _Straight
     if not seekable:
-        return cast(BinaryIO, _Straight(file, offset))
+        return cast(BinaryIO, straight(file, offset))
     copy = tempfile.TemporaryFile()  # noqa: SIM115
-    with _Straight(file, 0) as stream:
+    with straight(file, 0) as stream:
         shutil.copyfileobj(stream, copy, _REQUEST_BYTES)
     copy.seek(offset)
     return cast(BinaryIO, copy)
@@ -87,6 +90,29 @@ class _Straight(_Stream):
         # Cancelling a step that is under way ends the request too.
         if not self.closed and self._process == os.getpid() and not (self._next and self._next.cancel()):
             start(self._pieces.aclose())
+        super().close()
+
+
+class _Decoded(_Stream):
+    """An object that is sent with a Content-Encoding."""
+
+    def __init__(self, file: RemoteFile, offset: int) -> None:
+        super().__init__(file, offset)
+        assert file.sent_as and file.sent_as.compression
+        self._sent = _Straight(file.sent_as, 0)
+        self._pieces = decoded(iter(partial(self._sent.read, _STEP_BYTES), b""), file.sent_as.compression, file.name)
+        self._to_skip = offset
+
+    def _more(self, wanted: int) -> bytes:
+        for piece in self._pieces:
+            skipped = min(self._to_skip, len(piece))
+            self._to_skip -= skipped
+            if skipped < len(piece):
+                return piece[skipped:]
+        return b""
+
+    def close(self) -> None:
+        self._sent.close()
         super().close()
 
 

@@ -16,21 +16,29 @@ def hub_listing(name: str, revision: str | None, token: str | bool | None) -> di
     """The dataset's canonical id (the Hub redirects a bare name), commit, files and configurations."""
     from huggingface_hub import HfApi, errors
 
+    from ..io.clients import client_for
+
     api = HfApi(token=token)
+    client = client_for("hf://", None if token is None else {"token": token})  # The one that will read the files.
     kept = cache_folder("hub") / digest_of((api.endpoint, name, revision))
+    was_loaded = (kept / "listing.json").exists()
+    describe = partial(api.dataset_info, name, revision=revision, timeout=30)
     try:
-        info = api.dataset_info(name, revision=revision, timeout=30)
+        # With an earlier listing to fall back on, a Hub that fails is not waited for.
+        info = describe() if was_loaded else client.call(f"hf://datasets/{name}", describe)
     except Exception as error:  # Those of the HTTP client are of its own classes, which change between releases.
         reason = first_line(error)
         refused = isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
-        if refused or not (kept / "listing.json").exists():
+        if refused or not was_loaded:
             raise DataError(
                 f"{name!r} is no format or folder, and the Hugging Face Hub did not give it. Check the name, the "
                 f"network and `hf auth login`; for a file, call load_dataset('json', data_files=...). ({reason})"
             ) from None
         counts_log.warning("The Hub did not answer (%s), so %s is as it was when last loaded.", reason, name)
         return dict(json.loads((kept / "listing.json").read_bytes()))
-    files = [sibling.rfilename for sibling in info.siblings or ()]
+    root = f"hf://datasets/{info.id}@{info.sha}/"
+    # `info.siblings` lists files too, but the Hub cuts that list short.
+    files = sorted(entry.url.removeprefix(root) for entry in client.entries(root, wildcards=False))
     listing = {
         "id": info.id,
         "sha": info.sha,
