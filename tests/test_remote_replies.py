@@ -101,6 +101,24 @@ def test_encoded_objects_on_s3(s3_bucket, tmp_path, chunk_bytes):
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
 
 
+def test_an_encoded_object_on_gcs(site, tmp_path):
+    stored = gzip.compress(LINES)
+
+    class Gcs(FileServer):
+        async def handle(self, request):
+            if request.query.get("alt") == "media":
+                return web.Response(body=stored, headers={"x-goog-generation": "1", "Content-Encoding": "gzip"})
+            if not request.path.endswith("a.jsonl"):
+                return web.json_response({"kind": "storage#objects"})
+            details = {"name": "a.jsonl", "size": str(len(stored)), "generation": "1", "contentEncoding": "gzip"}
+            return web.json_response({"kind": "storage#object", "bucket": "bucket", **details})
+
+    with Gcs(site) as server:
+        options = {"endpoint_url": server.url, "token": "anon", "project": "test"}
+        assert look_up("gs://bucket/a.jsonl", options).size is None
+        assert texts_from("gs://bucket/a.jsonl", tmp_path, storage_options=options) == TEXTS
+
+
 class Unsized(FileServer):
     """Only HEAD gives the size. The next `cuts` bodies end early, at the end of a line."""
 

@@ -152,7 +152,8 @@ class Session:
         raise Refused(response.status, response.headers)
 
     async def _send_to(self, address: URL, request: Request) -> aiohttp.ClientResponse:
-        first, options = request.address, self._options | {"allow_redirects": False}
+        first = request.address
+        options: dict[str, Any] = self._options | {"allow_redirects": False}
         headers = {"Accept-Encoding": "identity", **self._headers, **request.headers}
         if address != first:
             options.pop("params", None)
