@@ -1,10 +1,17 @@
 """The options with which commands open corpora."""
 
+import os
+import re
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
+from ..io.held_out import mixture_of, refuse_mixture
+from ..io.urls import is_url
+
 if TYPE_CHECKING:
     from ..corpus.base import Corpus
+
+_AS_LISTED = "Leave one out, or pass --as-listed to join them on purpose."
 
 
 def add_corpus_options(parser: ArgumentParser) -> None:
@@ -12,7 +19,54 @@ def add_corpus_options(parser: ArgumentParser) -> None:
     parser.add_argument("--eod-token", type=int, metavar="ID", help="divides a file with no index into documents")
 
 
+def add_list_option(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--as-listed", action="store_true", help="join the inputs even if some are held out, or repeat others"
+    )
+
+
+def check_listed(names: list[str], args: Namespace) -> None:
+    """A shell turns `data/*` into a list of names, so a list that it could have made is checked as a glob is."""
+    if args.as_listed:
+        return
+    for run in _sorted_runs([name for name in names if not is_url(name) and os.path.exists(name)]):
+        folder = os.path.commonpath([os.path.dirname(path) for path in run])
+        relative = [os.path.relpath(path, folder).replace(os.sep, "/") for path in run]
+        refuse_mixture("The list of inputs", mixture_of(relative), f"A shell's glob may have made it. {_AS_LISTED}")
+
+
+def _sorted_runs(names: list[str]) -> list[list[str]]:
+    """Runs of paths in one folder or in sibling folders, each in an order that a shell could give."""
+
+    def letters(path: str) -> str:  # Most locales sort without regard to case and punctuation.
+        return re.sub(r"[\W_]", "", path.lower())
+
+    def may_follow(before: str, after: str) -> bool:
+        related = os.path.dirname(os.path.dirname(before)) == os.path.dirname(os.path.dirname(after))
+        return related and (before < after or letters(before) < letters(after))
+
+    runs: list[list[str]] = []
+    for path in map(os.path.abspath, names):
+        if runs and may_follow(runs[-1][-1], path):
+            runs[-1].append(path)
+        else:
+            runs.append([path])
+    return runs
+
+
 def open_from(source: str | list[str], args: Namespace) -> "Corpus":
     from ..encoding.open import open_corpus
 
     return open_corpus(source, dtype=args.dtype, eod_token=args.eod_token)
+
+
+def open_listed(names: list[str], args: Namespace) -> "Corpus":
+    """The stores that a command was given, which a shell's glob may have listed."""
+    from ..corpus.find import refuse_overlap
+    from ..corpus.views import holders
+
+    check_listed(names, args)
+    corpus = open_from(names, args)
+    if not args.as_listed and len(set(names)) == len(names):  # No glob gives a name twice.
+        refuse_overlap(holders(corpus), _AS_LISTED)
+    return corpus

@@ -58,20 +58,20 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _corpora(args: argparse.Namespace) -> dict[str, "Corpus"]:
-    """By name. Training and held-out data in one folder are never one corpus, so each numbers its own documents."""
-    from ..corpus.find import MixedSplits, open_stores
+    """By name. Splits, and stores that share documents, are never one corpus, so each numbers its own."""
+    from ..corpus.find import SeveralCorpora, open_stores
     from ..corpus.views import concatenate
 
     try:
         return {shown(args.store): open_from(args.store, args)}
-    except MixedSplits as error:
+    except SeveralCorpora as error:
         waiting = list(error.children)
     corpora = {}
     while waiting:
         child = waiting.pop(0)
         try:
             corpora[str(child)] = concatenate(open_stores(child, args.dtype, args.eod_token))
-        except MixedSplits as error:
+        except SeveralCorpora as error:
             waiting[:0] = error.children
     return corpora
 

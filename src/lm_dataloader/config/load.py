@@ -8,6 +8,7 @@ from ..corpus.store import MMapIndexedDataset
 from ..encoding.encode import encode
 from ..encoding.open import Source, open_corpus
 from ..errors import DataError
+from ..io.held_out import HELD_OUT_WORDS, TRAINING_WORDS
 from ..loader.loader import Loader
 from ..loader.ranks import find_rank
 from ..rows.cerebras import Cerebras
@@ -17,7 +18,6 @@ from .stores import open_store, write_splits
 from .translate import Translation
 
 _TRAINING_SECTIONS, _EVALUATION_SECTIONS = ("train_input", "train_dataloader"), ("eval_input", "val_dataloader")
-_EVALUATION_SPLITS = ("val", "validation", "valid", "eval", "dev", "test", "holdout")
 
 
 def from_config(
@@ -93,7 +93,7 @@ def _chosen_split(translation: Translation, split: str | None, purpose: str) -> 
     if names and split is None:
         if purpose not in _TRAINING_SECTIONS + _EVALUATION_SECTIONS:
             raise DataError(f"The name {purpose!r} does not say which split to read. Pass split: {', '.join(names)}.")
-        usual = _EVALUATION_SPLITS if purpose in _EVALUATION_SECTIONS else ("train", "training")
+        usual = HELD_OUT_WORDS if purpose in _EVALUATION_SECTIONS else TRAINING_WORDS
         split = next((name for name in usual if name in names), usual[0])
     if split is not None and split not in names:
         remedy = f"Pass one as split. {suggestion(split, names)}" if names else "Add it."

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import DataError
-from ..records.files import find_files
+from ..io.listing import list_paths
+from ..records.strays import is_stray
 from .schema import Config
 
 # These change neither which documents there are nor their lengths.
@@ -50,7 +51,7 @@ def _files(config: Config) -> set[str]:
             names += listed_in(name)
     for name in list(names) if config.setup.data.type == "local" else ():
         with suppress(DataError, OSError):
-            names += [file.path for file in find_files([name], "text")[0]]
+            names += list_paths(name, is_stray=is_stray).files
     return set(map(_resolved, names))
 
 

@@ -1,5 +1,6 @@
 """From a path, folder, glob or URL to the corpora that are there, whichever tool wrote them."""
 
+import glob
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -7,22 +8,25 @@ from functools import partial
 from numpy.typing import DTypeLike
 
 from ..errors import DataError
+from ..io.held_out import MixedSplits, check_splits
+from ..io.listing import names_within, normalized
 from ..io.parallel import in_order
-from ..io.places import Place, RemotePath, ending_in, files_under
+from ..io.places import Place, RemotePath, ending_in, files_under, refuse_pointer
+from ..io.retry import Denied, Missing
+from ..reports import counts_log
 from .base import Corpus
 from .flat import Masked
-from .foreign import is_foreign_index, is_mask, open_foreign, with_mask
-from .layout import INDEX, SUFFIX
+from .foreign import is_foreign_index, is_mask, looks_like_mask, open_foreign, with_mask
+from .layout import IMAGE_INDEX, IMAGES, INDEX, META, SUFFIX, WEIGHTS
+from .overlap import find_overlap
 from .parts import check_complete, check_one_job, parse_part
 from .store import MMapIndexedDataset, find_index
 
 _TOKEN_FILES = (".bin", ".ds", ".npy")
-_TRAINING = {"train", "training"}
-_HELD_OUT = {"val", "valid", "validation", "test", "eval", "dev", "holdout"}
 
 
-class MixedSplits(DataError):
-    """A folder has both training and held-out data. `children` are those of its files and folders that hold tokens."""
+class SeveralCorpora(DataError):
+    """A folder's stores must not be one corpus. `children` are those of its files and folders that hold tokens."""
 
     def __init__(self, message: str, children: Sequence[Place] = ()) -> None:
         super().__init__(message)
@@ -30,7 +34,7 @@ class MixedSplits(DataError):
 
 
 def find_stores(path: Place) -> list[Place]:
-    """The `.idx` of each store, or else its file of tokens, with `part2` before `part10`. There may be none."""
+    """The `.idx` of each store, or else its file of tokens or mask, with `part2` before `part10`. Perhaps none."""
     files = files_under(path) or files_under(ending_in(path, SUFFIX))
     stores = {file.parent for file in files if file.name == INDEX}
     found = {main for file in files if (main := _main_file(file, stores))}
@@ -39,11 +43,9 @@ def find_stores(path: Place) -> list[Place]:
         return [main] if main else []
     if not parse_part(path.name):  # A part may be opened alone, by its name.
         check_complete(found, set(files))
-    if len(found) > 1:
-        found = {main for main in found if not is_mask(main)}
-    if "*" not in str(path):
-        _refuse_leak(path, found)
-    return sorted(found, key=_natural_order)
+    mains = sorted(found, key=_natural_order)
+    _refuse_leak(path, [main for main in mains if not looks_like_mask(main)])
+    return mains
 
 
 def _main_file(file: Place, stores: set[Place]) -> Place | None:
@@ -52,40 +54,64 @@ def _main_file(file: Place, stores: set[Place]) -> Place | None:
         return file / INDEX
     if file.parent in stores or file.parent.suffix == SUFFIX:
         return file.parent / INDEX
-    if file.name.endswith(".ds.index"):
+    if file.name.endswith((".ds.index", ".ds.loss")):
         return file.with_suffix("")
     if file.suffix == ".idx":
         return file.with_suffix(".bin")
     return file if file.suffix in _TOKEN_FILES else None
 
 
-def _refuse_leak(folder: Place, found: set[Place]) -> None:
+def _refuse_leak(given: Place, mains: list[Place]) -> None:
     """nanoGPT, llm.c and fairseq keep training and validation files side by side."""
-    paths = sorted(str(main.parent if main.name == INDEX else main).replace("\\", "/") for main in found)
-    depth = len(str(folder).replace("\\", "/").split("/"))
-    names = ["/".join(path.split("/")[depth:]) or path.rpartition("/")[2] for path in paths]  # Within the folder.
-    training, held_out = ([name for name in names if _purpose(name) == kind] for kind in ("train", "held out"))
-    if training and held_out:
-        raise MixedSplits(
-            f"{folder} has both {training[0]} and {held_out[0]}, and one corpus of them would train on held-out data."
-            f" Choose files with a glob, such as {folder}/*train*.",
-            sorted({_ancestor(main, depth + 1) for main in found}, key=_natural_order),
-        )
+    folder, paths = normalized(str(given)), [normalized(str(_store_of(main))) for main in mains]
+    try:
+        check_splits([(folder, paths)])
+    except MixedSplits as error:
+        children = mains
+        if not glob.has_magic(folder):
+            depths = [name.count("/") for name in names_within(folder, paths)]
+            children = [_ancestor(_store_of(main), depth) for main, depth in zip(mains, depths, strict=True)]
+        raise SeveralCorpora(str(error), list(dict.fromkeys(children))) from None
 
 
-def _ancestor(path: Place, depth: int) -> Place:
-    while len(str(path).replace("\\", "/").split("/")) > depth:
+def _store_of(main: Place) -> Place:
+    return main.parent if main.name == INDEX else main
+
+
+def _ancestor(path: Place, levels: int) -> Place:
+    for _ in range(levels):
         path = path.parent
     return path
 
 
-def _purpose(name: str) -> str | None:
-    """What a file's name says that it is for, or else the name of the nearest folder that says so."""
-    for part in reversed(name.lower().split("/")):
-        words = set(re.findall("[a-z]+", part))
-        if words & (_TRAINING | _HELD_OUT):
-            return "train" if words & _TRAINING else "held out"
-    return None
+def _each_once(mains: list[Place]) -> list[Place]:
+    """A link such as `latest.lmd` leads to a store that is found under its own name too."""
+    first: dict[Place, Place] = {}
+    for main in mains:
+        if first.setdefault(real := main.resolve(), main) != main:
+            counts_log.warning("%s is %s again, and is read once.", _store_of(main), _store_of(first[real]))
+    return list(first.values())
+
+
+def refuse_overlap(corpora: Sequence[Corpus], remedy: str, mains: Sequence[Place] = ()) -> None:
+    if len(corpora) > 1 and (pair := find_overlap(corpora)):
+        first, second = (getattr(corpus, "path", corpus) for corpus in pair)
+        raise SeveralCorpora(
+            f"{first} and {second} share documents, as a store does with its copy, merge or split, so one corpus of"
+            f" them would repeat those. {remedy}",
+            mains,
+        )
+
+
+def _refuse_unclaimed(masks: list[Place], corpora: list[Corpus]) -> None:
+    claimed = {str(corpus.mask_path) for corpus in corpora if isinstance(corpus, Masked)}
+    for mask in masks:
+        if str(mask) not in claimed:
+            raise DataError(
+                f"{mask} looks like a loss mask, but is the mask of none of the tokens given. Give only the tokens,"
+                " with the mask beside them as label_mask.npy is beside input_ids.npy, or a_label_document beside"
+                " a_text_document. If it holds tokens, rename it."
+            )
 
 
 def _refuse_lost_index(mains: list[Place]) -> None:
@@ -117,21 +143,42 @@ def _natural_order(path: Place) -> tuple[list[str | int], str]:
 
 def open_stores(path: Place, dtype: DTypeLike | None = None, eod_token: int | None = None) -> list[Corpus]:
     """Every corpus that `find_stores` finds. `dtype` and `eod_token` are for files that do not record them."""
-    mains = find_stores(path)
+    found = find_stores(path)
+    masks = list(filter(looks_like_mask if len(found) > 1 else is_mask, found))
+    mains = _each_once(sorted(set(found).difference(masks), key=_natural_order))
     _refuse_lost_index(mains)
     tasks = [partial(_open, main, dtype, eod_token) for main in mains]
-    if isinstance(path, RemotePath) and not tasks:
+    if isinstance(path, RemotePath) and not found:
         path.raise_denial()
-    if not tasks:
+    if not found:
         raise DataError(f"There is no store at {path}. Check the path, or make one with `lm-dataloader encode`.")
     corpora = list(in_order(tasks, 32)) if isinstance(path, RemotePath) else [task() for task in tasks]
     if not parse_part(path.name):
         check_one_job(corpora)
+    _refuse_unclaimed(masks, corpora)
     _refuse_lost_mask(mains, corpora)
+    refuse_overlap(corpora, "Choose stores with a glob, or name them in a list.", mains)
     return corpora
 
 
 def _open(main: Place, dtype: DTypeLike | None, eod_token: int | None) -> Corpus:
+    try:
+        return _open_by_format(main, dtype, eod_token)
+    except (Denied, Missing):
+        raise
+    except DataError:
+        # A pointer in place of any of these looks like damage, but has another remedy.
+        files = [main, main.with_suffix(".bin"), main.with_suffix(".idx")]
+        if main.name == INDEX:
+            files += [main.with_name(name) for name in (META, WEIGHTS, IMAGES, IMAGE_INDEX)]
+        else:
+            files += [ending_in(main, ".index"), main.with_suffix(".csv.gz")]
+        for file in files:
+            refuse_pointer(file)
+        raise
+
+
+def _open_by_format(main: Place, dtype: DTypeLike | None, eod_token: int | None) -> Corpus:
     index = main.with_suffix(".idx")
     if main.name == INDEX and not main.is_file():
         raise DataError(f"{main.parent} has no index. Wait for the job that writes it, copy it again, or move it away.")

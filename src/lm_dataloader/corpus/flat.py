@@ -91,6 +91,7 @@ class Masked(Corpus):
             )
         self.path, self.dtype, self.tokenizer, self.remote = path, corpus.dtype, corpus.tokenizer, corpus.remote
         self.on_disk = [*corpus.on_disk, *on_disk(marks.file, marks.dtype, marks.offset)]
+        self.mask_path = marks.file.path
         self._corpus, self._marks, self._untrained = corpus, marks, untrained
 
     def __len__(self) -> int:

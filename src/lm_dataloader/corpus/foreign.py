@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 import struct
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,6 +14,7 @@ from numpy.typing import DTypeLike
 
 from ..errors import DataError
 from ..io.compression import DamagedError, decompress
+from ..io.lfs import POINTER_PROBLEM, is_pointer
 from ..io.places import Place, ending_in, is_provided
 from ..ranges import Ints
 from .base import Corpus
@@ -28,24 +30,52 @@ _FAIRSEQ_DTYPES: dict[int, np.dtype[Any]] = DTYPES | {9: np.dtype("<u4"), 10: np
 _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # By magic number and version.
 _LLMC_EVALUATION = 20240522
 _LLMC_HEADER_BYTES = 1024
+_NUMPY_MAGIC = b"\x93NUMPY"
+_KNOWN_MASK = re.compile(r".*((labels?|loss)_mask.*|_label_document)")
+_LIKELY_MASK = re.compile(r"(.*[-_.])?(masks?|labels)([-_.]?(part|shard|of|[0-9]+))*", re.IGNORECASE)
 
 
 def is_mask(path: Place) -> bool:
     """Whether this is OLMo's or GPT-NeoX's file of labels for another."""
-    return path.name.startswith("labels_mask") or path.stem.endswith("_label_document")
+    return _KNOWN_MASK.fullmatch(path.stem) is not None
+
+
+def looks_like_mask(path: Place) -> bool:
+    return is_mask(path) or _LIKELY_MASK.fullmatch(path.stem) is not None
 
 
 def with_mask(corpus: Corpus, path: Place) -> Corpus:
     """The corpus at `path` with the loss mask that datatrove, OLMo or GPT-NeoX keeps beside it, if there is one."""
-    masks = [ending_in(path, ".loss")] if path.suffix == ".ds" else []
-    if path.suffix == ".npy" and path.name.startswith("token_ids"):
-        masks = [path.with_name(path.name.replace(old, "labels_mask")) for old in ("token_ids", "token_ids_part")]
-    if mask := next((mask for mask in masks if mask != path and is_provided(mask)), None):
-        return Masked(corpus, path, _tokens(open_file(mask), np.dtype("u1")), untrained=0)
-    labels = path.with_name(f"{path.stem.removesuffix('_document')}_label_document.bin")
-    if path.stem.endswith("_document") and is_provided(labels):
-        return Masked(corpus, path, _tokens(open_file(labels), np.dtype("<i4")), untrained=-100)
-    return corpus
+    mask = next((mask for mask in _mask_names(path) if is_provided(mask)), None)
+    if mask is None:
+        return corpus
+    file = open_file(mask)
+    head = _checked_head(file)
+    if mask.suffix == ".bin":
+        return Masked(corpus, path, _tokens(file, np.dtype("<i4")), untrained=-100)
+    if head.startswith(_NUMPY_MAGIC):
+        shape, recorded, offset = _numpy_header(mask, head)
+        dtype = _agreed(mask, "u1" if recorded.kind == "b" else recorded, None)
+        return Masked(corpus, path, _tokens(file, dtype, offset, math.prod(shape)), untrained=0)
+    return Masked(corpus, path, _tokens(file, np.dtype("u1")), untrained=0)
+
+
+def _mask_names(path: Place) -> list[Place]:
+    """Where the mask of these tokens may be, the likeliest first."""
+    names = []
+    if path.suffix == ".ds":
+        names = [f"{path.name}.loss"]
+    elif path.suffix == ".npy":
+        names = [
+            path.name.replace(tokens, mask)
+            for tokens in ("token_ids", "token_ids_part", "input_ids")
+            for mask in ("labels_mask", "label_mask", "loss_mask")
+            if tokens in path.name
+        ]
+    elif path.stem.endswith("_document"):  # `name_text_document` has labels with or without its key, "text".
+        with_key = path.stem.removesuffix("_document")
+        names = [f"{prefix}_label_document.bin" for prefix in (with_key, with_key.rpartition("_")[0]) if prefix]
+    return [path.with_name(name) for name in names]
 
 
 def is_foreign_index(path: Place) -> bool:
@@ -61,17 +91,25 @@ def _head(file: DataFile, size: int) -> bytes:
     return file.gather(np.dtype("u1"), np.array([0]), np.array([min(size, file.size)])).tobytes() if file.size else b""
 
 
+def _checked_head(file: DataFile) -> bytes:
+    """A file with no header could be anything, so a pointer would pass for one."""
+    head = _head(file, 4096)
+    if is_pointer(head):
+        raise DataError(f"{file.path}: {POINTER_PROBLEM}")
+    return head
+
+
 def open_foreign(path: Place, dtype: DTypeLike | None, eod_token: int | None) -> FlatCorpus:
     if not path.is_file():
-        raise DataError(f"{path} is missing, though its index is there. Copy it again.")
+        raise DataError(f"{path} is missing, though its index or mask is there. Copy it again.")
     data = open_file(path)
     if path.suffix == ".bin" and is_provided(path.with_suffix(".idx")):
         index = open_file(path.with_suffix(".idx"))
         return (_legacy if _head(index, 8) == _LEGACY_MAGIC else _fairseq)(path, data, index)
+    head = _checked_head(data)
     if path.suffix == ".ds":
         return _datatrove(path, data, dtype, eod_token)
-    head = _head(data, 4096)
-    if head.startswith(b"\x93NUMPY"):
+    if head.startswith(_NUMPY_MAGIC):
         return _numpy(path, data, head, dtype, eod_token)
     magic, version, count = struct.unpack("<3i", head[:12].ljust(12))
     if magic == _LLMC_EVALUATION:
@@ -127,7 +165,8 @@ def _of_ends(path: Place, tokens: TokenRun, ends: Callable[[], Ints]) -> FlatCor
     return corpus
 
 
-def _numpy(path: Place, data: DataFile, head: bytes, dtype: DTypeLike | None, eod_token: int | None) -> FlatCorpus:
+def _numpy_header(path: Place, head: bytes) -> tuple[tuple[int, ...], np.dtype[Any], int]:
+    """The array's shape and type, and where its values start."""
     stream = io.BytesIO(head)
     try:
         old = np.lib.format.read_magic(stream) == (1, 0)
@@ -137,7 +176,12 @@ def _numpy(path: Place, data: DataFile, head: bytes, dtype: DTypeLike | None, eo
         raise DataError(f"{path} has a damaged NumPy header. Copy it again.") from None
     if len(shape) not in (1, 2) or min(shape) < 0 or by_column:
         raise DataError(f"{path} must be a list of tokens or rows of them, in C order; its shape is {shape}.")
-    tokens = _tokens(data, _agreed(path, recorded, dtype), stream.tell(), math.prod(shape))
+    return shape, recorded, stream.tell()
+
+
+def _numpy(path: Place, data: DataFile, head: bytes, dtype: DTypeLike | None, eod_token: int | None) -> FlatCorpus:
+    shape, recorded, offset = _numpy_header(path, head)
+    tokens = _tokens(data, _agreed(path, recorded, dtype), offset, math.prod(shape))
     if len(shape) == 2 and eod_token is None and tokens.size:
         return _of_ends(path, tokens, partial(np.arange, shape[1], tokens.size + 1, shape[1]))
     return _headerless(path, tokens, eod_token)

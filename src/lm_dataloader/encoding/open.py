@@ -1,5 +1,6 @@
 """Turns whatever names a corpus into one."""
 
+import glob
 import os
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -9,14 +10,18 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from ..corpus.base import Corpus
-from ..corpus.find import MixedSplits, find_stores, open_stores
+from ..corpus.find import SeveralCorpora, find_stores, open_stores
 from ..corpus.layout import SUFFIX
-from ..corpus.views import concatenate
+from ..corpus.views import concatenate, holders
 from ..errors import DataError
+from ..io.held_out import check_splits
+from ..io.listing import list_paths, normalized
 from ..io.parallel import in_order
 from ..io.places import place
-from ..io.urls import StorageOptions, is_url, public, shown
-from ..records.files import find_files, kind_of
+from ..io.urls import StorageOptions, is_url, public, shown, split_query
+from ..records.files import kind_of
+from ..records.strays import is_stray, may_describe_data
+from ..reports import counts_log
 
 Source = Corpus | str | os.PathLike[str] | Iterable["Source"]
 
@@ -66,8 +71,37 @@ def open_corpus(
         open_corpus, dtype=dtype, eod_token=eod_token, storage_options=storage_options, download=download
     )
     if any(map(is_url, items)):
-        return concatenate(list(in_order((partial(open_item, item) for item in items), 32)))
-    return concatenate([open_item(item) for item in items])
+        corpora = list(in_order((partial(open_item, item) for item in items), 32))
+    else:
+        corpora = [open_item(item) for item in items]
+    return concatenate(_each_once(items, corpora))
+
+
+def _each_once(items: list[Any], corpora: list[Corpus]) -> list[Corpus]:
+    """The corpora of a list, less the stores that its folders, globs and links reach again. Naming one repeats it."""
+    kept: list[Corpus] = []
+    first_names: dict[str, str] = {}
+    found = []
+    for item, corpus in zip(items, corpora, strict=True):
+        if not isinstance(item, str | os.PathLike):
+            kept.append(corpus)
+            continue
+        given, stores = normalized(item), holders(corpus)
+        paths = [normalized(str(getattr(store, "path", ""))) for store in stores]
+        is_named = len(paths) == 1 and not paths[0].startswith(f"{given}/") and not glob.has_magic(given)
+        found.append((given, [given] if is_named else paths))
+        new = []
+        for store, path in zip(stores, paths, strict=True):
+            # A query may be all that tells two URLs apart.
+            identity = path + split_query(item)[1] if is_url(item) else os.path.realpath(path)
+            if identity in first_names and not (is_named and first_names[identity] == given):
+                counts_log.warning("%s was reached twice, and is read once.", path)
+            else:
+                first_names[identity] = given
+                new.append(store)
+        kept += [corpus] if len(new) == len(stores) else new
+    check_splits(found)
+    return kept
 
 
 def _is_raw(source: Any, hinted: bool, storage_options: StorageOptions) -> bool:
@@ -81,13 +115,13 @@ def _is_raw(source: Any, hinted: bool, storage_options: StorageOptions) -> bool:
     if not isinstance(source, str | os.PathLike):
         return not isinstance(source, Corpus)
     name = public(source) if is_url(source) else os.fspath(source)
-    if kind_of(name, None).format is not None and not os.path.isdir(name):
+    if _is_raw_name(name) and not os.path.isdir(name):
         return True
     if not hinted or name.rstrip("/").endswith(SUFFIX):
         return False
     try:
         stores = find_stores(place(source, storage_options))
-    except MixedSplits:
+    except SeveralCorpora:
         raise
     except DataError:
         return True
@@ -98,9 +132,14 @@ def _is_raw(source: Any, hinted: bool, storage_options: StorageOptions) -> bool:
     return not stores
 
 
+def _is_raw_name(name: str) -> bool:
+    kind = kind_of(name, None)
+    return kind.format is not None or kind.tar
+
+
 def _first_raw_file(source: str | os.PathLike[str], storage_options: StorageOptions) -> str | None:
     try:
-        files, _ = find_files([source], "text", storage_options)
+        paths = list_paths(os.fspath(source), storage_options, is_stray).files
     except DataError:
         return None
-    return next((file.path for file in files if kind_of(file.path, None).format), None)
+    return next((path for path in paths if kind_of(path, None).format and not may_describe_data(path)), None)

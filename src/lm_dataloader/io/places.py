@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .folders import expand, walk
+from ..errors import DataError
+from .lfs import MAX_POINTER_BYTES, POINTER_PROBLEM, is_pointer
+from .listing import list_paths, normalized
 from .retry import Denied, Missing
-from .urls import StorageOptions, is_url, public, service, with_credentials
+from .urls import StorageOptions, is_url, service, with_credentials
 
 if TYPE_CHECKING:
     from .remote import RemoteFile
@@ -102,10 +104,7 @@ def place(name: "str | os.PathLike[str] | Place", options: StorageOptions = None
         return name
     if not is_url(name):
         return Path(name).expanduser().absolute()
-    url = public(name).rstrip("/")
-    if service(url) != "http":
-        url = f"{service(url)}://{url.partition('://')[2]}"
-    return RemotePath(url, _Site(name, options, download))
+    return RemotePath(normalized(name), _Site(name, options, download))
 
 
 def ending_in(path: Place, ending: str) -> Place:
@@ -124,24 +123,24 @@ def is_provided(path: Place) -> bool:
 def files_under(path: Place) -> list[Place]:
     """The files that a file, folder or glob names, but for hidden ones: those are still being written."""
     if isinstance(path, Path):
-        return [Path(file) for match in expand(str(path)) for file in _visible(match)]
+        listing = list_paths(str(path))
+        return [Path(file) for file in listing.files + listing.empty_folders]  # One may be what is left of a store.
     if service(path.url) == "http":
         return []  # It has no listings, and the page that stands for a folder is no file.
-    from .remote import list_files
-
     try:
-        files = {file.name: file for file in list_files(with_credentials(path.url, path.site.given), path.site.options)}
+        listing = list_paths(with_credentials(path.url, path.site.given), path.site.options)
     except Denied as denial:  # A store can be read by those who may not list it.
         path.site.known[path.url] = denial
         return []
-    path.site.known |= files
+    path.site.known |= listing.remote
     if not glob.has_magic(path.url):
         path.site.listed = path.url
-    asked_for = path.url.split("/")
-    visible = [url for url in files if all(part in asked_for or part[:1] != "." for part in url.split("/"))]
-    return [RemotePath(url, path.site) for url in visible]
+    return [RemotePath(url, path.site) for url in listing.files]
 
 
-def _visible(path: str) -> list[str]:
-    """With the empty folders: one may be what is left of a store."""
-    return [name for name, _ in walk(path, lambda entry: entry.name[0] != ".")] if os.path.isdir(path) else [path]
+def refuse_pointer(path: Place) -> None:
+    """Raise if a Git LFS pointer stands where this file should be."""
+    if path.is_file():
+        size = path.stat().st_size if isinstance(path, Path) else path.file().size
+        if size and size <= MAX_POINTER_BYTES and is_pointer(path.read_bytes()):
+            raise DataError(f"{path}: {POINTER_PROBLEM}") from None

@@ -21,6 +21,7 @@ from .ledger import Ledger
 
 _QUOTED = rb'"[^"]*+(?:""[^"]*+)*+"'
 _END = rb"(?:\r\n?|\n|\Z)"
+_LF_END = rb"\r*+(?:\n|\Z)"
 _HEADER = re.compile(rb"[\r\n]*+((?:" + _QUOTED + rb"|[^\r\n])++)" + _END)
 _GOOD = 1  # The group of `_row_pattern` that holds a good row.
 
@@ -78,7 +79,7 @@ class CsvChunk(ByteChunk):
         good = np.ones(len(self.lines), bool)
         good[malformed] = False
         for record in malformed:
-            self.bad(record, self._problem(), ledger)
+            self.bad(record, self._problem(rows[record].as_py()), ledger)
         if not good.any():
             return [pa.nulls(len(good), TEXT)] * len(columns)
         nothing, newline = (pa.scalar(text, pa.large_binary()) for text in (b"", b"\n"))
@@ -97,7 +98,9 @@ class CsvChunk(ByteChunk):
                     ledger.bad(*entry)
         return [None if None in row.values() else row for row in rows]
 
-    def _problem(self) -> str:
+    def _problem(self, row: bytes) -> str:
+        if b"\r" in (re.sub(_QUOTED, b"", row) if self.quoted else row).rstrip(b"\r"):
+            return "the row has a carriage return that does not end its line. Remove it, or quote the field."
         problem = f"the row does not have the header's {len(self.names)} fields, divided by {self.delimiter!r}"
         if self.quoted:
             return f"{problem}, or a quote is misplaced. Fix it; if quotes are text, pass quoted=False (--no-quoted)."
@@ -116,22 +119,32 @@ class CsvChunk(ByteChunk):
 
 
 @lru_cache
-def _row_pattern(delimiter: str, fields: int, quoted: bool, strict: bool = False) -> re.Pattern[bytes]:
+def _row_pattern(
+    delimiter: str, fields: int, quoted: bool, strict: bool = False, returns_end_rows: bool = False
+) -> re.Pattern[bytes]:
     """Matches a good row, a bad one, or one whose quote is still open. Strictly, only a quoted field has quotes."""
+    end, line_ends = (_END, rb"\r\n") if returns_end_rows else (_LF_END, rb"\n")
     comma = re.escape(delimiter.encode())
     field = plain = b"[^" + comma + (b'"' if strict else b"") + rb"\r\n]*+"
-    any_field, still_open = plain, b"(?!)"
+    any_field, still_open = b"[^" + comma + line_ends + b"]*+", b"(?!)"
     if quoted:
         field = b"(?:" + _QUOTED + b'|(?!")' + plain + b")"
-        any_field = b"(?:" + _QUOTED + b")?+[^" + comma + rb"\r\n]*+"
+        any_field = b"(?:" + _QUOTED + b")?+" + any_field
         still_open = b"(?:" + field + comma + rb')*+"[^"]*+(?:""[^"]*+)*+\Z'
     good = b"%b(?:%b%b){%d}" % (field, comma, field, fields - 1)
     bad = b"%b(?:%b%b)*+" % (any_field, comma, any_field)
-    return re.compile(rb"(?=[^\r\n])(?:(%b)%b|(?!%b)(%b)%b|(?s:(.++)))" % (good, _END, still_open, bad, _END))
+    return re.compile(rb"(?=[^\r\n])(?:(%b)%b|(?!%b)(%b)%b|(?s:(.++)))" % (good, end, still_open, bad, end))
 
 
 class CsvFramer(Framer):
-    def __init__(self, delimiter: str | None, quoted: bool | None, names: list[str] | None = None) -> None:
+    def __init__(
+        self,
+        delimiter: str | None,
+        quoted: bool | None,
+        names: list[str] | None = None,
+        returns_end_rows: bool | None = None,
+    ) -> None:
+        self._returns_end_rows = returns_end_rows  # Whether a carriage return alone ends a row. The first line tells.
         self._delimiter = delimiter or ""
         self._quoted = quoted
         self._names = names
@@ -144,6 +157,8 @@ class CsvFramer(Framer):
             if header is None or (header.end() == len(data) and not final):
                 return Frame(NONE, NONE, 0)
             self._names, start = self._read_header(header[1].decode(errors="replace")), header.end()
+        if self._returns_end_rows is None and (first_line := _HEADER.match(data)):
+            self._returns_end_rows = re.compile(_LF_END).match(data, first_line.end(1)) is None
         if self._quoted is None and (data.startswith(b'"') or b'\t"' in data or b'\n"' in data):
             # Some writers of TSV quote fields and some never do. The first quotes show which this was.
             def faults(quoted: bool) -> int:
@@ -188,7 +203,8 @@ class CsvFramer(Framer):
     def _rows(
         self, data: bytes, start: int, final: bool, quoted: bool, strict: bool = False
     ) -> tuple[list[re.Match[bytes]], int]:
-        rows = list(_row_pattern(self._delimiter, len(self._names or ()), quoted, strict).finditer(data, start))
+        pattern = _row_pattern(self._delimiter, len(self._names or ()), quoted, strict, bool(self._returns_end_rows))
+        rows = list(pattern.finditer(data, start))
         used = rows.pop().start() if rows and not final and rows[-1].end() == len(data) else len(data)
         return [row for row in rows if row.lastindex == _GOOD or row[0].strip()], used  # Blank lines are no rows.
 
@@ -202,7 +218,12 @@ class CsvFramer(Framer):
         return [name[1:-1].replace('""', '"') if re.fullmatch(_QUOTED.decode(), name) else name for name in names]
 
     def learnt(self) -> dict[str, Any]:
-        return {"delimiter": self._delimiter, "quoted": self._quoted, "names": self._names}
+        return {
+            "delimiter": self._delimiter,
+            "quoted": self._quoted,
+            "names": self._names,
+            "returns_end_rows": self._returns_end_rows,
+        }
 
     def chunks(self, file: str, data: bytes, frame: Frame, lines: Ints) -> Iterable[ByteChunk]:
         if self._names is not None and len(lines):

@@ -2,19 +2,21 @@
 
 import hashlib
 import os
-import re
 import stat
 from collections.abc import Iterable, Iterator, Sequence
-from fnmatch import fnmatchcase
 from functools import partial
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from ..errors import DataError
 from ..io.compression import COMPRESSIONS
-from ..io.folders import expand, walk
+from ..io.held_out import check_splits
+from ..io.listing import list_paths, normalized
 from ..io.parallel import in_order
-from ..io.urls import StorageOptions, is_url, public, shown
+from ..io.places import place
+from ..io.urls import StorageOptions, is_url, shown, with_credentials
+from ..reports import counts_log
 from .options import FILE_FORMATS
+from .strays import is_stray, outside_saved_tables, side_files
 
 if TYPE_CHECKING:
     from ..io.remote import RemoteFile
@@ -27,22 +29,23 @@ _FORMATS = {
     ".csv": "csv",
     ".tsv": "tsv",
 }
-# What systems and tools leave in a folder of data.
-_STRAY_FOLDERS = r"\..*|__MACOSX|_temporary|.*\.lmd"
-_STRAY_FILES = (
-    rf"{_STRAY_FOLDERS}|~\$.*|_SUCCESS|_(common_)?metadata|_(started|committed)_.*|Thumbs\.db|desktop\.ini"
-    r"|(README|LICEN[CS]E)(\.md|\.txt)?|dataset_(infos?|dict)\.json|state\.json|.*\.(crc|md5|sha256)"
-)
-_STRAY = {True: re.compile(_STRAY_FOLDERS, re.IGNORECASE), False: re.compile(_STRAY_FILES, re.IGNORECASE)}
+_PACKED = (*COMPRESSIONS, ".tar", ".tgz", ".zip")
 
 
 class Kind(NamedTuple):
-    """What a name says. In `a.jsonl.zst.tar` the format and compression are those of the members."""
+    """What a name says. In `a.jsonl.zst.tar` the format and compression are those of the members.
+
+    Saved states hold a hash of these four values, so no field may be added.
+    """
 
     format: str | None
     compression: str | None = None
-    tar: bool = False
-    tar_compression: str | None = None
+    tar: bool = False  # Whether it is an archive, tar or zip.
+    tar_compression: str | None = None  # Of the archive itself; "zip" for a zip archive.
+
+    @property
+    def is_zip(self) -> bool:
+        return self.tar_compression == "zip"
 
 
 COLUMNAR = (Kind("parquet"), Kind("arrow"))
@@ -66,7 +69,7 @@ class File(NamedTuple):
         if self.remote:
             from ..io.streams import open_remote
 
-            return open_remote(self.remote, offset, seekable=self.kind in COLUMNAR)
+            return open_remote(self.remote, offset, seekable=self.kind in COLUMNAR or self.kind.is_zip)
         stream = open(self.path, "rb", buffering=0)  # noqa: SIM115
         if offset:
             stream.seek(offset)
@@ -97,18 +100,18 @@ def contents(files: Sequence[File]) -> Iterator[bytes]:
 
 def kind_of(name: str, file_format: str | None) -> Kind:
     stem, suffix = os.path.splitext(name.lower())
+    if suffix in _FORMATS:
+        return Kind(file_format or _FORMATS[suffix])
     compression = COMPRESSIONS.get(suffix)
-    if suffix == ".tgz":
+    if suffix == ".zip":
+        suffix, compression = ".tar", "zip"
+    elif suffix == ".tgz":
         suffix, compression = ".tar", "gzip"
     elif compression:
         stem, suffix = os.path.splitext(stem)
     if suffix == ".tar":
         return kind_of(stem, file_format)._replace(tar=True, tar_compression=compression)
     return Kind(file_format or _FORMATS.get(suffix), compression)
-
-
-def _is_stray(name: str, is_folder: bool) -> bool:
-    return name not in (".", "..") and _STRAY[is_folder].fullmatch(name) is not None
 
 
 def unknown_format(name: str) -> str:
@@ -118,66 +121,110 @@ def unknown_format(name: str) -> str:
     )
 
 
+class _Found(NamedTuple):
+    """What one path, folder or glob led to."""
+
+    given: str
+    files: dict[str, "RemoteFile | None"]
+    strays: list[str]
+
+    @property
+    def is_one_file(self) -> bool:
+        return len(self.files) == 1 and self.given in self.files
+
+
 def find_files(
-    paths: Iterable[str | os.PathLike[str]], file_format: str | None = None, storage_options: StorageOptions = None
+    paths: Iterable[str | os.PathLike[str]],
+    file_format: str | None = None,
+    storage_options: StorageOptions = None,
+    named: bool = True,
 ) -> tuple[list[File], list[str]]:
-    """The files to read, and the strays passed over. Arguments keep their order; what each one finds is sorted."""
-    files: list[File] = []
-    strays: list[str] = []
-    paths = list(paths)
-    searches = (partial(_find_remote, path, file_format, storage_options) for path in paths if is_url(path))
-    listings = in_order(searches, workers=32)
-    for given in paths:
-        found, passed_over = next(listings) if is_url(given) else _find_local(given, file_format)
-        if not found:
-            raise DataError(f"No files at {shown(given)}. Check the path.")
-        files += found
-        strays += passed_over
-    return files, list(dict.fromkeys(strays))
+    """The files to read, and those passed over. Arguments keep their order; what each one finds is sorted.
+
+    A file that the user named is always read. Without `named`, the paths are the files of a folder's split.
+    """
+    names = [os.fspath(path) for path in paths]
+    listings = in_order((partial(_search, name, storage_options) for name in names if is_url(name)), workers=32)
+    searches = [next(listings) if is_url(name) else _search(name, None) for name in names]
+    for path, found in zip(names, searches, strict=True):
+        if not found.is_one_file:
+            _sift(found, file_format, path, storage_options)
+        if not found.files:
+            raise DataError(f"No files at {shown(path)}. Check the path.")
+    if named:
+        check_splits([(found.given, list(found.files)) for found in searches])
+    elif len(searches) > 1:
+        searches = [_Found("", {path: file for found in searches for path, file in found.files.items()}, [])]
+        _sift(searches[0], file_format, names[0], storage_options)
+        if not searches[0].files:
+            raise DataError(f"{shown(names[0])} and the files with it are settings, not data. Check the pattern.")
+    files, repeats = _each_once(searches, file_format)
+    if repeats:
+        counts_log.warning("Files that were reached twice are read once: %d, such as %s", len(repeats), repeats[0])
+    read = {found.given for found in searches if found.is_one_file}
+    strays = [stray for found in searches for stray in found.strays if stray not in read]
+    return files, list(dict.fromkeys(strays + repeats))
 
 
-def _find_local(given: str | os.PathLike[str], file_format: str | None) -> tuple[list[File], list[str]]:
-    pattern = os.path.expanduser(given).replace(os.sep, "/")
-    paths: list[str] = []
-    strays: list[str] = []
-
-    def keep(entry: os.DirEntry[str]) -> bool:
-        if stray := _is_stray(entry.name, entry.is_dir()):
-            strays.append(entry.path)
-        return not stray
-
-    for match in expand(pattern):
-        if stray := stray_part(match.replace(os.sep, "/"), pattern, os.path.isdir(match)):
-            strays.append(os.path.abspath(stray))
-        elif os.path.isdir(match):
-            paths += [path for path, is_file in walk(os.path.abspath(match), keep) if is_file]
-        else:
-            paths.append(os.path.abspath(match))
-    # `data/**` matches a folder and what is in it.
-    return [_describe(path, file_format) for path in dict.fromkeys(paths)], strays
+def _search(given: str, options: StorageOptions) -> _Found:
+    listing = list_paths(given, options, is_stray)
+    files = {path: listing.remote.get(path) for path in listing.files}
+    return _Found(normalized(given), files, listing.strays)
 
 
-def _find_remote(url: str, file_format: str | None, options: StorageOptions) -> tuple[list[File], list[str]]:
-    from ..io.remote import list_files
+def _sift(found: _Found, file_format: str | None, given: str, options: StorageOptions) -> None:
+    """Move to the strays the files that only their neighbours show not to be data."""
 
-    files, strays = [], []
-    for file in list_files(url, options):
-        if stray := stray_part(file.name, public(url)):
-            strays.append(stray)
-        else:
-            version = "" if file.size is None else file.version
-            files.append(File(file.name, _known_kind(file.name, file_format), file.size or 0, version, file))
-    return files, strays
+    def read(path: str) -> bytes | None:
+        file = place(with_credentials(path, given) if is_url(path) else path, options)
+        return file.read_bytes() if file.is_file() else None
+
+    paths = list(found.files)
+    passed_over = outside_saved_tables(paths, found.strays, read)
+    if file_format != "text":  # In a tree of source code, `config.json` is a document like any other.
+        passed_over |= side_files(paths, read)
+    for path in sorted(passed_over):
+        del found.files[path]
+        found.strays.append(path)
+    _refuse_unpacked_copies(list(found.files))
 
 
-def stray_part(path: str, pattern: str = "", is_folder: bool = False) -> str | None:
-    """`path` up to its first stray name, unless the pattern asks for it, as `*/README.md` and `.run-*` do."""
-    parts, asked_for = path.split("/"), pattern.split("/")
-    for end, part in enumerate(parts, 1):
-        is_stray = part not in asked_for and _is_stray(part, is_folder or end < len(parts))
-        if is_stray and not any(glob[:1] == "." and fnmatchcase(part, glob) for glob in asked_for):
-            return "/".join(parts[:end])
-    return None
+def _refuse_unpacked_copies(paths: list[str]) -> None:
+    """`gunzip -k` and `unzip` leave the same documents twice."""
+    packed = [path for path in paths if path.endswith(_PACKED)]
+    unpacked: set[str] = set()  # Every file and folder.
+    for path in paths if packed else ():
+        while path and path not in unpacked:
+            unpacked.add(path)
+            path = path.rpartition("/")[0]
+    for path in packed:
+        copy = path
+        while copy.endswith(_PACKED):
+            copy = copy.rpartition(".")[0]
+            if copy in unpacked:
+                raise DataError(
+                    f"{path} lies beside {copy}, which seems to be the same data unpacked. Choose one with a glob;"
+                    " if they differ, name the files in a list."
+                )
+
+
+def _each_once(searches: list[_Found], file_format: str | None) -> tuple[list[File], list[str]]:
+    """The files, and the paths that lead to one of them again. Only naming a file twice repeats it."""
+    files, repeats = [], []
+    seen: set[object] = set()
+    named: set[str] = set()
+    for found in searches:
+        is_named = found.is_one_file
+        for path, remote in found.files.items():
+            file, identity = _describe(path, remote, file_format)
+            if identity in seen and not (is_named and path in named):
+                repeats.append(path)
+                continue
+            files.append(file)
+            seen.add(identity)
+            if is_named:
+                named.add(path)
+    return files, repeats
 
 
 def _known_kind(path: str, file_format: str | None) -> Kind:
@@ -187,8 +234,14 @@ def _known_kind(path: str, file_format: str | None) -> Kind:
     return kind
 
 
-def _describe(path: str, file_format: str | None) -> File:
-    kind, status = _known_kind(path, file_format), os.stat(path)
+def _describe(path: str, remote: "RemoteFile | None", file_format: str | None) -> tuple[File, object]:
+    """The file, and a value that is equal for every path that leads to it."""
+    kind = _known_kind(path, file_format)
+    if remote:
+        return File(path, kind, remote.size or 0, "" if remote.size is None else remote.version, remote), remote.url
+    status = os.stat(path)
     # A pipe has no size, and never holds the same data twice.
     version = f"{status.st_mtime_ns}:{status.st_ctime_ns}" if stat.S_ISREG(status.st_mode) else ""
-    return File(path, kind, status.st_size, version)
+    # Some file systems give every file the number 0.
+    identity = (status.st_dev, status.st_ino, version) if status.st_ino else os.path.realpath(path)
+    return File(path.replace("/", os.sep), kind, status.st_size, version), identity

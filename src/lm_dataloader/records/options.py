@@ -1,12 +1,21 @@
 """How files are read. The Python interface and the command line both take their options from here."""
 
 import codecs
+import re
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from typing import Any
 
 from ..errors import DataError
 
 FILE_FORMATS = ("json", "parquet", "arrow", "csv", "tsv", "text")
+# Words that ask for a way to divide text. As a separator, one would be cut out wherever the text has it.
+_MISTAKEN_SEPARATORS = {
+    **dict.fromkeys(("line", "newline", "new_line", "linebreak", "row"), "Did you mean 'line'?"),
+    **dict.fromkeys(("paragraph", "para", "blank", "blank_line", "empty_line"), "Did you mean 'paragraph'?"),
+    **dict.fromkeys(("document", "doc", "file", "none"), "For one document a file, leave it out."),
+    **dict.fromkeys(("sentence", "word", "space", "whitespace", "tab"), "Give 'line', 'paragraph' or a separator."),
+}
 
 
 def option(default: Any, help: str, **argument: Any) -> Any:
@@ -33,5 +42,22 @@ class Reading:
             raise DataError(f"file_format is {self.file_format!r}; choose from {', '.join(FILE_FORMATS)}.")
         if self.split_on == "":
             raise DataError("split_on is empty. Give 'line', 'paragraph' or a separator.")
+        if self.split_on not in (None, "line", "paragraph") and (advice := _advice_on(str(self.split_on))):
+            raise DataError(f"split_on is {self.split_on!r}, which would divide the text at that word. {advice}")
         if self.delimiter is not None and len(self.delimiter.encode()) != 1:
             raise DataError(f"delimiter is {self.delimiter!r}, but must be one ASCII character.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FieldReading(Reading):
+    """For JSON files that are one object, with their records under the key `field`."""
+
+    field: str
+
+
+def _advice_on(separator: str) -> str | None:
+    """What was meant, if `separator` is a mistaken word. `<doc>` and a word on its own line are separators."""
+    if not re.fullmatch("[A-Za-z]+([ _-][A-Za-z]+)?", separator):
+        return None
+    close = get_close_matches(separator.lower(), _MISTAKEN_SEPARATORS, n=1, cutoff=0.8)
+    return _MISTAKEN_SEPARATORS[close[0]] if close else None

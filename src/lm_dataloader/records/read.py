@@ -1,23 +1,30 @@
 """From files to chunks, whatever the format."""
 
 import os
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, groupby, islice
-from typing import Any, cast
+from typing import IO, Any, cast
 
 import pyarrow as pa
 
 from ..io.compression import DamagedError, decompress
+from ..io.lfs import MAX_POINTER_BYTES, POINTER_PROBLEM, is_pointer
+from ..io.listing import stray_part
 from ..io.parallel import in_order
 from . import chunk, columnar, tar
+from . import zip as zip_archive
+from .archives import MemberNames
 from .chunk import ByteChunk, Chunk, Fault, Mark
 from .csv import CsvFramer
-from .files import COLUMNAR, File, Kind, contents, kind_of, stray_part, unknown_format
+from .files import COLUMNAR, File, Kind, contents, kind_of, unknown_format
 from .framing import Framer, cut, is_unmarked
 from .json import JsonChunk, JsonFramer
-from .options import Reading
-from .text import TextChunk, TextFramer
+from .json_field import field_chunks
+from .options import FieldReading, Reading
+from .strays import is_map_cache, is_settings, is_stray
+from .text import TextChunk, TextFramer, with_known_line_ends
 
 _TEXT = Kind("text")
 _SLOW = {"xz", "bzip2"}  # One thread unpacks these more slowly than the others tokenize.
@@ -74,7 +81,7 @@ class Reader:
         self.bytes_read = sum(file.size for file in self._files)
         undivided = self._reading.split_on is None and self._reading.encoding == "utf-8"
         files = zip(self._files, contents(self._files), strict=True)
-        for as_it_is, run in groupby(files, lambda read: undivided and read[0].kind == _TEXT and is_unmarked(read[1])):
+        for as_it_is, run in groupby(files, lambda read: undivided and _is_plain_text(*read)):
             if as_it_is:
                 alike, texts = zip(*run, strict=True)
                 yield TextChunk.of_files([file.path for file in alike], texts)
@@ -86,7 +93,13 @@ class Reader:
     def chunks_of(self, file: File, mark: Mark | None = None) -> Iterator[Chunk]:
         before = self.bytes_read
         with file.open() as stream:
-            if file.kind in COLUMNAR:
+            if file.kind.is_zip and file.version and file.size > MAX_POINTER_BYTES:
+                for part in self._zip_chunks(file.path, stream, file.kind):
+                    self.bytes_read = before + min(stream.tell(), file.size)
+                    yield part
+            elif file.kind in COLUMNAR and file.size <= MAX_POINTER_BYTES and _holds_pointer(stream):
+                yield Fault.at(file.path, 1, POINTER_PROBLEM)
+            elif file.kind in COLUMNAR:
                 workers = 1 if file.remote else self._workers  # A remote file is fetched ahead, in order.
                 for part in columnar.file_chunks(file.path, stream, str(file.kind.format), self._keys, mark, workers):
                     self.bytes_read = before + min(stream.tell(), file.size)
@@ -101,31 +114,62 @@ class Reader:
             yield piece
 
     def _chunks(self, name: str, pieces: Iterator[bytes], kind: Kind) -> Iterator[Chunk]:
-        if compression := kind.tar_compression if kind.tar else kind.compression:
-            pieces = decompress(pieces, compression)
         try:
-            if kind.tar:
-                yield from self._members(name, pieces, kind)
+            pieces = _without_pointer(pieces)
+            if not kind.is_zip and (compression := kind.tar_compression if kind.tar else kind.compression):
+                pieces = decompress(pieces, compression)
+            if kind.is_zip:  # Its list of members is at its end, so one that cannot seek is copied.
+                with tempfile.TemporaryFile() as copy:
+                    copy.writelines(pieces)
+                    copy.seek(0)
+                    yield from self._zip_chunks(name, copy, kind)
+            elif kind.tar:
+                yield from self._members(name, tar.members(pieces), kind)
             elif kind.format is None:
                 raise DamagedError(unknown_format(os.path.basename(name)))
             elif Kind(kind.format) in COLUMNAR:
                 source = pa.BufferReader(b"".join(pieces))
                 yield from columnar.file_chunks(name, source, kind.format, self._keys)
+            elif kind.format == "json" and isinstance(self._reading, FieldReading):
+                yield from field_chunks(name, pieces, self._reading.encoding, self._reading.field)
             else:
+                if kind.format == "text" and self._reading.split_on in ("line", "paragraph"):
+                    pieces = with_known_line_ends(pieces)
                 yield from cut(name, pieces, self._reading.encoding, self._framer(kind.format))
         except DamagedError as error:
             yield Fault.at(name, 1, str(error))
 
-    def _members(self, archive: str, pieces: Iterator[bytes], outer: Kind) -> Iterator[Chunk]:
-        for member, data in tar.members(pieces):
+    def _zip_chunks(self, archive: str, stream: IO[bytes], kind: Kind) -> Iterator[Chunk]:
+        try:
+            members = zip_archive.members(stream)
+        except DamagedError as error:
+            yield Fault.at(archive, 1, str(error))
+            return
+        names = MemberNames(archive, check_early=False)
+        for member, _ in members:
+            if not self._is_stray(member):
+                names.add(member)
+        names.check()
+        yield from self._members(archive, members, kind)
+
+    def _is_stray(self, member: str) -> bool:
+        is_side_file = self._reading.file_format != "text" and (is_settings(member) or is_map_cache(member))
+        return is_side_file or stray_part(member, is_stray) is not None
+
+    def _members(self, archive: str, members: Iterable[tuple[str, Iterator[bytes]]], outer: Kind) -> Iterator[Chunk]:
+        # Only all the names show that an archive is a tree of source code, whose tests are not held-out data.
+        names = MemberNames(archive, check_early=not outer.is_zip and self._reading.file_format != "text")
+        for member, data in members:
             name = f"{archive}/{member}"
-            if stray_part(member):
+            if self._is_stray(member):
                 self.strays.append(name)
                 continue
+            names.add(member)
             kind = kind_of(member, self._reading.file_format)
             if kind_of(member, None) == Kind(None):  # In `a.jsonl.zst.tar`, members need no extensions.
                 kind = Kind(outer.format, outer.compression)
             yield from self._chunks(name, data, kind)
+        names.check()
 
     def _framer(self, file_format: str, **learnt: Any) -> Framer:
         if file_format == "json":
@@ -134,6 +178,39 @@ class Reader:
             return TextFramer(self._reading.split_on)
         delimiter = self._reading.delimiter or ("\t" if file_format == "tsv" else None)
         return CsvFramer(**learnt) if learnt else CsvFramer(delimiter, self._reading.quoted)
+
+
+def first_format(file: File) -> str | None:
+    """The format of a file, or of the first member of an archive whose own name does not tell it."""
+    if file.kind.format or not file.version:
+        return file.kind.format
+    for part in Reader([file], Reading(), None).chunks_of(file):
+        return kind_of(part.files[0], None).format
+    return None
+
+
+def _is_plain_text(file: File, data: bytes) -> bool:
+    return file.kind == _TEXT and is_unmarked(data) and not is_pointer(data)
+
+
+def _holds_pointer(stream: IO[bytes]) -> bool:
+    if not stream.seekable():
+        return False
+    head = stream.read(MAX_POINTER_BYTES + 1)
+    stream.seek(0)
+    return is_pointer(head)
+
+
+def _without_pointer(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    """The same bytes, unless they are a Git LFS pointer."""
+    head = b""
+    for piece in pieces:
+        head += piece
+        if len(head) > MAX_POINTER_BYTES or not b"version".startswith(head[:7]):
+            break
+    if is_pointer(head):
+        raise DamagedError(POINTER_PROBLEM)
+    return chain([head], pieces)
 
 
 def _weight(file: File) -> int:

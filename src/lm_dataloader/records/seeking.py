@@ -6,11 +6,12 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from ..io.lfs import is_pointer
 from . import chunk
 from .files import File, Kind
 from .json import layout_of
 from .options import Reading
-from .text import separator_pattern
+from .text import ends_lines_with_returns, separator_pattern
 
 _PEEK_BYTES = 2**12
 
@@ -27,11 +28,13 @@ def may_have_separators(file: File, reading: Reading) -> bool:
 
 
 def has_separators(file: File) -> bool:
-    """Whether its start keeps that promise. A JSON array does not, nor UTF-16, which the reader reports."""
+    """Whether its start keeps that promise. A JSON array does not, nor a file that the reader will refuse."""
     is_json = file.kind.format == "json"
     with file.open() as stream:
         head = stream.read(2**16).removeprefix(codecs.BOM_UTF8)
         if b"\0" in head[:4] or head[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+            return False
+        if is_pointer(head) or ends_lines_with_returns(head):
             return False
         while is_json and not layout_of(head) and len(head) < chunk.MAX_RECORD_BYTES:
             if not (more := stream.read(len(head))):

@@ -1,7 +1,7 @@
 """Plain text: a file is one document, or is divided on lines, paragraphs or a separator."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Self
@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..errors import DataError
+from ..io.compression import DamagedError
 from ..ranges import Ints
 from .chunk import NOT_UTF8, TEXT, ByteChunk, Chunk, between
 from .framing import NONE, Frame, Framer, line_ranges
@@ -64,6 +65,24 @@ def separator_pattern(split_on: str) -> re.Pattern[bytes]:
     """Matches only what lies between documents."""
     literal = b"\r?\n".join(map(re.escape, re.split(b"\r?\n", split_on.encode())))
     return re.compile({"line": b"\n", "paragraph": rb"\n[ \t\r]{0,64}\n"}.get(split_on, literal))
+
+
+def with_known_line_ends(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    """The same bytes, unless every line ends in a carriage return alone: all would be taken for one line."""
+    held, size = [], 0
+    for piece in pieces:
+        held.append(piece)
+        size += len(piece)
+        if b"\n" in piece or size > LONG_BYTES:
+            break
+    if ends_lines_with_returns(b"".join(held)):
+        raise DamagedError("its lines end in carriage returns alone. Convert them, as `mac2unix` does.")
+    yield from held
+    yield from pieces
+
+
+def ends_lines_with_returns(head: bytes) -> bool:
+    return b"\n" not in head and b"\r" in head.strip()
 
 
 class TextFramer(Framer):

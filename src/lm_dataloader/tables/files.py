@@ -25,7 +25,8 @@ class Files:
 
     def __post_init__(self) -> None:
         for file in self.files:
-            if (file.kind.format in _CSV) != self.is_csv:  # Text in the other files would be typed as CSV's is.
+            # Text in the other files would be typed as CSV's is.
+            if file.kind.format and (file.kind.format in _CSV) != self.is_csv:
                 raise DataError(f"Only one of {self.files[0].path} and {file.path} is CSV. Load them separately.")
         if self.column_types and not self.is_csv:
             raise DataError(f"column_types is for CSV, which {self.name} is not. Convert the columns with map.")

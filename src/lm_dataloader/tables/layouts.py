@@ -1,6 +1,7 @@
 """Which files of a folder, or of a dataset on the Hugging Face Hub, belong to which split."""
 
 import os
+import posixpath
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -8,9 +9,12 @@ from functools import partial
 from typing import Any
 
 from ..errors import DataError
+from ..io.held_out import SPLIT_WORDS, mixture_of, refuse_mixture, without_hosts
+from ..io.listing import names_within, stray_part
 from ..io.places import Place, RemotePath, files_under, place
 from ..io.urls import StorageOptions, is_url, public, with_credentials
-from ..records.files import kind_of, stray_part
+from ..records.files import kind_of
+from ..records.strays import is_settings, is_stray, may_describe_data
 from ..reports import counts_log
 from .hub import hub_files, hub_listing
 
@@ -18,11 +22,7 @@ Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 Splits = dict[str, list[str]]
 Fetch = Callable[[list[str]], list[str]]  # From a split's entries to paths or URLs.
 
-_KEYWORDS = {
-    "train": "train|training",
-    "validation": "validation|valid|dev|val",
-    "test": "test|testing|eval|evaluation",
-}
+_CHOOSE = "Choose with data_files: a dict of splits, or a list of files."
 _SHARD = re.compile(r"data/(\w+)-\d{5}-of-\d{5}.*")
 _GLOB = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
@@ -98,7 +98,15 @@ def hub_splits(
     else:
         declared = (data_dir, None) if data_dir else _declared(name, repo["configs"], config)
 
-    return _splits(name, repo["files"], declared), partial(hub_files, repo, token, streaming)
+    splits = _splits(name, repo["files"], declared)
+    for patterns in (declared[1] or {}).values() if data_files is not None else ():
+        for pattern in patterns:  # The card's patterns are its author's choice, but a user's may reach too far.
+            glob = posixpath.join(data_dir or "", pattern.removeprefix("./"))
+            matches = _matching(name, sorted({file for files in splits.values() for file in files}), [glob])
+            refuse_mixture(
+                f"{name}: {pattern}", mixture_of(names_within(f"/{glob}", [f"/{file}" for file in matches])), _CHOOSE
+            )
+    return splits, partial(hub_files, repo, token, streaming)
 
 
 def _given(data_files: Paths | Mapping[str, Paths]) -> Splits:
@@ -142,7 +150,7 @@ def _splits(
     folder, patterns = declared
     prefix = folder.strip("/") + "/" if folder.strip("/.") else ""
     inside = sorted(name.removeprefix(prefix) for name in names if name.startswith(prefix))
-    inside = [name for name in inside if not stray_part(name)]
+    inside = [name for name in inside if not stray_part(name, is_stray)]
     if patterns is None:
         splits = _by_name(dataset, inside, file_format)
     else:
@@ -163,29 +171,33 @@ def _matching(dataset: str, names: list[str], globs: list[str]) -> list[str]:
 
 def _by_name(dataset: str, names: list[str], file_format: str | None) -> Splits:
     """As on the Hub: by the names of shards, else of folders, else of files; or else all is "train"."""
-    formats = Counter(filter(None, (kind_of(name, None).format for name in names)))
-    if not formats:
+    kinds = {name: kind_of(name, None) for name in names if not is_settings(name)}
+    voters = [name for name in kinds if not may_describe_data(name)] or list(kinds)
+    formats = Counter(filter(None, (kinds[name].format for name in voters)))
+    archives = [name for name, kind in kinds.items() if kind.tar and not kind.format]
+    if not (formats or archives):
         raise DataError(f"{dataset} has no JSON, Parquet, CSV, text or Arrow files. Name the files with data_files.")
-    chosen = file_format if file_format in formats else formats.most_common(1)[0][0]
-    data = [name for name in names if kind_of(name, None).format == chosen]
+    chosen = file_format if file_format in formats or not formats else formats.most_common(1)[0][0]
+    data = [name for name, kind in kinds.items() if kind.format == chosen] if formats else archives
     splits: Splits = {}
     for match in filter(None, map(_SHARD.fullmatch, data)):
         splits.setdefault(match[1], []).append(match[0])
     for part in (os.path.dirname, os.path.basename):
         splits = splits or _by_keyword(dataset, data, part)
     splits = splits or {"train": data}
+    refuse_mixture(dataset, mixture_of(splits.get("train", [])), _CHOOSE)
     if left := sorted(set(names).difference(*splits.values())):
         counts_log.warning(
             "%s: %d files are in no split, such as %s. To choose, pass data_files.", dataset, len(left), left[0]
         )
-    return {split: splits[split] for split in [*_KEYWORDS, *splits] if split in splits}
+    return {split: splits[split] for split in [*SPLIT_WORDS.values(), *splits] if split in splits}
 
 
 def _by_keyword(dataset: str, names: list[str], part: Callable[[str], str]) -> Splits:
     splits: Splits = {}
     for name in names:
-        words = set(re.split(r"[-._ 0-9/]", part(name).lower()))
-        found = [split for split, keywords in _KEYWORDS.items() if words & set(keywords.split("|"))]
+        words = re.split(r"[-._ 0-9/]", without_hosts(part(name).lower()))
+        found = list(dict.fromkeys(split for word, split in SPLIT_WORDS.items() if word in words))
         if len(found) > 1:
             raise DataError(f"{dataset}: by its name, {name} is in the splits {found}. Choose with data_files.")
         for split in found:

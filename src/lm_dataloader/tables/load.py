@@ -9,7 +9,8 @@ from typing import Any
 from ..errors import DataError
 from ..io.urls import StorageOptions, is_url
 from ..records.files import find_files
-from ..records.options import FILE_FORMATS, Reading
+from ..records.options import FILE_FORMATS, FieldReading, Reading
+from ..records.read import first_format
 from . import saved
 from .convert import converted
 from .files import Files
@@ -21,7 +22,7 @@ from .stream import IterableDataset
 from .table import Dataset
 
 _SPLIT = re.compile(r"([^\[+]+)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
-_READING = ("encoding", "delimiter", "quoted", "split_on", "skip_bad")
+_READING = ("encoding", "delimiter", "quoted", "split_on", "skip_bad", "field")
 _QUOTE_NONE = 3  # As in the `csv` module.
 
 
@@ -50,18 +51,20 @@ def load_dataset(
     if file_format and data_files is None and data_dir is None:
         raise DataError(f"load_dataset({path!r}) needs data_files or data_dir.")
     fetch: Fetch = list
+    named = False
     if file_format or is_url(path) or os.path.isdir(os.path.expanduser(path)):
         root = "" if file_format else path
         root = joined_path(root, os.fspath(data_dir)) if data_dir else root
         splits = folder_splits(root, name, data_files, file_format, storage_options)
+        named = data_files is not None
     else:
         splits, fetch = hub_splits(path, name, data_dir, data_files, revision, token, streaming)
         storage_options = {"token": token} if token is not None else None
     requests = [_request(one, splits) for one in ([split] if isinstance(split, str) else split or splits)]
 
     def files_of(name: str) -> Files:
-        files, strays = find_files(fetch(splits[name]), file_format, storage_options)
-        found = Files(files, _reading(files[0].kind.format, options), column_types or {})
+        files, strays = find_files(fetch(splits[name]), file_format, storage_options, named)
+        found = Files(files, _reading(first_format(files[0]), options), column_types or {})
         found.report({"stray_files_skipped": len(strays)})
         return found
 
@@ -117,7 +120,11 @@ def _reading(file_format: str | None, options: dict[str, Any]) -> Reading:
     options.setdefault("split_on", None if sample_by == "document" else sample_by)
     if unknown := [name for name in options if name not in _READING]:
         raise DataError(f"load_dataset has no option {unknown[0]!r}. Files are read with: {', '.join(_READING)}.")
-    return Reading(file_format=file_format, **options)
+    if (field := options.pop("field", None)) is None:
+        return Reading(file_format=file_format, **options)
+    if file_format != "json":
+        raise DataError("field is for JSON files. Leave it out, or call load_dataset('json', ...).")
+    return FieldReading(file_format=file_format, field=field, **options)
 
 
 def load_from_disk(dataset_path: str | os.PathLike[str]) -> Any:

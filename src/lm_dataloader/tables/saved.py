@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from ..errors import DataError
 from ..io.atomic import staged
+from ..io.places import refuse_pointer
 from ..io.urls import is_url
 from .features import to_hugging_face
 from .formats import Format
@@ -74,7 +75,10 @@ def split_folders(folder: Path) -> dict[str, Path]:
 
 def open_saved(folder: Path) -> tuple[Mapped, Format]:
     state = _read(folder / STATE)
-    data = Mapped([_inside(folder, file["filename"]) for file in state["_data_files"]])
+    paths = [_inside(folder, file["filename"]) for file in state["_data_files"]]
+    for path in paths:
+        refuse_pointer(path)
+    data = Mapped(paths)
     kind = state["_format_type"] if state["_format_type"] in ("torch", "numpy") else None
     return data, Format.of(kind, state["_format_columns"], state["_output_all_columns"])
 

@@ -11,6 +11,7 @@ from ..io.parallel import in_order
 from ..ranges import Ints
 from ..records.chunk import Chunk, Mark
 from ..records.ledger import Ledger
+from ..records.options import FieldReading
 from ..records.read import Reader
 from ..records.values import Block
 from ..reports import counts_log
@@ -32,6 +33,8 @@ class Source:
         files = [(os.path.basename(file.path), file.size) for file in self.split.files]
         reading = self.split.reading
         options = (reading.file_format, reading.split_on, reading.encoding, reading.delimiter, reading.quoted)
+        if isinstance(reading, FieldReading):
+            return digest_of((files, options, reading.field))
         return digest_of((files, options))
 
     @cached
