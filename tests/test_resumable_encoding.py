@@ -116,9 +116,8 @@ def test_what_cannot_be_resumed_leaves_nothing(tmp_path, stopped, caplog):
     source = write_jsonl(tmp_path / "a.jsonl", TEXTS)
     assert stopped(3, iter(TEXTS), tmp_path / "a", tokenizer="bytes")
     assert stopped(3, source, tmp_path / "a", tokenizer=str.encode, eod_token=0)
-    with source.open("a") as file:
-        file.write("{oops\n")
-    with pytest.raises(lmdl.DataError, match="line 601"):
+    source.write_text("{oops\n")
+    with pytest.raises(lmdl.DataError, match="line 1"):
         lmdl.encode(source, tmp_path / "a", tokenizer="bytes")
     assert os.listdir(tmp_path) == ["a.jsonl"] and "carries on" not in caplog.text
 

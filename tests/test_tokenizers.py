@@ -1,5 +1,6 @@
 """Ids equal those of each tokenizer's own library."""
 
+import gzip
 import json
 import os
 import subprocess
@@ -7,6 +8,8 @@ import sys
 import threading
 from itertools import count
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import sentencepiece
 import tiktoken
@@ -296,3 +299,13 @@ os._exit(0)
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_large_batches_in_a_child_forked_while_every_cache_is_in_use(trained):
     assert subprocess.run([sys.executable, "-c", FORK_IN_MID_CALL, trained["gpt"]], timeout=300).returncode == 0
+
+
+@pytest.mark.parametrize("family", ENGINES)
+def test_a_text_with_no_place_to_cut_is_refused_past_the_limit(tmp_path, trained, family):
+    text = "a" * 15_000_000
+    (tmp_path / "a.txt.gz").write_bytes(gzip.compress(text.encode(), 1))
+    pq.write_table(pa.table({"text": [text]}), tmp_path / "a.parquet")
+    for name in ("a.txt.gz", "a.parquet"):
+        with pytest.raises(lmdl.DataError, match=rf"{name}, \w+ 1.*8 MiB, which is the limit"):
+            lmdl.encode(tmp_path / name, tmp_path / "a", tokenizer=trained[family], eod_token=0)

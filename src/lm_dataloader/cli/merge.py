@@ -2,15 +2,16 @@
 
 import re
 from argparse import ArgumentParser, Namespace
-from os.path import exists
+from os.path import exists, isfile
 
+from ..errors import DataError
 from ..io.urls import shown
 from .corpora import add_corpus_options, open_from
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="stores, folders or globs; commas separate too")
-    parser.add_argument("output", metavar="OUT", help="the store to write")
+    parser.add_argument("-o", "--output", metavar="OUT", help="the store to write (default: the last name given)")
     parser.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
     add_corpus_options(parser)
 
@@ -25,9 +26,33 @@ def _separated(names: str) -> list[str]:
     return [name.strip() for name in separated]
 
 
+def _names_tokens(name: str) -> bool:
+    from ..corpus.find import find_stores
+    from ..io.places import place
+
+    try:
+        return isfile(name) or "*" in shown(name) or bool(find_stores(place(name)))
+    except DataError:
+        return False
+
+
+def _inputs_and_output(args: Namespace) -> tuple[list[str], str]:
+    """Without -o the last name is the output, unless it looks like one more input."""
+    if args.output is not None:
+        return args.inputs, args.output
+    *inputs, last = args.inputs
+    advice = "Name the store to write with -o, as in `-o merged.lmd`."
+    if not inputs:
+        raise DataError(f"There is no output. {advice}")
+    if not args.overwrite and any(_names_tokens(name) for name in _separated(last) if name):
+        raise DataError(f"There is no output: {shown(last)} exists, and looks like an input. {advice}")
+    return inputs, last
+
+
 def run(args: Namespace) -> None:
     from ..encoding.merge import merge_datasets
 
-    corpus = open_from([name for names in args.inputs for name in _separated(names) if name], args)
-    merged = merge_datasets(corpus, args.output, overwrite=args.overwrite)
+    inputs, output = _inputs_and_output(args)
+    corpus = open_from([name for names in inputs for name in _separated(names) if name], args)
+    merged = merge_datasets(corpus, output, overwrite=args.overwrite)
     print(f"{merged.path}: {len(merged):,} documents, {merged.num_tokens:,} tokens")

@@ -17,10 +17,10 @@ from ..encoding.merge import write_corpora
 from ..encoding.open import Source, open_corpus
 from ..encoding.options import Options
 from ..encoding.output import Output, output_at
+from ..encoding.progress import report_unfinished
 from ..errors import DataError
-from ..io.cache import cache_folder
+from ..io.cache import Cache, cache_folder, key_of
 from ..io.checksum import checksum_of
-from ..io.downloads import key_of
 from ..io.places import place
 from .translate import Translation
 
@@ -75,10 +75,11 @@ def write_splits(
         finished = scratch.exists() and _has_identity(scratch.open(), identity)
         whole = encode(source, scratch.folder, workers=workers, overwrite=not finished, **translation.encoding())
         assert whole.meta
+        Cache().count_written(scratch.folder)
         facts = {"whole": whole.meta.encoding, "whole_checksum": checksum_of(whole.meta.checksums)}
         for name, store in kept.items():  # Before any is written: a new part beside an old one could share documents.
             if encoding_facts(store).get("whole_checksum") != facts["whole_checksum"]:
-                shutil.rmtree(scratch.folder, ignore_errors=True)
+                report_unfinished(scratch.folder, "With --overwrite, the splits are written from it.")
                 raise _refusal(outputs[name])
         due = {
             name: (part, outputs[name], facts | {"split": _division(translation, name)})

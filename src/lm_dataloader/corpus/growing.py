@@ -33,12 +33,14 @@ class GrowingFile:
 
 
 class CheckedFile(GrowingFile):
-    """It has a checksum for each piece. `whole_pieces` are those of the pieces that are complete."""
+    """It has a checksum for each piece. `whole_pieces` are those of the pieces that are complete, if known."""
 
     def __init__(self, path: Path, size: int = 0, whole_pieces: Sequence[str] = ()) -> None:
         super().__init__(path, size)
         self.whole_pieces = list(whole_pieces)
-        self._file.seek(size - size % meta.CHECKSUM_BYTES)
+        self._file.seek(len(whole_pieces) * meta.CHECKSUM_BYTES)
+        while len(self.whole_pieces) < size // meta.CHECKSUM_BYTES:
+            self.whole_pieces.append(xxhash.xxh3_64_hexdigest(self._file.read(meta.CHECKSUM_BYTES)))
         self._hash = xxhash.xxh3_64(self._file.read())
 
     def append(self, array: NDArray[Any]) -> None:

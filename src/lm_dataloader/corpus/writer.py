@@ -2,8 +2,7 @@
 
 import json
 import os
-import shutil
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import DataError
-from ..io.atomic import CHECKPOINT, SCRATCH, locked, staged, staging_folder
+from ..io import atomic
+from ..io.atomic import CHECKPOINT, SCRATCH, staging_folder
+from . import meta
 from .growing import CheckedFile, GrowingFile
 from .images import IMAGE, NO_IMAGES, Images
 from .layout import (
@@ -37,15 +38,24 @@ from .weights import has_fractions
 # Megatron's lengths are int32, so a longer document becomes several sequences.
 MAX_SEQUENCE = 2**30
 _INDEX_STEP = 2**20
+_DOCUMENT_BYTES = 40  # Its size, its origin and its entries in the index.
 _SIZES = f"{SCRATCH}/sizes"
 _MASK = f"{SCRATCH}/mask"  # The weights from before the first that was neither 0 nor 1.
 
 
 class StoreWriter:
-    """Takes documents in order. Set `tokenizer` and `encoding` for `meta.json`; put side files in `folder`."""
+    """Takes documents in order. Set `tokenizer` and `encoding` for `meta.json`."""
 
-    def __init__(self, folder: Path, dtype: np.dtype[Any], stack: ExitStack, saved: dict[str, Any]) -> None:
-        self.folder = folder
+    def __init__(
+        self,
+        path: Path,
+        dtype: np.dtype[Any],
+        stack: ExitStack,
+        saved: dict[str, Any],
+        reserve: Callable[[int], None] | None = None,
+    ) -> None:
+        self._path, self._reserve = path, reserve
+        self.folder = folder = staging_folder(path)
         self.dtype = dtype
         self.tokenizer: TokenizerInfo | None = None
         self.encoding: dict[str, Any] = {}
@@ -64,6 +74,8 @@ class StoreWriter:
         self._stack = stack
         self._files: dict[str, CheckedFile] = {}
         sizes, checksums = saved.get("sizes", {}), saved.get("checksums", {})
+        for name in {WEIGHTS, IMAGES, IMAGE_INDEX} - set(sizes):  # Begun after the checkpoint.
+            (folder / name).unlink(missing_ok=True)
         for name in (
             TOKENS,
             INDEX,
@@ -90,6 +102,8 @@ class StoreWriter:
 
         Give loss weights with all of a store's tokens, or with none. `images` have their positions in `tokens`.
         """
+        if self._reserve:
+            self._reserve(len(tokens) * self.dtype.itemsize + len(sizes) * _DOCUMENT_BYTES)
         if weights is not None:
             self._write_weights(weights)
         if images.files:
@@ -107,27 +121,35 @@ class StoreWriter:
         """Record input that was left out."""
         self._skipped.write(json.dumps({"file": file, "line": line, "problem": problem}).encode() + b"\n")
 
-    def checkpoint(self, **job: Any) -> None:
-        """Let a later writer go on from here, whatever stops this one. `job` is plain data, and its `resumed`."""
-        files = {**self._files, _SIZES: self._sizes, SKIPPED: self._skipped}
-        for file in files.values():
-            if file.size:
-                file.sync()
-        saved = {
-            "job": job,
+    def add_file(self, name: str, contents: bytes) -> None:
+        """Put a side file in the store."""
+        if self._reserve:
+            self._reserve(len(contents))
+        (self.folder / name).write_bytes(contents)
+
+    def _growing_files(self) -> dict[str, GrowingFile]:
+        return {**self._files, _SIZES: self._sizes, SKIPPED: self._skipped}
+
+    def state(self) -> dict[str, Any]:
+        """How far the writing has come, as a little plain data. `rewound` takes a later checkpoint back to here."""
+        return {
             "documents": self.documents,
             "tokens": self.tokens,
             "open_tokens": self.open_tokens,
             "sequences": self._sequences,
             "weights": self._weights,
-            "sources": list(self._sources),
-            "sizes": {name: file.size for name, file in files.items()},
-            "checksums": {name: file.whole_pieces for name, file in self._files.items()},
+            "source_count": len(self._sources),
+            "sizes": {name: file.size for name, file in self._growing_files().items()},
         }
-        with closing(GrowingFile(self.folder / f"{CHECKPOINT}.new")) as new:
-            new.write(json.dumps(saved).encode())
-            new.sync()
-        new.path.replace(self.folder / CHECKPOINT)
+
+    def checkpoint(self, **job: Any) -> None:
+        """Let a later writer go on from here, whatever stops this one. `job` is plain data, and its `resumed`."""
+        for file in self._growing_files().values():
+            if file.size:
+                file.sync()
+        checksums = {name: file.whole_pieces for name, file in self._files.items()}
+        saved = self.state() | {"job": job, "sources": list(self._sources), "checksums": checksums}
+        _write_checkpoint(self._path, saved)
 
     def _write_weights(self, weights: NDArray[Any]) -> None:
         if self._weights is None:
@@ -141,7 +163,10 @@ class StoreWriter:
             with mask.open("rb") as file:
                 while data := file.read(_INDEX_STEP):
                     self._write_weights(np.frombuffer(data, bool))
-        self._files[WEIGHTS].append(weights.astype(WEIGHT_DTYPES[self._weights], copy=False))
+        weights = weights.astype(WEIGHT_DTYPES[self._weights], copy=False)
+        if self._reserve:
+            self._reserve(weights.nbytes)
+        self._files[WEIGHTS].append(weights)
 
     def _write_images(self, images: Images) -> None:
         if IMAGES not in self._files:
@@ -150,6 +175,8 @@ class StoreWriter:
         data, entries = self._files[IMAGES], []
         for start, length, file in zip(*images, strict=True):
             contents = np.frombuffer(file.read(), np.uint8)
+            if self._reserve:
+                self._reserve(len(contents) + IMAGE.itemsize)
             entries.append((self.tokens + start, length, data.size, len(contents)))
             data.append(contents)
         self._files[IMAGE_INDEX].append(np.array(entries, IMAGE))
@@ -164,6 +191,12 @@ class StoreWriter:
         return places
 
     def _finish(self) -> None:
+        if not atomic.is_finished(self._path):
+            self.complete()
+        atomic.put_in_place(self._path)
+
+    def complete(self) -> None:
+        """Write the index and `meta.json`. From here on, the store lacks only its rename, and outlives any failure."""
         if self.open_tokens:
             indexed = self.tokens - self.open_tokens
             raise ValueError(f"The documents' sizes add up to {indexed:,} tokens, but {self.tokens:,} came.")
@@ -175,6 +208,8 @@ class StoreWriter:
         (self.folder / SOURCES).write_text(json.dumps(list(self._sources), indent=0) + "\n", encoding="utf-8")
         checksums = {name: file.checksums() for name, file in self._files.items()}
         Meta(self.documents, self.tokens, checksums, self.tokenizer, self.encoding, self._weights).write(self.folder)
+        self._stack.close()
+        atomic.mark_finished(self._path)
 
     def _write_index(self) -> None:
         index = self._files[INDEX]
@@ -233,8 +268,23 @@ def read_checkpoint(path: Path) -> dict[str, Any] | None:
     return saved if whole else None
 
 
-def discard_checkpoint(path: Path) -> None:
-    shutil.rmtree(staging_folder(path), ignore_errors=True)
+def _write_checkpoint(path: Path, saved: dict[str, Any]) -> None:
+    atomic.check_still_locked(path)
+    with closing(GrowingFile(staging_folder(path) / f"{CHECKPOINT}.new")) as new:
+        new.write(json.dumps(saved).encode())
+        new.sync()
+    new.path.replace(staging_folder(path) / CHECKPOINT)
+
+
+def rewound(checkpoint: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
+    """`checkpoint` as it would have been at an earlier `state` of its writer."""
+    # Weights that have changed their type since then have other checksums, so those are made again.
+    checksums = {
+        name: pieces[: state["sizes"][name] // meta.CHECKSUM_BYTES]
+        for name, pieces in checkpoint["checksums"].items()
+        if name in state["sizes"] and (name != WEIGHTS or state["weights"] == checkpoint["weights"])
+    }
+    return checkpoint | state | {"sources": checkpoint["sources"][: state["source_count"]], "checksums": checksums}
 
 
 def check_replaceable(path: object, names: Collection[str], overwrite: bool) -> None:
@@ -245,6 +295,12 @@ def check_replaceable(path: object, names: Collection[str], overwrite: bool) -> 
         raise DataError(f"{path} exists. Choose another name, or pass overwrite=True (--overwrite).")
 
 
+def check_writable(path: Path, overwrite: bool) -> None:
+    """`check_replaceable`, for whatever is at a local path."""
+    if path.exists() and (path.is_file() or any(path.iterdir())):
+        check_replaceable(path, os.listdir(path) if path.is_dir() else (), overwrite)
+
+
 @contextmanager
 def create_store(
     prefix: str | os.PathLike[str],
@@ -252,13 +308,19 @@ def create_store(
     *,
     overwrite: bool = False,
     checkpoint: dict[str, Any] | None = None,
+    reserve: Callable[[int], None] | None = None,
 ) -> Iterator[StoreWriter]:
-    """Yield a writer whose store appears at `store_path(prefix)` if the block ends without an error."""
+    """Yield a writer whose store appears at `store_path(prefix)` if the block ends without an error.
+
+    It goes on from `checkpoint`, if there is one. `reserve` is told the size of each write before it is made.
+    """
     path = store_path(prefix)
-    with locked(path):
-        if path.exists() and (path.is_file() or any(path.iterdir())):
-            check_replaceable(path, os.listdir(path) if path.is_dir() else (), overwrite)
-        with staged(path, resume=checkpoint is not None) as folder, ExitStack() as stack:
-            writer = StoreWriter(folder, np.dtype(dtype), stack, checkpoint or {})
+    with atomic.locked(path):
+        check_writable(path, overwrite)
+        with atomic.staging(path, resume=checkpoint is not None), ExitStack() as stack:
+            if checkpoint:  # It may be earlier than the one on the disk, whose data is about to be cut off.
+                atomic.unmark_finished(path)
+                _write_checkpoint(path, checkpoint)
+            writer = StoreWriter(path, np.dtype(dtype), stack, checkpoint or {}, reserve)
             yield writer
             writer._finish()

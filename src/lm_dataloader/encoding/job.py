@@ -1,36 +1,46 @@
 """The job that writes a store, and goes on where an earlier run of it stopped."""
 
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import __version__
+from ..corpus.meta import read_meta
 from ..corpus.store import MMapIndexedDataset
-from ..corpus.writer import StoreWriter, discard_checkpoint, read_checkpoint
+from ..corpus.writer import StoreWriter, read_checkpoint
 from ..errors import DataError
-from ..io.atomic import staging_folder
+from ..io.atomic import discard_staging, staging_folder
 from ..io.retry import Denied, Outage
 from ..records.chunk import Chunk
 from ..reports import log
+from ..tokenize.checked import EngineMismatch
+from ..tokenize.cuts import UncuttableError
 from .encoder import Documents, Encoder
 from .inputs import Input
 from .legs import Leg, Position, Route, whole_legs
 from .output import Output
 from .progress import Progress, no_documents, report_unfinished
+from .resume import CannotResume, Tally, usable_part
 from .stretches import Stretch
 
 # The time between checkpoints follows what the last one cost, so that they take about 1% on any disk.
 _LEAST_SECONDS, _MOST_SECONDS, _WORK_PER_CHECKPOINT = 0.5, 60.0, 100
+_QUICKLY_READ_BYTES = 2**28
 
 
 def is_bad_input(error: BaseException) -> bool:
     """Whether the same command would only fail again."""
     return isinstance(error, DataError) and not isinstance(error, Outage | Denied)
+
+
+class _Result(NamedTuple):
+    documents: Documents
+    file: str | None  # The last one that they were read from.
+    position: Position  # After them.
 
 
 class Job:
@@ -42,6 +52,7 @@ class Job:
         self.output, self.path = output, output.path
         self.workers = workers
         self.progress = progress
+        self.new_tokens = 0  # Those that this run made, and did not find done.
 
     def identity(self) -> str | None:
         recipe, version = self.encoder.recipe(dated=False), self.source.version()
@@ -59,68 +70,84 @@ class Job:
             return self.output.open()
 
     def write(self, overwrite: bool) -> None:
-        if self.output.deliver(self.identity(), overwrite):
-            return
-        key, filling = self._checkpoint_key(), False
+        identity = self.identity()
         try:
-            with self.output.create(self.encoder.dtype, overwrite=overwrite, checkpoint=self._resumed(key)) as writer:
-                filling = True
-                self._fill(writer, key)
+            if identity and (folder := self.output.finished()):
+                meta = read_meta(folder)
+                if meta and meta.encoding.get("identity") == identity:
+                    log.warning("%r was finished by an earlier run, and is put in place.", str(self.path))
+                    self.output.deliver(overwrite)
+                    return
+            self.output.check_writable(overwrite)
+            legs = self.legs()
+            with self.output.create(self.encoder.dtype, overwrite=overwrite, checkpoint=self._resumed(legs)) as writer:
+                self._fill(writer, legs)
+        except EngineMismatch:
+            discard_staging(self.output.folder)  # None of that engine's tokens can be trusted.
+            raise
         except BaseException as error:
-            if filling and is_bad_input(error):
-                discard_checkpoint(self.output.folder)  # The remedy changes the input or the options.
-            elif read_checkpoint(self.output.folder):
-                report_unfinished(staging_folder(self.output.folder), "The same command carries on from there.")
+            self._report_kept(error)
             raise
 
-    def _checkpoint_key(self) -> dict[str, str] | None:
-        """What a run must share with the one that it continues. None where a change could not be noticed."""
-        if not self.identity():
-            return None
-        return {
-            "the tokenizer or the options": str(self.encoder.recipe()),
-            "the input": str(self.identity()),
-            "the software": f"{__version__} {self.encoder.engine}",
-        }
+    def _report_kept(self, error: BaseException) -> None:
+        if self.output.finished():
+            self.output.report_finished(can_be_recognized=self.identity() is not None)
+        elif read_checkpoint(self.output.folder):
+            advice = "The same command carries on from there."
+            if is_bad_input(error):
+                advice = "Once the cause is mended, the same command carries on from there."
+            report_unfinished(staging_folder(self.output.folder), advice)
 
-    def _resumed(self, key: dict[str, str] | None) -> dict[str, Any] | None:
+    def _resumed(self, legs: list[Leg]) -> dict[str, Any] | None:
         if (checkpoint := read_checkpoint(self.output.folder)) is None:
             return None
-        for name, value in checkpoint["job"]["key"].items():
-            if (key or {}).get(name) != value:
-                log.warning("%r starts from the beginning: %s changed since it stopped.", str(self.path), name)
-                return None
+        try:
+            if not self.identity():  # A change could not be noticed.
+                raise CannotResume("the input or the tokenizer")
+            checkpoint = usable_part(checkpoint, self.encoder, self._route(legs, Position()))
+        except CannotResume as change:
+            log.warning("%r starts from the beginning: %s changed since it stopped.", str(self.path), change)
+            return None
         log.warning("%r carries on after %s tokens.", str(self.path), f"{checkpoint['tokens']:,}")
         return checkpoint
 
-    def _fill(self, writer: StoreWriter, key: dict[str, str] | None) -> None:
-        saved = writer.resumed
-        counts, first_problem = Counter[str](saved.get("counts", {})), saved.get("first_problem", "")
-        route = self._route(Position.from_json(saved["position"]) if saved else Position())
+    def _fill(self, writer: StoreWriter, legs: list[Leg]) -> None:
+        route = self._route(legs, Position.from_json(writer.resumed["position"]) if writer.resumed else Position())
+        tally, can_resume = Tally(writer, self.encoder, route), self.identity() is not None
         due = time.monotonic() + _LEAST_SECONDS
-        with closing(self._documents(route, writer.open_tokens)) as pieces:
-            for documents, position in pieces:
-                writer.append(documents.tokens, documents.sizes, documents.origins, documents.weights, documents.images)
-                counts += documents.ledger.counts
-                # A chunk's problems are found kind by kind, and a resumed run cuts other chunks.
-                files = {name: number for number, name in enumerate(documents.origins.sources)}
-                documents.ledger.skipped.sort(key=lambda entry: (files.get(entry.file, 0), entry.line))
-                first_problem = first_problem or documents.ledger.first_problem
-                for entry in documents.ledger.skipped:
-                    writer.skip(*entry)
-                if key and (began := time.monotonic()) >= due:
-                    writer.checkpoint(key=key, position=position, counts=counts, first_problem=first_problem)
-                    cost = time.monotonic() - began
-                    due = began + cost + min(max(_LEAST_SECONDS, _WORK_PER_CHECKPOINT * cost), _MOST_SECONDS)
+        with closing(self._documents(route, writer.open_tokens)) as results:
+            while True:
+                try:
+                    result = next(results, None)
+                except Exception as error:  # The writer is between two pieces, so all that it has can be kept.
+                    if can_resume and writer.tokens and not isinstance(error, EngineMismatch):
+                        self._keep_work(tally, error)
+                    raise
+                if result is None:
+                    break
+                tally.add(result.documents, result.file, result.position)
+                self.new_tokens += len(result.documents.tokens)
+                if can_resume and writer.tokens and time.monotonic() >= due:
+                    cost = tally.checkpoint()
+                    due = time.monotonic() + min(max(_LEAST_SECONDS, _WORK_PER_CHECKPOINT * cost), _MOST_SECONDS)
+        counts = tally.counts
         for stray in self.source.strays + route.strays:
             counts["stray_files_skipped"] += 1
             writer.skip(stray, None, "not a data file, by its name.")
         if not (writer.documents or self.may_be_empty):
-            raise no_documents(counts, first_problem)
+            raise no_documents(counts, tally.first_problem)
         if definition := self.encoder.tokenizer_file:
-            (writer.folder / definition[0]).write_bytes(definition[1])
+            writer.add_file(*definition)
         writer.tokenizer = self.encoder.info
         writer.encoding = self.facts() | {"input_bytes": route.bytes_read, "counts": dict(sorted(counts.items()))}
+
+    def _keep_work(self, tally: Tally, error: Exception) -> None:
+        with suppress(OSError):  # The error to show is the first one.
+            tally.checkpoint()
+            if is_bad_input(error):
+                if (self.source.size or 0) > _QUICKLY_READ_BYTES:
+                    log.warning("Noting what was read before this error, for a run on mended input: %r", str(error))
+                tally.checkpoint_for_mending()
 
     def facts(self) -> dict[str, Any]:
         """For `meta.json`."""
@@ -135,23 +162,35 @@ class Job:
         settings = getattr(self.encoder.options.read_hook, "settings", None)  # A config's hook has them.
         return facts | ({"hook": settings} if settings else {})
 
-    def _route(self, start: Position) -> Route:
-        return Route(self.legs(), self.encoder, self.workers, start)
+    def _route(self, legs: list[Leg], start: Position) -> Route:
+        return Route(legs, self.encoder, self.workers, start)
 
-    def _documents(self, route: Route, open_tokens: int = 0) -> Generator[tuple[Documents, Position], None, None]:
-        positions: deque[Position] = deque()
+    def _documents(self, route: Route, open_tokens: int = 0) -> Generator[_Result, None, None]:
+        pending: deque[tuple[Chunk, Position]] = deque()  # Read, and not yet tokenized.
 
         def items() -> Iterator[Chunk | Stretch]:
             for item, position in route:
-                positions.append(position)
+                pending.append((item.record if isinstance(item, Stretch) else item, position))
                 yield item
 
         source = items() if self.source.files else self.source.chunks(self.encoder.keys, self.workers)
         size = route.size if self.source.size is not None else None
+        is_catching_up = route.start != Position()
         with Progress(size, self.progress, done=route.bytes_read) as bar:
-            for documents in self.encoder.run_divided(source, self.workers, open_tokens):
-                yield documents, positions.popleft() if positions else Position()
-                bar.show(route.bytes_read, len(documents.tokens))
+            try:
+                for documents in self.encoder.run_divided(source, self.workers, open_tokens):
+                    chunk, position = pending.popleft() if pending else (None, Position())
+                    yield _Result(documents, chunk.files[-1] if chunk and chunk.files else None, position)
+                    if is_catching_up:  # To get here, it may have read much of the earlier work again.
+                        bar.restart(route.bytes_read)
+                        is_catching_up = False
+                    else:
+                        bar.show(route.bytes_read, len(documents.tokens))
+            except UncuttableError as error:
+                if not pending:
+                    raise
+                chunk, _ = pending[0]
+                raise DataError(f"{chunk.file_of(0)}, {chunk.unit} {chunk.lines[0]} or soon after: {error}") from None
 
     def confirm(self) -> None:
         """Return if the store that is there is the one that this job would write."""
@@ -163,8 +202,9 @@ class Job:
             raise self.refusal("another tokenizer")
         # A touched file, an iterator or a callable may or may not give other tokens. Look; a change shows early.
         tokens = count = 0
-        with closing(self._documents(self._route(Position()))) as parts:
-            for part, _ in parts:
+        with closing(self._documents(self._route(self.legs(), Position()))) as results:
+            for result in results:
+                part = result.documents
                 span = np.array([tokens]), np.array([len(part.tokens)])
                 fits = tokens + len(part.tokens) <= store.num_tokens and count + len(part.sizes) <= len(store)
                 if not (

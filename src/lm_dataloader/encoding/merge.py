@@ -1,18 +1,19 @@
 """Writes corpora out as one store."""
 
+import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..corpus.base import Corpus
 from ..corpus.images import NO_IMAGES, Images
-from ..corpus.layout import DTYPES, INDEX
+from ..corpus.layout import DTYPES
 from ..corpus.meta import Origins, TokenizerInfo
 from ..corpus.store import MMapIndexedDataset, encoding_facts, first_encoding
 from ..corpus.views import View, holders
@@ -20,6 +21,7 @@ from ..corpus.weights import Weights
 from ..corpus.writer import StoreWriter
 from ..errors import DataError
 from ..io.places import Place
+from ..io.retry import Denied, Outage
 from ..io.urls import StorageOptions
 from ..ranges import Ints, Tokens, groups
 from .open import Source, open_corpus
@@ -28,6 +30,16 @@ from .output import Output, output_at
 _PIECE_TOKENS = 2**21
 _PIECE_DOCUMENTS = 2**18
 _WAY = ("options", "prefix", "suffix", "hook")  # What `meta.json` says of how a record becomes tokens.
+
+
+class _Piece(NamedTuple):
+    """The arguments of `StoreWriter.append`."""
+
+    tokens: Tokens
+    sizes: Ints
+    origins: Origins | None
+    weights: Weights | None
+    images: Images
 
 
 def merge_datasets(
@@ -45,24 +57,89 @@ def merge_datasets(
 def write_corpora(parts: Sequence[tuple[Corpus, Output, dict[str, Any]]], overwrite: bool) -> list[MMapIndexedDataset]:
     """Each corpus comes with the facts that say in `meta.json` how it was made.
 
-    However the job is stopped, no new store is left beside an old one, with which it could share documents.
+    However the job is stopped, no new store is left beside an old one, with which it could share documents. Run again,
+    it keeps the stores that it had finished, whether or not they had taken their places.
     """
-    with ExitStack() as stack:
-        writers = []
-        for corpus, output, _ in parts:
-            _check_output(corpus, output.path)
-            dtype = DTYPES[8] if np.can_cast(corpus.dtype, DTYPES[8]) else DTYPES[4]
-            writers.append(stack.enter_context(output.create(dtype, overwrite=overwrite)))
-        for writer, (corpus, _, facts) in zip(writers, parts, strict=True):
-            _fill(writer, corpus, facts)
-        for _, output, _ in parts[:-1]:  # The last one is replaced first.
-            if output.exists():
-                output.remove(INDEX)
+    for corpus, output, _ in parts:
+        _check_output(corpus, output.path)
+    with ExitStack() as locks:
+        for output in sorted((output for _, output, _ in parts), key=lambda output: str(output.path)):
+            locks.enter_context(output.locked())
+        due = [
+            (corpus, output, facts)
+            for corpus, output, facts in parts
+            if overwrite or not (output.exists() and _holds(output.open, corpus, facts))
+        ]
+        for _, output, _ in due:
+            output.check_writable(overwrite)
+        try:
+            _write_and_replace(due, overwrite)
+        except BaseException:
+            for _, output, _ in due:
+                output.report_finished()
+            raise
     return [output.open() for _, output, _ in parts]
 
 
+def _write_and_replace(parts: Sequence[tuple[Corpus, Output, dict[str, Any]]], overwrite: bool) -> None:
+    found: list[Output] = []  # Finished by an earlier run.
+    written: list[Output] = []
+    withdrawn: list[Output] = []
+    try:
+        with ExitStack() as writers:  # As it closes, it puts the stores in place, the last one first.
+            for corpus, output, facts in parts:
+                if (folder := output.finished()) and _holds(partial(MMapIndexedDataset, folder), corpus, facts):
+                    found.append(output)
+                    continue
+                dtype = DTYPES[8] if np.can_cast(corpus.dtype, DTYPES[8]) else DTYPES[4]
+                writer = writers.enter_context(output.create(dtype, overwrite=overwrite))
+                _fill(writer, corpus, facts)
+                writer.complete()
+                written.append(output)
+            for output in [*reversed(written), *found][1:]:  # The first to be replaced stays whole until then.
+                if output.exists():
+                    output.withdraw()
+                    withdrawn.append(output)
+        for output in found:
+            output.deliver(overwrite)
+    except BaseException:
+        if all(output.finished() for output in written + found):  # No new store has taken its place.
+            for output in withdrawn:
+                with suppress(OSError):
+                    output.restore()
+        raise
+
+
+def _holds(open_store: Callable[[], MMapIndexedDataset], corpus: Corpus, facts: dict[str, Any]) -> bool:
+    """Whether a store is the one that writing `corpus` would give. It is read through, so nothing is assumed."""
+    try:
+        store = open_store()
+    except (Denied, Outage):
+        raise
+    except DataError:
+        return False
+    if not (
+        store.meta
+        and store.meta.encoding == json.loads(json.dumps(_inherited(corpus) | facts))
+        and store.tokenizer == _tokenizer_of(corpus)
+        and (len(store), store.num_tokens) == (len(corpus), corpus.num_tokens)
+    ):
+        return False
+    for ours, theirs in zip(_pieces(store), _pieces(corpus), strict=False):
+        if not (
+            np.array_equal(ours.tokens, theirs.tokens)
+            and np.array_equal(ours.sizes, theirs.sizes)
+            and np.array_equal(np.asarray(ours.weights), np.asarray(theirs.weights))
+            and ours.images.same_as(theirs.images)
+        ):
+            return False
+    return True
+
+
 def _fill(writer: StoreWriter, corpus: Corpus, facts: dict[str, Any]) -> None:
-    writer.tokenizer = _copy_tokenizer(corpus, writer.folder)
+    if file := corpus.tokenizer_file():
+        writer.add_file(*file)
+    writer.tokenizer = _tokenizer_of(corpus)
     writer.encoding = _inherited(corpus) | facts
     with ThreadPoolExecutor(1) as pool:
         pieces = _pieces(corpus)
@@ -73,8 +150,11 @@ def _fill(writer: StoreWriter, corpus: Corpus, facts: dict[str, Any]) -> None:
 
 
 def _check_output(corpus: Corpus, path: Place) -> None:
-    if any(isinstance(held, MMapIndexedDataset) and held.path.resolve() == path for held in holders(corpus)):
-        raise DataError(f"{path} is one of the inputs. Choose another name for the output.")
+    for held in holders(corpus):
+        if isinstance(held, MMapIndexedDataset):
+            place = held.path.resolve()
+            if place == path or str(place).startswith((f"{path}/", f"{path}{os.sep}")):  # Or a folder of parts.
+                raise DataError(f"{path} is one of the inputs. Choose another name for the output.")
 
 
 def _inherited(corpus: Corpus) -> dict[str, Any]:
@@ -99,13 +179,12 @@ def _cuts_documents(corpus: Corpus) -> bool:
     return bool(sum(whole) != corpus.num_tokens)
 
 
-def _copy_tokenizer(corpus: Corpus, folder: Path) -> TokenizerInfo | None:
-    if file := corpus.tokenizer_file():
-        (folder / file[0]).write_bytes(file[1])
+def _tokenizer_of(corpus: Corpus) -> TokenizerInfo | None:
+    file = corpus.tokenizer_file()
     return corpus.tokenizer and replace(corpus.tokenizer, file=file[0] if file else None)
 
 
-def _pieces(corpus: Corpus) -> Iterator[tuple[Tokens, Ints, Origins | None, Weights | None, Images]]:
+def _pieces(corpus: Corpus) -> Iterator[_Piece]:
     """Tokens in pieces of bounded size, and after them the documents that they complete."""
     for first in range(0, len(corpus), _PIECE_DOCUMENTS):
         documents = np.arange(first, min(first + _PIECE_DOCUMENTS, len(corpus)) + 1)
@@ -113,5 +192,5 @@ def _pieces(corpus: Corpus) -> Iterator[tuple[Tokens, Ints, Origins | None, Weig
         for start in range(offsets[0], offsets[-1], _PIECE_TOKENS):
             piece = np.array([start]), np.array([min(_PIECE_TOKENS, offsets[-1] - start)])
             weights = None if corpus.weight_dtype is None else corpus.read_weights(*piece)
-            yield corpus.read(*piece), offsets[:0], None, weights, corpus.read_images(*piece)
-        yield np.empty(0, corpus.dtype), np.diff(offsets), corpus.origins(documents[:-1]), None, NO_IMAGES
+            yield _Piece(corpus.read(*piece), offsets[:0], None, weights, corpus.read_images(*piece))
+        yield _Piece(np.empty(0, corpus.dtype), np.diff(offsets), corpus.origins(documents[:-1]), None, NO_IMAGES)

@@ -2,30 +2,38 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..corpus.layout import INDEX, META, SUFFIX, TOKENS, store_path
-from ..corpus.meta import read_meta
+from ..corpus.meta import Meta
 from ..corpus.store import MMapIndexedDataset
-from ..corpus.writer import StoreWriter, check_replaceable, create_store
+from ..corpus.writer import StoreWriter, check_replaceable, check_writable, create_store
 from ..errors import DataError
-from ..io.atomic import locked
-from ..io.cache import cache_folder
-from ..io.downloads import key_of
+from ..io.atomic import is_finished, locked, put_in_place, staging, staging_folder
+from ..io.cache import Cache, cache_folder, key_of
 from ..io.places import Place, place
 from ..io.urls import StorageOptions, is_url
 from .progress import report_unfinished
 
+_WITHDRAWN_INDEX = f"{INDEX}.old"
+
 
 class Output:
-    """A store that is to be written. `path` is for messages and comparisons, and `folder` is where the writer works."""
+    """A store that is to be written. `path` is for messages and comparisons, and `folder` is where the writer works.
 
-    def __init__(self, folder: Path) -> None:
+    For a folder in the cache, `reserve` makes room there before each write.
+    """
+
+    _advice = "The same command puts it in place."
+
+    def __init__(self, folder: Path, reserve: Callable[[int], None] | None = None) -> None:
         self.path: Place = folder
         self.folder = folder
+        self._reserve = reserve
 
     def locked(self) -> AbstractContextManager[None]:
         """Wait until no other job writes this store. Reentrant."""
@@ -39,11 +47,45 @@ class Output:
 
     def create(self, *arguments: Any, overwrite: bool, **settings: Any) -> AbstractContextManager[StoreWriter]:
         """`create_store`, for this output."""
-        return create_store(self.folder, *arguments, overwrite=overwrite, **settings)
+        return create_store(self.folder, *arguments, overwrite=overwrite, reserve=self._reserve, **settings)
 
-    def deliver(self, identity: str | None, overwrite: bool) -> bool:
-        """Finish what an earlier run of this very job had written but not put in its place, if there is any."""
-        return False
+    def check_writable(self, overwrite: bool) -> None:
+        check_writable(self.folder, overwrite)
+
+    def finished(self) -> Path | None:
+        """The folder of a whole store that was written for this output and not put in its place, if there is one."""
+        return staging_folder(self.folder) if is_finished(self.folder) else None
+
+    def deliver(self, overwrite: bool) -> None:
+        """Put the `finished` store in its place."""
+        with self.locked():
+            self.check_writable(overwrite)
+            put_in_place(self.folder)
+
+    def report_finished(self, can_be_recognized: bool = True) -> None:
+        """Say where the `finished` store is kept. A later run cannot recognize one of an iterator or a callable."""
+        if folder := self.finished():
+            by_hand = f"It is a whole store: move its files to {str(self.path)!r}."
+            report_unfinished(folder, self._advice if can_be_recognized else by_hand)
+
+    def withdraw(self) -> None:
+        """Keep the store that is there from opening, because it is about to be replaced."""
+        (self.folder / INDEX).replace(self.folder / _WITHDRAWN_INDEX)
+
+    def restore(self) -> None:
+        """Undo `withdraw`, where that can be done."""
+        (self.folder / _WITHDRAWN_INDEX).replace(self.folder / INDEX)
+
+    def replace_meta(self, meta: Meta) -> None:
+        """Change what the store that is there says of itself."""
+        with staging(self.folder) as folder:
+            meta.write(folder)
+            self._replace_file(folder / META)
+
+    def _replace_file(self, file: Path) -> None:
+        with file.open("r+b") as opened:
+            os.fsync(opened.fileno())
+        file.replace(self.folder / file.name)
 
     # As a folder of parts.
 
@@ -69,13 +111,16 @@ class Output:
 class _BucketOutput(Output):
     """The store is written on the local disk, and uploaded once it is whole."""
 
+    _advice = "The same command carries on with the upload."
+
     def __init__(self, url: str, options: StorageOptions) -> None:
         from ..io.publish import BucketFolder
 
         self._bucket, self._options = BucketFolder(url.rstrip("/").removesuffix(SUFFIX) + SUFFIX, options), options
         if self._bucket.url.count("/") < 3:
             raise DataError(f"{url} is a bucket. Name a store in it, as in {url.rstrip('/')}/web{SUFFIX}.")
-        super().__init__(cache_folder("uploads") / f"{key_of(self._bucket.url)}{SUFFIX}")
+        folder = cache_folder("uploads") / f"{key_of(self._bucket.url)}{SUFFIX}"
+        super().__init__(folder, Cache().reserver(self._bucket.url, is_work=True))
         self.path = place(self._bucket.url, options)
 
     def locked(self) -> AbstractContextManager[None]:
@@ -90,38 +135,46 @@ class _BucketOutput(Output):
     @contextmanager
     def create(self, *arguments: Any, overwrite: bool, **settings: Any) -> Iterator[StoreWriter]:
         with self.locked(), locked(self.folder):
-            self._check_replaceable(overwrite)
+            self.check_writable(overwrite)
+            self._remove_local()
             with super().create(*arguments, overwrite=True, **settings) as writer:
                 yield writer
-            self._upload(keep=bool(writer.encoding.get("identity")))
+            self._upload()
 
-    def _check_replaceable(self, overwrite: bool) -> None:
+    def check_writable(self, overwrite: bool) -> None:
         if names := self.names():
             cut_short = TOKENS in names and INDEX not in names  # An upload that never ended.
             check_replaceable(self.path, names, overwrite or cut_short)
 
-    def deliver(self, identity: str | None, overwrite: bool) -> bool:
-        with locked(self.folder):
-            meta = read_meta(self.folder)
-            if not (identity and meta and meta.encoding.get("identity") == identity):
-                shutil.rmtree(self.folder, ignore_errors=True)
-                return False
-            self._check_replaceable(overwrite)
-            self._upload(keep=True)
-            return True
+    def finished(self) -> Path | None:
+        return super().finished() or (self.folder if (self.folder / META).exists() else None)
 
-    def _upload(self, keep: bool) -> None:
-        """With `keep`, the local store outlives a failure."""
-        files = sorted(self.folder.iterdir(), key=lambda file: (file.name == INDEX, file.name != TOKENS))
-        try:
-            self._bucket.publish(files)
-            keep = False
-        finally:
-            if keep:
-                report_unfinished(self.folder, "The same command carries on with the upload.")
-            else:
-                (self.folder / META).unlink()  # First, so that half a store is never taken for one to deliver.
-                shutil.rmtree(self.folder)
+    def deliver(self, overwrite: bool) -> None:
+        with self.locked(), locked(self.folder):
+            self.check_writable(overwrite)
+            if is_finished(self.folder):
+                put_in_place(self.folder)
+            self._upload()
+
+    def _upload(self) -> None:
+        self._bucket.publish(sorted(self.folder.iterdir(), key=lambda file: (file.name == INDEX, file.name != TOKENS)))
+        self._remove_local()
+
+    def _remove_local(self) -> None:
+        (self.folder / META).unlink(missing_ok=True)  # First, so that half a store is never taken for one to deliver.
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def withdraw(self) -> None:
+        self._bucket.delete(INDEX)
+
+    def restore(self) -> None:
+        """A bucket has no rename, so the old index is gone. The new store waits for its upload."""
+
+    def _replace_file(self, file: Path) -> None:
+        from ..io.remote import checked_client
+
+        client, url = checked_client(self._bucket.url, self._options), f"{self._bucket.url}/{file.name}"
+        client.call(url, partial(client.fs.pipe_file, url, file.read_bytes()))
 
     def child(self, name: str) -> Output:
         return _BucketOutput(f"{self._bucket.url}/{name}", self._options)

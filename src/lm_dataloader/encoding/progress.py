@@ -30,6 +30,20 @@ class Progress:
         self._bar.set_postfix_str(f"{tqdm.format_sizeof(rate)} tokens/s", refresh=False)
         self._bar.update(bytes_read - self._bar.n)
 
+    def skip(self, size: int) -> None:
+        """Show `size` more bytes as done by an earlier run, and so leave them out of the rate."""
+        self._bar.n += size
+        if not self._bar.disable:
+            self._bar.initial += size
+            self._bar.last_print_n += size
+
+    def restart(self, bytes_read: int) -> None:
+        """Measure the rates from here on."""
+        self._bar.reset()
+        self._bar.initial = 0
+        self.skip(bytes_read)
+        self._start, self._tokens = time.perf_counter(), 0
+
     def __enter__(self) -> Self:
         return self
 

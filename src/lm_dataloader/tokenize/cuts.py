@@ -20,7 +20,8 @@ _TRIES = 4
 # The likeliest safe places first: before a lone space, at the end of a word, between unlike characters.
 _PLACES = [re.compile(pattern, re.DOTALL) for pattern in (r"(?<=\S) \S", r"(?<=[^\W\d])[\W\d]", r"(?<=(.))(?!\1).")]
 
-MAX_PIECE_BYTES = 2**30
+# A tokenizer may take 200 bytes of memory for each byte of one piece.
+MAX_PIECE_BYTES = 8 * 2**20
 
 
 class UncuttableError(DataError):
@@ -64,7 +65,10 @@ class Cutter:
                         del held[: end - context]
                     target += self._step
                     if target > MAX_PIECE_BYTES:
-                        raise UncuttableError("the text has no safe place to cut in 1 GiB. Divide it, or use split_on.")
+                        raise UncuttableError(
+                            f"a text goes on for over {MAX_PIECE_BYTES / 2**20:g} MiB, which is the limit, with no"
+                            f" place where this tokenizer can cut it (near {before[-20:]!r}). Divide or remove it."
+                        )
         yield Piece(bytes(held), context, skip)
 
     def count(self, piece: Piece) -> int:

@@ -87,13 +87,15 @@ def _wait_for(ray: Any, tasks: list[Any], bar: Progress, folder: Output) -> Coun
                     raise (error.cause if isinstance(error.cause, DataError | OSError) else error) from None
                 counts.update(meta["counts"])
                 size, documents = size + meta["input_bytes"], documents + meta["documents"]
-                bar.show(size, meta["tokens"])
+                earlier_share = 1 - meta["new_tokens"] / max(1, meta["tokens"])
+                bar.skip(round(meta["input_bytes"] * earlier_share))
+                bar.show(size, meta["new_tokens"])
     except BaseException as error:
         for task in tasks:
             ray.cancel(task, force=True)
         advice = "The same command carries on from there."
         if is_bad_input(error):
-            advice = "It does not open. Delete it, or run the mended job with --overwrite."
+            advice = "It does not open yet. Carry on with --skip-bad, or mend the input and pass --overwrite."
         log.warning("%r keeps the parts written so far. %s", str(folder.path), advice)
         raise
     if not documents:
@@ -107,6 +109,7 @@ def _write_part(
     if run not in _encoders:
         _encoders.clear()
         _encoders[run] = cloudpickle.loads(encoder)
-    meta = PartJob(part, _encoders[run], output_at(target, storage_options), workers, False).run(overwrite).meta
+    job = PartJob(part, _encoders[run], output_at(target, storage_options), workers, False)
+    meta = job.run(overwrite).meta
     assert meta
-    return meta.encoding | {"documents": meta.documents, "tokens": meta.tokens}
+    return meta.encoding | {"documents": meta.documents, "tokens": meta.tokens, "new_tokens": job.new_tokens}

@@ -1,17 +1,20 @@
 """The job that writes one part of a folder. No part waits for another, and writing one twice does no harm."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from ...corpus.layout import INDEX
 from ...corpus.parts import parse_part, part_name
 from ...corpus.store import MMapIndexedDataset
 from ...corpus.writer import check_replaceable
+from ...io.checksum import digest_of
 from ..encoder import Encoder
 from ..inputs import Input
 from ..job import Job
 from ..legs import Leg, whole_legs
 from ..output import Output
+from ..resume import lasting_recipe
 from .plan import Part, check_divisible, plan
 from .slices import leg_of
 
@@ -27,7 +30,28 @@ class PartJob(Job):
         return self.encoder.recipe() and f"{self._part.job}-{self._part.number}-{self.source.version()}"
 
     def facts(self) -> dict[str, Any]:
-        return super().facts() | {"job": self._part.job}
+        return super().facts() | {"job": self._part.job, "share": self._share()}
+
+    def _share(self) -> str | None:
+        """A hash of what decides this part's contents. Other parts' files and `skip_bad` are no part of it."""
+        edges = [piece.edges[piece.number : piece.number + 2] for piece in self._part.slices]
+        recipe = lasting_recipe(self.encoder, dated=False)
+        return recipe and digest_of((recipe, self.source.version(), edges, self.source.strays))
+
+    def run(self, overwrite: bool) -> MMapIndexedDataset:
+        with self.output.locked():
+            self._adopt()
+            return super().run(overwrite)
+
+    def _adopt(self) -> None:
+        """Make a part this job's own, if it was finished before another's bad row was skipped or mended."""
+        if not (self.identity() and self.output.exists() and (meta := self.output.open().meta)):
+            return
+        made = meta.encoding
+        if made.get("share") != self._share() or made["identity"] == self.identity():
+            return
+        if self.encoder.options.skip_bad or not made["options"]["skip_bad"]:
+            self.output.replace_meta(replace(meta, encoding=made | self.facts() | {"engine": made["engine"]}))
 
     def legs(self) -> list[Leg]:
         # Only the first and the last file can be shared with other parts.

@@ -1,10 +1,6 @@
 """Raw input as a corpus, through the cache."""
 
-import atexit
 import json
-import os
-import shutil
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +10,7 @@ from ...corpus.base import Corpus
 from ...corpus.meta import read_meta
 from ...corpus.store import MMapIndexedDataset, encoding_facts
 from ...io.atomic import locked, staged
-from ...io.cache import cache_folder
+from ...io.cache import Cache, Pin, cache_folder
 from ...io.parallel import cpu_count
 from ...io.seal import is_intact, seal
 from ...io.urls import StorageOptions
@@ -29,6 +25,8 @@ from .raw import RawCorpus
 from .units import SUMMARY, reads_at_random
 
 _INDEX_VERSION = 1
+_WITHOUT_A_CACHE = "Or write the store elsewhere with `encode`, or read the input with LMStream, which writes nothing."
+_scratch_folders: list[Pin] = []  # They last as long as the process, since copies of a corpus find them by path.
 
 
 def open_raw(
@@ -51,10 +49,13 @@ def open_raw(
     def summary() -> Any:
         return json.loads((folder / SUMMARY).read_bytes())
 
-    with locked(folder):  # Of many ranks that start at once, one counts.
-        if not is_intact(folder) or summary()["version"] != version:
-            encoder.exactly(write, source.repeatable)
+    def is_valid() -> bool:
+        return is_intact(folder) and summary()["version"] == version
+
+    pin = Cache().get_or_build(folder, is_valid, lambda: encoder.exactly(write, source.repeatable))
+    with locked(folder):  # So that the summary and the index are of one count.
         corpus = RawCorpus(source.files, encoder, folder, summary(), workers)
+    pin.keep_for(corpus)
     report_counts(source.files[0].path + " and others" * (len(source.files) > 1), corpus.counts)
     return corpus
 
@@ -67,21 +68,32 @@ def _folder(source: Input, encoder: Encoder) -> Path:
 
 def _temporary_folder() -> Path:
     """Nothing shows that a callable or an iterator is the same next time, so its count ends with this process."""
-    parent, owner = cache_folder("raw") / f"temporary-{uuid.uuid4().hex}", os.getpid()
-    atexit.register(lambda: shutil.rmtree(parent, ignore_errors=True) if os.getpid() == owner else None)
-    return parent / "count"
+    scratch = Cache().scratch()
+    _scratch_folders.append(scratch)
+    return scratch.path / "count"
 
 
 def _cached_store(source: Input, encoder: Encoder, path: Path, workers: int) -> MMapIndexedDataset:
-    job = Job(source, encoder, Output(path), workers, None)
-    with locked(path):
+    cache = Cache()
+    job = Job(source, encoder, Output(path, cache.reserver("this input's store", _WITHOUT_A_CACHE)), workers, None)
+
+    def is_valid() -> bool:
         meta = read_meta(path)
-        if meta is None or meta.encoding["identity"] != job.identity():
-            job.encoder.exactly(lambda: job.write(overwrite=True), job.source.repeatable)
+        return meta is not None and meta.encoding["identity"] == job.identity()
+
+    def build() -> None:
+        log.warning(
+            "This input cannot be read at random, so all of it will be tokenized now, into a store in the cache: %s."
+            " LMD_CACHE_GB bounds the cache. LMStream would write nothing.",
+            path,
+        )
+        encoder.exactly(lambda: job.write(overwrite=True), source.repeatable)
+
+    pin = cache.get_or_build(path, is_valid, build)
+    with locked(path):
         store = MMapIndexedDataset(path)
+    pin.keep_for(store)
     size = sum(file.stat().st_size for file in path.iterdir())
-    log.warning(
-        "This input cannot be read at random, so its tokens are cached: %s MB in %s", f"{size / 1e6:,.1f}", path
-    )
+    log.warning("The tokens of this input are cached: %s MB in %s", f"{size / 1e6:,.1f}", path)
     report_counts(str(path), encoding_facts(store).get("counts", {}))
     return store
