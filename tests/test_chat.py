@@ -13,6 +13,7 @@ from chats import AGENT, PAIRS, PLAIN, TAGGED, TRIMMING, chat, chat_tokenizer, s
 from stores import documents_of
 
 import lm_dataloader as lmdl
+from lm_dataloader.chat.template import Template
 from lm_dataloader.encoding.encoder import Encoder
 from lm_dataloader.encoding.options import Options
 from lm_dataloader.errors import DataError
@@ -89,19 +90,10 @@ def test_the_replys_stop_is_trained_and_bos_comes_once(tokenizer, template):
 
 
 def test_a_last_reply_that_is_rendered_differently(tokenizer):
-    messages = chat("one", "<think>a</think>uno", "two", "dos", "three", "<think>c</think>tres")
-    [(ids, weights)], counts = encoded(tokenizer, [messages], chat_template=AGENT)
+    messages = chat("one", "uno", "two", "dos", "three", "<think>c</think>tres")
+    [(ids, weights)], _ = encoded(tokenizer, [messages], chat_template=AGENT)
     assert ids.tolist() == tokenizer.apply_chat_template(messages, chat_template=AGENT)["input_ids"]
     assert trained_texts(tokenizer, ids, weights) == ["uno<stop>", "dos<stop>", "<think>c</think>tres<stop>"]
-    messages = [
-        says("user", "q"),
-        says("assistant", "x", thinking="lost"),
-        *chat("r"),
-        says("assistant", "y", reasoning="kept"),
-    ]
-    [(ids, weights)], counts = encoded(tokenizer, [messages], chat_template=AGENT)
-    assert trained_texts(tokenizer, ids, weights) == ["x<stop>", "<think>kept</think>y<stop>"]
-    assert counts == {"reasoning_blocks_left_out_by_template": 1}
 
 
 def test_fields_get_the_ids_and_masks_of_transformers(tokenizer):
@@ -130,6 +122,20 @@ def test_fields_get_the_ids_and_masks_of_transformers(tokenizer):
         "{{ 'x' * 10**8 }}",
         "{{ (10**8 * [0])|length }}",
         "{{ 2 ** (10**8) > 0 }}",
+        "{% set n = namespace(x='x') %}{% for i in range(60) %}{% set n.x = n.x + n.x %}{% endfor %}",
+        "{% set n = namespace(x='x') %}{% for i in range(60) %}{% set n.x = n.x ~ n.x %}{% endfor %}",
+        "{% set n = namespace(x=[0]) %}{% for i in range(60) %}{% set n.x = [n.x, n.x] %}{% endfor %}{{ n.x }}",
+        "{% set n = namespace(x=3) %}{% for i in range(60) %}{% set n.x = n.x * n.x %}{% endfor %}",
+        "{% macro f(x, n) %}{{ f(x ~ x, n - 1) if n else x }}{% endmacro %}{{ f('x', 60) }}",
+        "{% macro f(n) %}{% set x = f(n - 1) if n else 'x' %}{{ x }}{{ x }}{% endmacro %}{{ f(60) }}",
+        "{% set x = 'x' * 10**6 %}{% for i in range(99999) %}{{ x ~ i }}{% endfor %}",
+        "{% set x = 'x' * 10**6 %}{% for a in x %}{% for b in x %}{% endfor %}{% endfor %}",
+        "{% set x = 'x' * 10**6 %}{{ x|replace('x', x) }}",
+        "{% set x = 'x' * 10**6 %}{{ x.join(x) }}",
+        "{{ 'x'|center(10**11) }}",
+        "{{ 'x'.ljust(10**11) }}",
+        "{{ '%99999999999d' % 1 }}",
+        "{{ '{:99999999999}'.format(1) }}",
     ],
 )
 def test_a_template_that_asks_too_much_is_refused(tokenizer, excess):
@@ -138,6 +144,24 @@ def test_a_template_that_asks_too_much_is_refused(tokenizer, excess):
     assert ids.tolist() == tokenizer.apply_chat_template(chat("q", "a"), chat_template=modest)["input_ids"]
     with pytest.raises(DataError, match="more than 10,000,000"):
         encoded(tokenizer, [chat("q", "a")], chat_template=excess + PLAIN, skip_bad=True)
+
+
+@pytest.mark.parametrize(
+    "slow",
+    [
+        "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}",
+        "{% set x = 'x' * 10**6 %}{% for i in range(99999) %}{% if x|upper == x %}{% endif %}{% endfor %}",
+    ],
+)
+def test_a_slow_template_is_refused(tokenizer, monkeypatch, slow):
+    monkeypatch.setattr("lm_dataloader.chat.sandbox.MAX_SECONDS", 0.2)
+    with pytest.raises(DataError, match=r"takes more than 0\.2 seconds"):
+        encoded(tokenizer, [chat("q", "a")], chat_template=slow + PLAIN, skip_bad=True)
+
+
+def test_a_chats_own_size_does_not_count_against_the_template():
+    messages = chat("x" * 11_000_000, "a")
+    assert len(Template(PLAIN, {}).render(messages, {})) > 11_000_000
 
 
 def calling(name, arguments):
@@ -315,8 +339,3 @@ def test_no_header_is_trained_for_space_that_the_template_trims(tokenizer):
     row = {"messages": chat("hi", "\nyes")}
     for more in ({}, {"chat_template_kwargs": {"x": 1}}):  # The second takes the slow way.
         assert learned(tokenizer, row | more, chat_template=TRIMMING) == ["yes<stop>"]
-
-
-def test_a_reply_of_reasoning_that_the_template_omits_is_not_trained(tokenizer):
-    messages = [says("user", "a"), says("assistant", "", reasoning_content="why"), *chat("b", "c")]
-    assert learned(tokenizer, {"messages": messages}) == ["c<stop>"]

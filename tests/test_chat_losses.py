@@ -50,9 +50,11 @@ def test_a_call_must_be_inside_its_reply(encode, tokenizer):
     assert "Oslo" in reply and "Rome" in reply
 
 
-def test_ignored_tools_are_counted(encode):
+def test_tools_that_the_template_ignores_are_refused(encode):
     row = {"messages": chat("q", "a"), "tools": [{"name": "q"}]}
-    assert encode([row]).meta.encoding["counts"] == {"tool_lists_left_out_by_template": 1}
+    with pytest.raises(DataError, match=r"leaves out the row's 'tools'.*ignore_fields"):
+        encode([row])
+    assert len(encode([row], ignore_fields=["tools"])) == 1
     assert encode([row], chat_template=AGENT).meta.encoding["counts"] == {}
 
 
@@ -89,7 +91,7 @@ def test_a_rows_weight_multiplies(encode, tokenizer, tmp_path):
     assert [store.weights(number).tolist() for number in range(2)] == [[0, 0.5, 0.5], [0, 1, 1]]
 
 
-@pytest.mark.parametrize("flag", [{"train": False}, {"masked": True}])
+@pytest.mark.parametrize("flag", [{"train": False}, {"training": False}, {"loss": False}, {"masked": True}])
 @pytest.mark.parametrize("content", ["bad", [{"type": "text", "text": "bad", "weight": 2}]])
 def test_a_message_can_be_switched_off(encode, tokenizer, flag, content):
     messages = [*chat("q"), says("assistant", content, **flag), *chat("r"), says("assistant", "b", train=True)]

@@ -6,11 +6,31 @@ from collections.abc import Mapping
 log = logging.getLogger("lm_dataloader")
 counts_log = logging.getLogger("lm_dataloader.counts")  # All that is skipped or changed.
 
+# A count with this prefix names a field that is not trained on. It travels with the others, but nothing was skipped.
+METADATA = "metadata:"
+_MOST_NAMES = 30
+
+
+def skipped_or_changed(counts: Mapping[str, int]) -> dict[str, int]:
+    return {name: count for name, count in counts.items() if not name.startswith(METADATA)}
+
+
+def describe_metadata(counts: Mapping[str, int]) -> str:
+    """The names of the fields that are not trained on, as in "'id', 'source'"."""
+    names = sorted(name.removeprefix(METADATA) for name in counts if name.startswith(METADATA))
+    more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(map(repr, names[:_MOST_NAMES])) + more
+
 
 def describe_counts(counts: Mapping[str, int]) -> str:
-    return "; ".join(f"{name.replace('_', ' ')}: {count:,}" for name, count in counts.items() if count)
+    texts = [f"{name.replace('_', ' ')}: {count:,}" for name, count in skipped_or_changed(counts).items() if count]
+    if metadata := describe_metadata(counts):
+        texts.append(f"metadata, not trained on: {metadata}")
+    return "; ".join(texts)
 
 
 def report_counts(name: str, counts: Mapping[str, int]) -> None:
+    """A warning, unless there is only metadata to name."""
     if counts:
-        counts_log.warning("%s: %s", repr(name)[1:-1], describe_counts(counts))
+        level = logging.WARNING if skipped_or_changed(counts) else logging.INFO
+        counts_log.log(level, "%s: %s", repr(name)[1:-1], describe_counts(counts))

@@ -9,12 +9,15 @@ from ..cached import cached
 from ..errors import DataError
 from ..records.objects import BadRecord
 from .sample import ASSISTANT
-from .template import Template
+from .template import TAG_END, TAG_START, Template
 
 CALL_ID = "call0id0x"  # Mistral's templates want nine letters or digits.
 TOOL_NAME = "tool0name"
 _TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 _BEFORE, _REPLY, _AFTER = "Before0text", "Reply0text", "After0text"
+_WHY = "Why0text"
+_REASONING = {"reasoning_content": _WHY, "thinking": _WHY}
+_INLINE = f"<think>\n{_WHY}\n</think>\n\n{_REPLY}"
 
 Message = dict[str, Any]
 
@@ -87,16 +90,90 @@ class Grammar:
             return [_says(role, _BEFORE)]
         if role == ASSISTANT:
             return [_says("user", "Hello"), _says(role, _BEFORE)]
-        call = self._call | {"tool_calls": [_tool_call({"key": "value"}, self._arguments_as_text)]}
+        call = self._call | {"tool_calls": [_tool_call({"key": "value"}, self.arguments_as_text)]}
         return [_says("user", "Hello"), call, _result(role, _BEFORE)]
 
+    def _reply(self, text: str | None, **fields: Any) -> str:
+        """The rendering of a question and this reply."""
+        return self._render([_says("user", "Hello"), {"role": ASSISTANT, "content": text, **fields}])
+
+    def _written_call(self, as_text: bool, **fields: Any) -> str:
+        calls = [_tool_call({"key": _REPLY}, as_text)]
+        return self._reply(None if self.calls_need_null_content else "", tool_calls=calls, **fields)
+
     @cached
-    def _arguments_as_text(self) -> bool:
-        return not self._render([_says("user", "Hello"), _says(ASSISTANT, "") | {"tool_calls": [_tool_call({})]}])
+    def calls_need_null_content(self) -> bool:
+        def is_written(text: str | None) -> bool:
+            calls = (_tool_call({}, as_text) for as_text in (False, True))
+            return any(TOOL_NAME in self._reply(text, tool_calls=[call]) for call in calls)
+
+        return not is_written("") and not self.needs_parts and is_written(None)
+
+    @cached
+    def writes_text_arguments(self) -> bool:
+        """Whether arguments that are text are written as they are, with no further quotes."""
+        return json.dumps({"key": _REPLY}) in self._written_call(as_text=True)
+
+    @cached
+    def arguments_as_text(self) -> bool:
+        """Whether the template refuses an object, or would print it as Python does."""
+        written = self._written_call(as_text=False)
+        return not written or (str({"key": _REPLY}) in written and self.writes_text_arguments)
+
+    @cached
+    def takes_bare_tools(self) -> bool:
+        """Whether a schema is written even with no {"type": "function", "function": ...} around it."""
+        schema = {"name": TOOL_NAME, "description": _REPLY, "parameters": {"type": "object", "properties": {}}}
+        try:
+            text = self._template.render([_says("user", "Hello")], {**self._variables, "tools": [schema]})
+        except BadRecord:
+            return False
+        return TOOL_NAME in text and _REPLY in text
+
+    @cached
+    def writes_reasoning(self) -> bool:
+        """Whether the last reply's reasoning is written, if it is a field."""
+        return _WHY in self._reply(_REPLY, **_REASONING)
+
+    @cached
+    def refuses_reasoning(self) -> bool:
+        """Whether it is only these variables that turn reasoning off."""
+        return not self.writes_reasoning and Grammar(self._template, {}, ()).writes_reasoning
+
+    @cached
+    def masks_reasoning(self) -> bool:
+        """Whether reasoning is written outside the generation tags, as part of the prompt."""
+        if not (self._template.tagged and self.writes_reasoning):
+            return False
+        showing = Grammar(self._template, {**self._variables, TAG_START: _BEFORE, TAG_END: _AFTER}, ())
+        before = showing._reply(_REPLY, **_REASONING).partition(_WHY)[0]
+        return before.count(_BEFORE) == before.count(_AFTER)
+
+    @cached
+    def writes_inline_reasoning(self) -> bool:
+        return _WHY in self._reply(_INLINE)
+
+    @cached
+    def reasoning_needs_field(self) -> bool:
+        """Whether the template has a form for reasoning that it does not give to a <think> block in the text."""
+        as_field, inline = ("".join(text.split()) for text in (self._reply(_REPLY, **_REASONING), self._reply(_INLINE)))
+        return self.writes_reasoning and as_field != inline
+
+    @cached
+    def reasoning_tags(self) -> tuple[str, str]:
+        """What goes around reasoning. Some templates show theirs only before a call."""
+        without = self._written_call(self.arguments_as_text)
+        before, found, after = self._written_call(self.arguments_as_text, **_REASONING).partition(_WHY)
+        start = len(self.shared(before, without))
+        rest = without[start:]
+        if found and after.endswith(rest) and "<" in before[start:]:
+            return before[start:], after.removesuffix(rest)
+        return "<think>\n", "\n</think>\n\n"
 
     @cached
     def _call(self) -> Message:
-        return _says(ASSISTANT, "") | {"tool_calls": [_tool_call({"key": _REPLY}, self._arguments_as_text)]}
+        calls = [_tool_call({"key": _REPLY}, self.arguments_as_text)]
+        return {"role": ASSISTANT, "content": None if self.calls_need_null_content else "", "tool_calls": calls}
 
     def _endings(self, reply: Message, next_message: Message) -> tuple[str, str]:
         """What follows a reply's text in the middle of a chat, and at its end."""

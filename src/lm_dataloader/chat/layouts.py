@@ -1,22 +1,20 @@
 """Records to samples: prompt and completion, `messages`, ShareGPT and Alpaca."""
 
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
+from ..cached import cached
 from ..records.ledger import Ledger
-from ..records.objects import REPEATED, BadRecord, MissingField, find_field, mended
-from .sample import ASSISTANT, Chat, Image, Region, Sample, Turn, untrained, with_regions
+from ..records.objects import BadRecord, MissingField, find_field
+from .calls import wrapped
+from .fields import Fields, ignoring, note_metadata
+from .messages import REASONING_KEYS, TOOL_KEYS, read_turns, scaled
+from .sample import ASSISTANT, Chat, Region, Sample, Turn, untrained, with_regions
+from .values import checked_text, checked_weight, from_cell, is_empty, listed, parsed, plain
 
-_ROLES = {name: name for name in ("system", "developer", "user", ASSISTANT, "tool", "ipython", "environment")}
-_ROLES |= {"human": "user", "observation": "tool", "function": "tool", "function_response": "tool"}
-_ROLES |= dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call"), ASSISTANT)
-_OWN_KEYS = frozenset(("role", "from", "content", "value", "weight", "loss_weight", "train", "masked"))
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_MAX_WEIGHT = 1e30  # Within float32.
+_WEIGHT_KEYS = ("loss_weight", "weight")
 
 
 @dataclass(frozen=True)
@@ -28,11 +26,45 @@ class Layout:
     completion_key: str | None
     train_on: str
     templated: bool  # Whether a prompt and completion that are plain strings become a chat.
+    fields: Fields
+    other_keys: tuple[str | None, ...] = ()  # Where the record keeps its images and its caption.
 
     def __call__(self, record: Any, ledger: Ledger) -> Sample:
         if isinstance(record, list) and self.messages_key:
             record = {self.messages_key: record}
-        return with_row_weight(self._sample(_mapping(record), ledger), record)
+        record = self.fields.without_ignored(_mapping(record), ledger)
+        return self._finished(self._sample(record, ledger), record, ledger)
+
+    def caption(self, record: Any, key: str, ledger: Ledger) -> Sample:
+        record = self.fields.without_ignored(_mapping(record), ledger)
+        value = _field(record, key, "caption_key")
+        text = checked_text("" if value is None else value, repr(key), ledger)
+        return self._finished([Region(text, 1.0)], record, ledger) if text else []
+
+    def _finished(self, sample: Sample, record: Mapping[str, Any], ledger: Ledger) -> Sample:
+        """The sample with its row's weight, once every field of the row is accounted for."""
+        used = self._chat_keys if isinstance(sample, Chat) else self._keys
+        if not used.issuperset(record):
+            self.fields.account(_unused(record, used), "row", ledger, sample)
+        return _with_row_weight(sample, record)
+
+    @cached
+    def _keys(self) -> frozenset[str]:
+        keys = {self.messages_key, self.prompt_key, self.completion_key, *self.other_keys}
+        if "instruction" in (self.messages_key, self.prompt_key):
+            keys.add("input")
+        if self.messages_key == "instruction":
+            keys.add("output")
+        return frozenset((*filter(None, keys), *_WEIGHT_KEYS))
+
+    @cached
+    def _chat_keys(self) -> frozenset[str]:
+        return self._keys | {"system", "history", "chat_template_kwargs", *TOOL_KEYS, *self._settings}
+
+    @cached
+    def _settings(self) -> list[str]:
+        """The fields of a row that are variables of the template."""
+        return sorted(self.fields.template_variables - self._keys - {"system", "history", *TOOL_KEYS})
 
     def _sample(self, record: Mapping[str, Any], ledger: Ledger) -> Sample:
         prompt_weight = float(self.train_on == "all")
@@ -40,6 +72,8 @@ class Layout:
             messages = _history(record) + _exchange(*self._pair(record, "instruction", "output", ledger))
         elif self.messages_key:
             messages = listed(_field(record, self.messages_key, "messages_key"), self.messages_key)
+            if record.get("history") is not None and self.messages_key != "history":
+                messages = _after_system(_history(record), messages)
         else:
             prompt, completion = self._pair(record, str(self.prompt_key), str(self.completion_key), ledger)
             if isinstance(prompt, str) and isinstance(completion, str) and not self.templated:
@@ -49,22 +83,45 @@ class Layout:
                         " (--chat-template), such as 'default', or remove the field."
                     )
                 return [Region(prompt, prompt_weight), Region(completion, 1.0)] if completion else []
-            messages = _history(record) + _exchange(prompt, completion, prompt_weight)
-        turns = [_turn(message, prompt_weight, ledger) for message in messages]
+            history = [] if self.prompt_key == "history" else _history(record)
+            messages = _after_system(history, _exchange(prompt, completion, prompt_weight))
+        turns = read_turns(messages, prompt_weight, self.fields, ledger)
         if turns and (system := record.get("system")):
-            first = _turn({"role": "system", "content": system}, prompt_weight, ledger)
+            [first] = read_turns([{"role": "system", "content": system}], prompt_weight, self.fields, ledger)
             if turns[0].role != "system":
                 turns.insert(0, first)
             elif [region.text for region in turns[0].regions] != [region.text for region in first.regions]:
                 ledger.counts["system_fields_replaced_by_a_system_message"] += 1
         if self.train_on == "last":
             turns = _only_last(turns)
-        return Chat(turns, _variables(record, ledger), prompt_weight)
+        return Chat(turns, self._variables(record, turns, ledger), prompt_weight)
+
+    def _variables(self, record: Mapping[str, Any], turns: list[Turn], ledger: Ledger) -> dict[str, Any]:
+        variables = {}
+        if len(record) > 1:
+            variables = {name: from_cell(record[name]) for name in self._settings if not is_empty(record.get(name))}
+            # Under such a name, text is reasoning and no setting.
+            texts = [(name, variables[name]) for name in REASONING_KEYS if isinstance(variables.get(name), str)]
+            self.fields.account(texts, "row", ledger, Chat(turns))
+            given = parsed(record.get("chat_template_kwargs"), "chat_template_kwargs") or {}
+            if not isinstance(given, dict):
+                raise BadRecord("'chat_template_kwargs' is not an object. Fix the value.")
+            for name in given.keys() - self.fields.template_variables - {"tools"}:
+                note_metadata(f"chat_template_kwargs.{name}", ledger)
+            variables |= given
+        tools = _schemas(record, TOOL_KEYS) if len(record) > 1 else []
+        for turn in turns:
+            if turn.fields:  # A template that looks for schemas on a message gets them there.
+                keys = [key for key in TOOL_KEYS if key not in self.fields.template_keys]
+                tools += [tool for tool in _schemas(turn.fields, keys) if tool not in tools]
+        if tools:
+            variables["tools"] = tools
+        return plain(variables, ledger) if variables else variables
 
     def _pair(self, record: Mapping[str, Any], prompt_key: str, completion_key: str, ledger: Ledger) -> tuple[Any, Any]:
         prompt = _text_or_messages(record, prompt_key, "prompt_key", ledger)
         if prompt_key == "instruction" and record.get("input") and isinstance(prompt, str):  # Alpaca's second half.
-            prompt = "\n\n".join(filter(None, [prompt, _text(record["input"], "'input'", ledger)]))
+            prompt = "\n\n".join(filter(None, [prompt, checked_text(record["input"], "'input'", ledger)]))
         return prompt, _text_or_messages(record, completion_key, "completion_key", ledger)
 
 
@@ -77,18 +134,6 @@ def _field(record: Mapping[str, Any], key: str, option: str) -> Any:
         raise BadRecord(f"there is no key {key!r}; the keys are: {keys}. {remedy}") from None
 
 
-def _text(value: Any, name: str, ledger: Ledger) -> str:
-    if not isinstance(value, str):
-        found = "appears twice" if value is REPEATED else f"holds {type(value).__name__}, not text"
-        raise BadRecord(f"{name} {found}. Fix the value.")
-    return mended(str.__str__(value), ledger)
-
-
-def field_text(record: Any, key: str, option: str, ledger: Ledger) -> str:
-    value = _field(_mapping(record), key, option)
-    return _text("" if value is None else value, repr(key), ledger)
-
-
 def _mapping(record: Any) -> Mapping[str, Any]:
     if not isinstance(record, Mapping):
         raise BadRecord(f"the record is {type(record).__name__}, not an object. Fix the row.")
@@ -97,22 +142,35 @@ def _mapping(record: Any) -> Mapping[str, Any]:
 
 def _text_or_messages(record: Mapping[str, Any], key: str, option: str, ledger: Ledger) -> Any:
     value = _field(record, key, option)
-    return value if isinstance(value, list) else _text("" if value is None else value, repr(key), ledger)
+    return value if isinstance(value, list) else checked_text("" if value is None else value, repr(key), ledger)
 
 
-def _parsed(value: Any, name: str) -> Any:
-    """CSV files, and many Parquet files, hold lists and objects as JSON text."""
-    try:
-        return json.loads(value or "null") if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        raise BadRecord(f"{name!r} holds text that is not JSON. It should hold a list or an object.") from None
+def _unused(values: Mapping[str, Any], used: frozenset[str], path: str = "") -> Iterator[tuple[str, Any]]:
+    """With those beside a nested key, such as `input.tools` beside `input.messages`."""
+    for key, value in values.items():
+        name = f"{path}{key}"
+        if name in used:
+            continue
+        if isinstance(value, dict) and any(one.startswith(f"{name}.") for one in used):
+            yield from _unused(value, used, f"{name}.")
+        else:
+            yield name, value
 
 
-def listed(value: Any, name: str) -> list[Any]:
-    value = _parsed(value, name)
-    if value is not None and not isinstance(value, list):
-        raise BadRecord(f"{name!r} holds {type(value).__name__}, not a list. Fix the value.")
-    return value or []
+def _schemas(holder: Mapping[str, Any], keys: Iterable[str]) -> list[Any]:
+    """A list of schemas may be JSON text, and so may each one. `functions` is OpenAI's older form."""
+    schemas: list[Any] = []
+    for key in keys:
+        own = [from_cell(schema) for schema in listed(holder.get(key), key)]
+        own = [wrapped(schema) for schema in own] if key == "functions" else own
+        schemas += [schema for schema in own if schema not in schemas]
+    return schemas
+
+
+def _after_system(history: list[Any], messages: list[Any]) -> list[Any]:
+    first = messages[0] if messages and isinstance(messages[0], dict) else {}
+    start = 1 if (first.get("role") or first.get("from")) in ("system", "developer") else 0
+    return [*messages[:start], *history, *messages[start:]]
 
 
 def _exchange(prompt: Any, completion: Any, prompt_weight: float | None = None) -> list[Any]:
@@ -130,75 +188,13 @@ def _with_default_weight(message: Any, weight: float | None) -> Any:
 def _history(record: Mapping[str, Any]) -> list[Any]:
     pairs = listed(record.get("history"), "history")
     if not all(isinstance(pair, list) and [type(text) for text in pair] == [str, str] for pair in pairs):
-        raise BadRecord("'history' is not a list of [prompt, reply] pairs. Fix the value.")
+        raise BadRecord(f"'history' is not a list of [prompt, reply] pairs. Fix it. {ignoring(['history'])}")
     return [message for pair in pairs for message in _exchange(*pair)]
 
 
-def role_of(name: Any) -> str:
-    role = _ROLES.get(name.lower()) if isinstance(name, str) else None
-    if role is None:
-        # An unknown name may well be the assistant's, whose turns would then go untrained without a word.
-        raise BadRecord(f"a message has the role {name!r:.60}. Use one of: system, user, assistant, tool.")
-    return role
-
-
-def _turn(message: Any, prompt_weight: float, ledger: Ledger) -> Turn:
-    if not isinstance(message, dict):
-        raise BadRecord(f"a message is {type(message).__name__}, not an object with a role and content. Fix it.")
-    name = message.get("role") or message.get("from")
-    role, content = role_of(name), message.get("content")
-    content = message.get("value") if content is None else content
-    weight = 1.0 if role == ASSISTANT else prompt_weight
-    if len(message) == 2 and type(content) is str and name != "function_call":
-        return Turn(role, (Region(mended(content, ledger), weight),), weight)
-
-    scale = float(_is_trained(message))
-    weight = _weight(message, weight) * scale
-    fields = {key: _plain(one, ledger) for key, one in message.items() if key not in _OWN_KEYS and one is not None}
-    blocks = [_text(fields[key], "a reasoning block", ledger) for key in _REASONING_KEYS if key in fields]
-    if reasoning := next(filter(None, blocks), ""):  # Templates differ in the key that they read.
-        fields |= {"thinking": fields.get("thinking") or reasoning, "reasoning_content": reasoning}
-    if name == "function_call" or "function_call" in fields:  # ShareGPT's form of a call, and OpenAI's older one.
-        calls = fields.pop("function_call", None) or _plain(_parsed(content, "function_call"), ledger)
-        calls, content = calls if isinstance(calls, list) else [calls], "" if name == "function_call" else content
-        fields["tool_calls"] = [{"type": "function", "function": call} for call in calls]
-    if "tool_calls" in fields:
-        fields["tool_calls"] = listed(fields["tool_calls"], "tool_calls")
-        if not all(isinstance(call, dict) for call in fields["tool_calls"]):
-            raise BadRecord("a tool call is not an object with a name and arguments. Fix it.")
-    if isinstance(content, list):
-        parts = _scaled([_part(part, weight, ledger) for part in content], scale)
-        return Turn(role, parts, weight, fields, in_parts=True)
-    if content is None and not (fields.get("tool_calls") or reasoning or message.keys() & {"content", "value"}):
-        raise BadRecord(f"a message has no 'content'; its keys are {list(message)!r:.200}. Rename the one with text.")
-    regions = [] if content is None else [Region(_text(content, "a message's content", ledger), weight)]
-    return Turn(role, regions, weight, fields)
-
-
-def _part(part: Any, weight: float, ledger: Ledger) -> Region | Image:
-    if isinstance(part, dict) and part.get("type") == "image":  # One with no source gets the next of `image_key`.
-        return Image(part.get("image") or part.get("path"))
-    if not isinstance(part, dict) or part.get("type") not in ("text", None):
-        raise BadRecord(f'a message has the part {part!r:.60}. Only the types "text" and "image" can be read.')
-    return Region(_text(part.get("text"), "a part's text", ledger), _weight(part, weight))
-
-
-def _weight(holder: Mapping[str, Any], default: float) -> float:
-    weight = holder.get("loss_weight")
-    weight = holder.get("weight") if weight is None else weight
-    return default if weight is None else checked_weight(weight)
-
-
-def _is_trained(message: Mapping[str, Any]) -> bool:
-    train, masked = message.get("train"), message.get("masked")
-    if train not in (True, False, None) or masked not in (True, False, None):
-        raise BadRecord("a message's 'train' or 'masked' is neither true nor false. Fix the value.")
-    return (train is None or bool(train)) and not masked
-
-
-def with_row_weight(sample: Sample, record: Mapping[str, Any]) -> Sample:
+def _with_row_weight(sample: Sample, record: Mapping[str, Any]) -> Sample:
     """A row's own weight multiplies all of those within it."""
-    scale = next((record[key] for key in ("loss_weight", "weight") if record.get(key) not in (None, "")), None)
+    scale = next((record[key] for key in _WEIGHT_KEYS if record.get(key) not in (None, "")), None)
     if scale is None:
         return sample
     with suppress(ValueError):
@@ -207,43 +203,9 @@ def with_row_weight(sample: Sample, record: Mapping[str, Any]) -> Sample:
     if isinstance(sample, Chat):
         turns = [turn._replace(weight=checked_weight(turn.weight * scale)) for turn in sample.turns]
         sample = sample._replace(turns=turns, weight=sample.weight * scale)
-    return with_regions(sample, lambda regions: _scaled(regions, scale))
-
-
-def _scaled(regions: Sequence[Region | Image], scale: float) -> list[Region | Image]:
-    return [Region(one.text, checked_weight(one.weight * scale)) if one.weight else one for one in regions]
-
-
-def checked_weight(weight: Any) -> float:
-    if not isinstance(weight, Real) or weight < 0 or not weight < _MAX_WEIGHT:
-        raise BadRecord(f"a loss weight is {weight!r:.60}, but must be a finite number, 0 or more. Fix it.")
-    return float(weight)
+    return with_regions(sample, lambda regions: scaled(regions, scale))
 
 
 def _only_last(turns: list[Turn]) -> list[Turn]:
     last = max((number for number, turn in enumerate(turns) if turn.role == ASSISTANT), default=0)
     return [*map(untrained, turns[:last]), *turns[last:]]
-
-
-def _variables(record: Mapping[str, Any], ledger: Ledger) -> dict[str, Any]:
-    variables = _parsed(record.get("chat_template_kwargs"), "chat_template_kwargs") or {}
-    if not isinstance(variables, dict):
-        raise BadRecord("'chat_template_kwargs' is not an object. Fix the value.")
-    if tools := listed(record.get("tools"), "tools"):
-        variables = {**variables, "tools": tools}
-    return _plain(variables, ledger) if variables else variables
-
-
-def _plain(value: Any, ledger: Ledger) -> Any:
-    """`value` made of JSON's types alone: the sandbox does not know which methods of other objects do harm."""
-    if isinstance(value, str):
-        return _text(value, "", ledger)
-    if value is None or type(value) in (bool, int, float):
-        return value
-    if isinstance(value, Mapping):
-        return {_plain(key, ledger): _plain(inner, ledger) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [_plain(inner, ledger) for inner in value]
-    if value is REPEATED:
-        raise BadRecord("a key appears twice in one object. Remove one.")
-    return _plain(value.tolist(), ledger) if hasattr(value, "tolist") else str(value)

@@ -14,6 +14,7 @@ from typing import Any
 from .sample import ASSISTANT, Image, Region, Turn
 
 QUOTE = "\ud801"  # Before a special token's text that is to stay text.
+HIDDEN_BRACKET = "\ud803"  # Stands for the "<" of a tag that the template is not to see.
 TAG_OPENS, TAG_CLOSES = "\ud800g\ud802", "\ud800G\ud802"
 _MARK = re.compile("\ud801|\ud800([gGse])(?:(\\d+) (\\d+))?\ud802")
 # Templates strip white space and look for tags at either end of a text, so marks go inside those.

@@ -8,8 +8,11 @@ from typing import Any, NamedTuple
 
 from ..records.ledger import Ledger
 from ..records.objects import BadRecord
+from .calls import count_calls_with_no_schema, function_name, with_template_calls, wrapped
+from .fields import ignoring
 from .grammar import Grammar, Message
-from .marks import TAG_CLOSES, TAG_OPENS, Specials, add_images, find_landings, marked
+from .marks import HIDDEN_BRACKET, TAG_CLOSES, TAG_OPENS, Specials, add_images, find_landings, marked
+from .reasoning import samples_of, trains_reasoning
 from .sample import ASSISTANT, Chat, Image, Passage, Region, Turn, untrained
 from .spans import Span, SpanFinder, cut, has_text, unknown_spans
 from .template import TAG_END, TAG_START, Template
@@ -39,18 +42,40 @@ class Renderer:
     def __reduce__(self) -> tuple[Any, ...]:
         return Renderer, (self.template, self.specials.texts, self._added)
 
-    def passage(self, chat: Chat, ledger: Ledger) -> Passage:
+    def samples(self, chat: Chat, ledger: Ledger) -> list[Chat]:
+        """The chats to render for one that was read, with calls and reasoning as this template takes them."""
+        grammar = self._grammar_for(chat)
+        if grammar.masks_reasoning and trains_reasoning(chat):  # A model that reasons is run with thinking on.
+            chat = chat._replace(variables={"enable_thinking": True, **chat.variables})
+            grammar = self._grammar_for(chat)
+        if chat.variables or any(map(_has_calls, chat.turns)):
+            count_calls_with_no_schema(chat, ledger)
+            chat = with_template_calls(chat, grammar, ledger)
+        return samples_of(chat, grammar, lambda sample: self._rendered(sample)[1])
+
+    def _grammar_for(self, chat: Chat) -> Grammar:
+        settings = {name: value for name, value in chat.variables.items() if name not in ("tools", "documents")}
+        return self._grammars(json.dumps(settings)) if settings else self.grammar
+
+    def _rendered(self, chat: Chat) -> tuple[Chat, str]:
+        """The chat as the template accepted it, and its text."""
         try:
-            text = self.template.render(self._messages(chat.turns), chat.variables)
+            return chat, self.template.render(self._messages(chat.turns), chat.variables)
         except BadRecord:
             chat = chat._replace(turns=[_conventional(turn) for turn in chat.turns])
-            text = self.template.render(self._messages(chat.turns), chat.variables)
+            return chat, self.template.render(self._messages(chat.turns), chat.variables)
+
+    def passage(self, chat: Chat, ledger: Ledger) -> Passage:
+        chat, text = self._rendered(chat)
         empty = [_is_empty_reply(turn, text) for turn in chat.turns]
         if any(empty):  # Its end token would teach the model to stop at once.
             ledger.counts["empty_replies_not_trained"] += sum(empty)
             turns = [untrained(turn) if is_empty else turn for turn, is_empty in zip(chat.turns, empty, strict=True)]
             chat = chat._replace(turns=turns)
-        return self._framed(chat, text, ledger) or self._traced(chat, text, ledger)
+        passage = self._framed(chat, text, ledger) or self._traced(chat, text, ledger)
+        if HIDDEN_BRACKET in text:
+            return passage._replace(texts=[piece.replace(HIDDEN_BRACKET, "<") for piece in passage.texts])
+        return passage
 
     def _messages(self, turns: Sequence[Turn]) -> list[Message]:
         messages = []
@@ -129,14 +154,16 @@ class Renderer:
             raise unknown_spans("what the template writes depends on a message's exact text")
         self._check_calls_written(chat)
         if chat.variables.get("tools") and self._ignores_tools(chat, text):
-            ledger.counts["tool_lists_left_out_by_template"] += 1
+            raise BadRecord(
+                "the chat template leaves out the row's 'tools' or 'functions'. Pass a chat_template that writes them. "
+                + ignoring(["tools", "functions"])
+            )
         if chat.image_token:
             add_images(landings, text, chat.turns, chat.image_token)
-        settings = {name: value for name, value in chat.variables.items() if name not in ("tools", "documents")}
-        grammar = self._grammars(json.dumps(settings))
+        grammar = self._grammar_for(chat)
         spans = SpanFinder(chat, text, landings, grammar).spans(self.template.tagged)
         _check_calls_trained(chat, text, spans)
-        _account(chat, text, {number for _, number in landings.order}, ledger)
+        _account(chat, {number for _, number in landings.order}, ledger)
         tail = text[landings.order[-1][0] :] if landings.order else text
         if chat.turns[-1].role == ASSISTANT and not any(stop in tail for stop in grammar.stops):
             ledger.counts["chats_with_no_last_end_token"] += 1
@@ -189,8 +216,7 @@ def _check_calls_trained(chat: Chat, text: str, spans: Sequence[Span]) -> None:
     """A call that is written outside its reply gets no loss."""
     for number, turn in enumerate(chat.turns):
         for call in (turn.role == ASSISTANT and turn.weight != chat.weight and turn.fields.get("tool_calls")) or ():
-            function = call.get("function", call)
-            name = str(function.get("name", "")) if isinstance(function, dict) else ""
+            name = function_name(call)
             own = [text[span.start : span.end] for span in spans if span.turn == number]
             if own and not any(name in piece for piece in own):
                 raise _calls_left_out(number)
@@ -207,29 +233,16 @@ def _part(region: Region | Image) -> Message:
     return {"type": "image"} if isinstance(region, Image) else {"type": "text", "text": region.text}
 
 
-def _account(chat: Chat, text: str, written: set[int], ledger: Ledger) -> None:
+def _account(chat: Chat, written: set[int], ledger: Ledger) -> None:
     """Count what the template left out."""
     for number, turn in enumerate(chat.turns):
         if number not in written and has_text(turn):
             ledger.counts["messages_left_out_by_template"] += 1
-        reasoning = turn.fields.get("reasoning_content", "")
-        if turn.role == ASSISTANT and turn.regions and "</think>" in turn.regions[0].text:
-            reasoning = reasoning or turn.regions[0].text.partition("</think>")[0].replace("<think>", "")
-        if reasoning.strip() not in text:
-            ledger.counts["reasoning_blocks_left_out_by_template"] += 1
 
 
 def _conventional(turn: Turn) -> Turn:
-    """Many templates refuse what OpenAI's rows have: no content beside a call, its arguments as JSON text, and an
-    empty list of calls."""
+    """Many templates refuse what some rows have: no content beside a call, a bare call, and an empty list of calls."""
     fields = dict(turn.fields)
     if calls := fields.pop("tool_calls", None):
-        fields["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
+        fields["tool_calls"] = [wrapped(call) for call in calls]
     return turn._replace(regions=turn.regions or [Region("", turn.weight)], fields=fields)
-
-
-def _with_parsed_arguments(call: Message) -> Message:
-    try:
-        return call | {"function": call["function"] | {"arguments": json.loads(call["function"]["arguments"])}}
-    except (KeyError, TypeError, ValueError):
-        return call

@@ -3,22 +3,21 @@
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2 import nodes
+from jinja2 import meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context, LoopContext
-from jinja2.sandbox import ImmutableSandboxedEnvironment, safe_range
 
 from ..errors import DataError
 from ..io.places import place
 from ..io.urls import StorageOptions
 from ..records.objects import BadRecord
 from ..tokenize.reference import Reference
+from .sandbox import Sandbox
 
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
@@ -26,24 +25,28 @@ CHATML = (
 )
 # Variables that a template with generation tags writes at each end of a tagged block.
 TAG_START, TAG_END = "_generation_start", "_generation_end"
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-_LOOP_ATTRIBUTES = frozenset(("first", "last", "index", "index0"))
-_MAX_STEPS = _MAX_PRODUCT = 10**7
 
 
 class Template:
+    """`variables` are the settings that it reads, such as enable_thinking, and `keys` what it looks up in values."""
+
     def __init__(self, source: str, named_tokens: Mapping[str, str], now: datetime | None = None) -> None:
         self.source, self.named_tokens = source, dict(named_tokens)
         self.now = now or _now()  # One moment for a whole job.
         self.tagged = bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", source))
-        sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
+        sandbox = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
         sandbox.filters["tojson"] = _to_json
         try:
-            self._template = sandbox.from_string(source)
+            tree = sandbox.parse(source)
+            self.keys = _keys_read(tree)
+            variables = _variables_read(tree)
+            self._render = sandbox.limited(tree)
         except jinja2.TemplateSyntaxError as error:
             raise DataError(f"The chat template is not valid Jinja: line {error.lineno}: {error.message}") from None
         self._defaults = {**sandbox.globals, **named_tokens, "tools": None, "documents": None}
         self._defaults |= {"raise_exception": _raise, "strftime_now": self.now.strftime, TAG_START: "", TAG_END: ""}
+        ours = {*self._defaults, "messages", "add_generation_prompt"} - {"documents"}
+        self.variables = frozenset(name for name in variables - ours if not name.endswith("_token"))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Template, (self.source, self.named_tokens, self.now)
@@ -51,9 +54,8 @@ class Template:
     def render(self, messages: Sequence[Any], variables: Mapping[str, Any], prompt: bool = False) -> str:
         """With `prompt`, it ends with the header of a reply that is still to come."""
         names = {**self._defaults, **variables, "messages": messages, "add_generation_prompt": prompt}
-        names["range"] = _Ranges()
         try:
-            return "".join(self._template.root_render_func(self._template.new_context(names, shared=True)))
+            return self._render(names)
         except DataError:
             raise
         except Exception as error:  # A template is a program, and can fail in any way.
@@ -96,38 +98,31 @@ def _now() -> datetime:
     return datetime.fromtimestamp(int(fixed), UTC) if fixed else datetime.now()
 
 
-class _Ranges:
-    """`range`, for one rendering. Jinja limits each range, but not loops within loops."""
-
-    _steps = 0
-
-    def __call__(self, *arguments: int) -> range:
-        numbers = safe_range(*arguments)
-        self._steps += len(numbers)
-        if self._steps > _MAX_STEPS:
-            raise _too_much(f"takes more than {_MAX_STEPS:,} steps of range() for one chat")
-        return numbers
+def _variables_read(tree: nodes.Template) -> set[str]:
+    """Jinja also lists the variables that a template sets in some branch, so only those count that it reads first."""
+    first_uses: dict[str, str] = {}
+    for name in _names(tree):
+        first_uses.setdefault(name.name, name.ctx)
+    return {name for name in meta.find_undeclared_variables(tree) if first_uses.get(name) == "load"}
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset(("*", "**"))
+def _names(node: nodes.Node) -> Iterator[nodes.Name]:
+    """In the order in which they are evaluated."""
+    if isinstance(node, nodes.Name):
+        yield node
+    for child in [node.node, node.target] if isinstance(node, nodes.Assign) else node.iter_child_nodes():
+        yield from _names(child)
 
-    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        value, times = (right, left) if isinstance(right, Sized) else (left, right)
-        size = len(value) if isinstance(value, Sized) else 0
-        if operator == "**" and isinstance(value, int):
-            size = value.bit_length()
-        if isinstance(times, int) and size * times > _MAX_PRODUCT:
-            raise _too_much(f"makes a value of more than {_MAX_PRODUCT:,} characters, items or bits with {operator}")
-        return super().call_binop(context, operator, left, right)
 
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        """`message.role` and `loop.last` are plain data. The usual checks on them take most of a rendering's time."""
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if type(obj) is LoopContext and attribute in _LOOP_ATTRIBUTES:
-            return getattr(obj, attribute)
-        return super().getattr(obj, attribute)
+def _keys_read(tree: nodes.Template) -> frozenset[str]:
+    """As in `message.name`, `message["name"]` and `message.get("name")`. A loop's or a namespace's are left aside."""
+    own = {"loop", *(reference.name for reference in tree.find_all(nodes.NSRef))}
+    keys = {node.attr for node in tree.find_all(nodes.Getattr) if getattr(node.node, "name", None) not in own}
+    given = [node.arg for node in tree.find_all(nodes.Getitem)]
+    given += [
+        call.args[0] for call in tree.find_all(nodes.Call) if call.args and getattr(call.node, "attr", "") == "get"
+    ]
+    return frozenset(keys | {str(node.value) for node in given if isinstance(node, nodes.Const)})
 
 
 class _GenerationTag(Extension):
@@ -145,11 +140,6 @@ def _to_json(
 ) -> str:
     """Jinja's own filter escapes HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-
-
-def _too_much(deed: str) -> DataError:
-    """No BadRecord: with `skip_bad`, every row would take as long to fail."""
-    return DataError(f"The chat template {deed}. Fix it, or pass another chat_template.")
 
 
 def _raise(message: str) -> NoReturn:

@@ -83,13 +83,30 @@ class Weigher:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_spellings", "_locator")}
 
+    def samples(self, sample: Sample, ledger: Ledger) -> Sequence[Sample]:
+        """What to tokenize for one record: most often itself, and for some chats a sample for each reply."""
+        if isinstance(sample, Chat) and not _is_ordinary(sample):
+            return self._renderer(sample).samples(sample, ledger)
+        return (sample,)
+
+    def _renderer(self, chat: Chat) -> Renderer:
+        if not self._renderers:
+            find_templates(None, self._reference, {})  # Raises, with the remedy.
+        return self._renderers["tools" in chat.variables]
+
+    def stop_note(self) -> str | None:
+        """A warning if replies do not end with the tokenizer's EOS, which is where generation stops by default."""
+        eos = next((text for text, id in self._controls.items() if id == self._reference.eos), None)
+        stops = self._renderers[0].grammar.stops if self._renderers else []
+        if eos is None or not stops or any(eos in stop for stop in stops):
+            return None
+        ends = " or ".join(map(repr, stops))
+        return f"replies end with {ends}, not with the tokenizer's EOS {eos!r}. Have generation stop there."
+
     def passage(self, sample: Sample, ledger: Ledger) -> Passage:
         """Raises BadRecord."""
         if isinstance(sample, Chat):
-            if not self._renderers:
-                find_templates(None, self._reference, {})  # Raises, with the remedy.
-            renderer = self._renderers["tools" in sample.variables]
-            passage = renderer.passage(sample, ledger)
+            passage = self._renderer(sample).passage(sample, ledger)
         else:
             texts = [region.text for region in sample]
             text = "".join(texts)
@@ -186,6 +203,17 @@ class Weigher:
         if isinstance(self._reference, HuggingFace):
             return ByOffsets(self._reference, self._specials)
         return ByPrefixes(self._reference, self._controls, self._specials)
+
+
+def _is_ordinary(chat: Chat) -> bool:
+    """Whether it surely has no tools, calls or reasoning."""
+    for turn in chat.turns:
+        if turn.fields:
+            return False
+        for region in turn.regions:
+            if "</think>" in region.text:
+                return False
+    return not chat.variables
 
 
 def _controls(reference: Reference) -> dict[str, int]:

@@ -5,6 +5,7 @@ import json
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from ..reports import describe_metadata, skipped_or_changed
 from .corpora import add_corpus_options, open_from
 from .terminal import print_fields
 
@@ -59,7 +60,9 @@ def describe(corpus: "Corpus", sizes: "Ints | None" = None) -> dict[str, object]
         "reference": tokenizer.get("library"),
         "engine": encoding.get("engine"),
     }
-    if "counts" in encoding:
-        counts = {name.replace("_", " "): count for name, count in encoding["counts"].items()}
-        shown |= counts or {"skipped or changed": "nothing"}
+    if (counts := encoding.get("counts", getattr(corpus, "counts", None))) is not None:  # Raw files have their own.
+        changes = {name.replace("_", " "): count for name, count in skipped_or_changed(counts).items()}
+        shown |= changes or {"skipped or changed": "nothing"}
+        shown["metadata, not trained on"] = describe_metadata(counts) or None
+    shown["note"] = " ".join(encoding.get("notes", getattr(corpus, "notes", ()))) or None
     return {name: value for name, value in shown.items() if value is not None}

@@ -11,8 +11,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..chat.layouts import listed, role_of
+from ..chat.messages import role_of
 from ..chat.sample import ASSISTANT
+from ..chat.values import listed
 from ..errors import DataError
 from ..records.objects import BadRecord, MissingField, find_field
 from .read import suggestion

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ..chat.layouts import checked_weight, role_of
+from ..chat.messages import role_of
 from ..chat.sample import ASSISTANT, Chat, Document, Image, Markup, Region, Sample, Turn
+from ..chat.values import checked_weight
 from ..records.objects import BadRecord
 from .hooks import BUILT_IN, Turns
 from .read import suggestion

@@ -31,6 +31,9 @@ from .stretches import Divider, Stretch
 if TYPE_CHECKING:
     from .samples import SampleEncoder
 
+# Raised when some fine-tuning records come to give other tokens, so that no cached count or store passes for current.
+_SAMPLES_VERSION = 2
+
 
 @dataclass
 class Documents:
@@ -41,7 +44,7 @@ class Documents:
     sizes: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
     origins: Origins = field(default_factory=lambda: Origins([], np.empty(0, ORIGIN)))
     weights: NDArray[np.float32] | None = None  # For fine-tuning: each token's loss weight, as a target.
-    records: NDArray[np.int64] | None = None  # Which of a chunk's records they are.
+    records: NDArray[np.int64] | None = None  # Which of a chunk's records they are. One record may give several.
     images: Images = NO_IMAGES
 
 
@@ -105,6 +108,11 @@ class Encoder:
         return self.tokenizer.engine if self.tokenizer else "none"
 
     @property
+    def notes(self) -> list[str]:
+        """What a summary should say of these settings."""
+        return self.samples.notes if self.samples else []
+
+    @property
     def tokenizer_file(self) -> tuple[str, bytes] | None:
         return self.tokenizer.reference.definition if self.tokenizer else None
 
@@ -131,7 +139,7 @@ class Encoder:
             digest.update(vouched.encode())
         digest.update(self.cleaner.recipe.encode())
         if self.samples:
-            digest.update(self.samples.recipe(dated).encode())
+            digest.update(f"{_SAMPLES_VERSION} {self.samples.recipe(dated)}".encode())
         if self.samples and self.samples.placer:
             digest.update(self.samples.placer.folder.version.encode())
         return digest.hexdigest()

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..chat.layouts import checked_weight
 from ..chat.sample import Chat, Document, Image, Region, Sample, with_regions
+from ..chat.values import checked_weight
 from ..errors import DataError
 from ..records.ledger import Ledger
 from ..records.objects import BadRecord, mended

@@ -1,7 +1,7 @@
 """How records become documents of tokens: the options that every entry point shares."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -34,6 +34,9 @@ class Options(Reading):
         None, "a Jinja file or text, 'chatml', or 'default' for the tokenizer's own", metavar="TEMPLATE"
     )
     train_on: str = option("assistant", "every reply or completion, the last reply, or all tokens", choices=TRAIN_ON)
+    ignore_fields: Sequence[str] | None = option(
+        None, "fields of rows, messages and parts to train without, with commas between them", metavar="NAMES"
+    )
     image_key: str | None = option(None, "the field that holds a row's images: paths, or bytes", metavar="KEY")
     caption_key: str | None = option(None, "train on captions: the field that holds them", metavar="KEY")
     image_dir: str | None = option(None, "the folder that image paths lie in", metavar="FOLDER")
@@ -60,6 +63,8 @@ class Options(Reading):
     def plain(self) -> dict[str, Any]:
         """As JSON can hold them. Of a hook, only whether there is one, and of a URL no credentials."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
+        if self.ignore_fields:
+            values["ignore_fields"] = list(self.ignore_fields)
         if self.chat_template:
             values["chat_template"] = shown(self.chat_template)
         return values | {"read_hook": self.read_hook and True}
@@ -79,6 +84,7 @@ class Options(Reading):
         self._check_images()
         self._check_fine_tuning()
         self._check_changes()
+        self._check_ignored()
         for name in ("eod_token", "tokenizer_vocab_size", "image_token_id", "num_patches", "max_images"):
             if (value := getattr(self, name)) is not None:
                 if not hasattr(value, "__index__") or not 0 <= value < 2**31:
@@ -97,6 +103,18 @@ class Options(Reading):
             raise DataError(f"read_hook is {self.read_hook!r:.60}, but must be a function of a record.")
         if self.read_hook and (self.messages_key or self.prompt_key or self.train_on != Options.train_on):
             raise DataError("A read_hook does the work of messages_key, prompt_key and train_on. Remove those.")
+
+    def _check_ignored(self) -> None:
+        given = self.ignore_fields or ()
+        names = [name.strip() for name in given.split(",")] if isinstance(given, str) else given
+        if not isinstance(names, list | tuple | set | frozenset) or not all(isinstance(name, str) for name in names):
+            raise DataError(f"ignore_fields is {given!r:.60}, but must be a list of names.")
+        if names and (self.read_hook or not self.fine_tuning):
+            raise DataError("ignore_fields needs messages_key, prompt_key or caption_key. Remove it.")
+        read = {self.messages_key, self.prompt_key, self.completion_key, self.caption_key, self.image_key}
+        if needed := sorted({*read, "role", "from", "content", "value", "type"} & set(names), key=str):
+            raise DataError(f"ignore_fields has {needed[0]!r}, which is needed to read the rows. Remove it.")
+        object.__setattr__(self, "ignore_fields", tuple(sorted(set(names))) or None)
 
     def _check_images(self) -> None:
         for name in _IMAGE_OPTIONS:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..chat.fields import Fields
 from ..chat.layouts import Layout
 from ..chat.sample import Chat, Image, Passage, Sample, regions_of
 from ..chat.weigher import Weigher
@@ -21,6 +22,7 @@ from ..records.chunk import Chunk
 from ..records.ledger import Ledger
 from ..records.objects import BadRecord
 from ..records.text import Fragment
+from ..reports import counts_log
 from ..tokenize.ragged import Ragged
 from ..tokenize.reference import Reference
 from ..tokenize.tokenizer import Tokenizer
@@ -57,7 +59,21 @@ class SampleEncoder:
         storage_options: StorageOptions = None,
     ) -> None:
         templated = options.chat_template is not None
-        layout = Layout(options.messages_key, options.prompt_key, options.completion_key, options.train_on, templated)
+        self.weigher = Weigher(reference, options.chat_template, suffix, storage_options)
+        fields = Fields(
+            ignored=frozenset(options.ignore_fields or ()),
+            template_variables=frozenset(name for template in self.weigher.templates for name in template.variables),
+            template_keys=frozenset(key for template in self.weigher.templates for key in template.keys),
+        )
+        layout = Layout(
+            messages_key=options.messages_key,
+            prompt_key=options.prompt_key,
+            completion_key=options.completion_key,
+            train_on=options.train_on,
+            templated=templated,
+            fields=fields,
+            other_keys=(options.image_key, options.caption_key),
+        )
         self.read: Callable[[Any, Ledger], Sample | None] = layout
         if options.read_hook:
             self.read = Hooked(options.read_hook)
@@ -65,7 +81,10 @@ class SampleEncoder:
             trim = processor is not None
             self.read = ImageLayout(layout, options.image_key, options.caption_key, options.image_token, trim)
         self._options, self._cleaner = options, Cleaner(options)
-        self.weigher = Weigher(reference, options.chat_template, suffix, storage_options)
+        self.notes: list[str] = []
+        if (options.messages_key or templated) and (note := self.weigher.stop_note()):
+            self.notes.append(note)
+            counts_log.warning("With this chat template, %s", note)
         self.placer = None
         if options.has_images:
             ids = (options.image_token_id, reference.specials.get(options.image_token), *suffix[-1:], reference.eos, 0)
@@ -81,10 +100,10 @@ class SampleEncoder:
 
     @_collecting_rarely()
     def encode(self, chunk: Chunk, tokenizer: Tokenizer, ledger: Ledger) -> tuple[Ints, Ragged, Ragged, Images]:
-        """The records that have something to train on, their tokens, those tokens' weights, and their images."""
+        """Each document's record, its tokens, their weights, and its images. A record may give several, or none."""
         if isinstance(chunk, Fragment):
             raise DataError(f"{chunk.files[0]} is too long to be one record. Divide it, as split_on does.")
-        numbers, samples, passages = [], [], list[Passage]()
+        numbers, samples, passages = list[int](), list[Sample](), list[Passage]()
         placed: dict[int, list[Placed]] = {}  # By passage.
         for number, record in enumerate(chunk.objects(ledger)):
             if record is None:
@@ -99,19 +118,20 @@ class SampleEncoder:
                 if not (sample.turns if isinstance(sample, Chat) else sample):
                     ledger.counts[UNTRAINED] += 1
                     continue
-                if not (own := [region for region in regions_of(sample) if isinstance(region, Image)]):
-                    passage = self.weigher.passage(sample, ledger)
-                elif not self.placer:
-                    raise BadRecord("the row has an image. Pass image_key (--image-key), or image_dir.")
-                elif self._options.max_images is not None and len(own) > self._options.max_images:
+                limit = self._options.max_images
+                if limit is not None and len(_images_of(sample)) > limit:
                     ledger.counts["rows_with_too_many_images_skipped"] += 1
                     continue
-                else:
-                    row = f"{chunk.file_of(number)}, {chunk.unit} {chunk.lines[number]}"
-                    passage, placed[len(passages)] = self.placer.place(sample, own, row, ledger)
-                passages.append(passage)
-                numbers.append(number)
-                samples.append(sample)
+                own = self.weigher.samples(sample, ledger)
+                # All are rendered before any is kept, so that a bad row is skipped whole.
+                for passage, own_images in [self._passage(one, chunk, number, ledger) for one in own]:
+                    if own_images:
+                        placed[len(passages)] = own_images
+                    passages.append(passage)
+                    numbers.append(number)
+                samples += own
+                if len(own) > 1:
+                    ledger.counts["chats_made_into_a_sample_for_each_reply"] += 1
             except BadRecord as error:
                 chunk.bad(number, str(error), ledger)
             except RecursionError:
@@ -120,17 +140,30 @@ class SampleEncoder:
         if not passages:
             return records, Ragged(records, records), Ragged(np.empty(0, np.float32), records), NO_IMAGES
         tokens, weights, problems = self.weigher.encode(passages, tokenizer)
-        for place, problem in problems.items():
-            chunk.bad(numbers[place], problem, ledger)
+        bad = {numbers[place]: problem for place, problem in problems.items()}
+        for number, problem in bad.items():
+            chunk.bad(number, problem, ledger)
         truncator = Truncator(self._options, self.weigher, self.placer)
         tokens, weights = truncator.apply(samples, placed, tokens, weights, tokenizer, ledger)
         files = [image for place, images in placed.items() if place not in problems for image in images]
         tokens, weights, images = spliced(tokens, weights, files) if files else (tokens, weights, NO_IMAGES)
         kept = np.flatnonzero(np.diff(np.flatnonzero(weights.ids).searchsorted(weights.offsets)))
-        if untrained := len(records) - len(kept) - len(problems):
+        kept = kept[~np.isin(records[kept], list(bad))]
+        if untrained := len(set(numbers)) - len(np.unique(records[kept])) - len(bad):
             ledger.counts[UNTRAINED] += untrained
         kept = kept[long_enough(tokens.sizes[kept], self._options, ledger)]
         if len(kept) == len(records):
             return records, tokens, weights, images
         images = images.within(tokens.offsets[kept], tokens.sizes[kept])
         return records[kept], tokens.take(kept), weights.take(kept), images
+
+    def _passage(self, sample: Sample, chunk: Chunk, record: int, ledger: Ledger) -> tuple[Passage, list[Placed]]:
+        if not (images := _images_of(sample)):
+            return self.weigher.passage(sample, ledger), []
+        if not self.placer:
+            raise BadRecord("the row has an image. Pass image_key (--image-key), or image_dir.")
+        return self.placer.place(sample, images, f"{chunk.file_of(record)}, {chunk.unit} {chunk.lines[record]}", ledger)
+
+
+def _images_of(sample: Sample) -> list[Image]:
+    return [region for region in regions_of(sample) if isinstance(region, Image)]

@@ -4,22 +4,23 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..chat.layouts import Layout, field_text, listed, with_row_weight
+from ..chat.layouts import Layout
 from ..chat.sample import Chat, Image, Region, Sample, regions_of, with_regions
+from ..chat.values import listed
 from ..records.ledger import Ledger
 from ..records.objects import BadRecord, MissingField, find_field
 
 
 @dataclass(frozen=True)
 class ImageLayout:
-    text: Layout  # For all but captions.
+    text: Layout
     image_key: str | None
     caption_key: str | None
     marker: str
     trim: bool  # Whether line breaks beside a marker go with it. A processor's template does its own spacing.
 
     def __call__(self, record: Any, ledger: Ledger) -> Sample:
-        sample = self._caption(record, ledger) if self.caption_key else self.text(record, ledger)
+        sample = self.text.caption(record, self.caption_key, ledger) if self.caption_key else self.text(record, ledger)
         if not regions_of(sample):
             return []
         sources = self._sources(record)
@@ -38,10 +39,6 @@ class ImageLayout:
             ledger.counts["rows_with_no_image"] += 1
         given = map(Image, sources)
         return with_regions(sample, lambda regions: [next(given) if one == Image(None) else one for one in regions])
-
-    def _caption(self, record: Any, ledger: Ledger) -> Sample:
-        caption = field_text(record, str(self.caption_key), "caption_key", ledger)
-        return with_row_weight([Region(caption, 1.0)], record) if caption else []
 
     def _sources(self, record: Any) -> list[Any]:
         try:

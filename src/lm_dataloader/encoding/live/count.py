@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from ...corpus.mapped import MappedFile
 from ...corpus.weights import has_fractions
+from ...errors import DataError
 from ...io.parallel import in_order
 from ...ranges import Ints, Tokens, bounds
 from ...records.chunk import ByteChunk, Chunk
@@ -104,6 +105,10 @@ class _Counter:
         documents = self._encoder.encode(chunk)
         assert documents.records is not None
         units = self._units(chunk, documents.records)
+        earlier = np.arange(len(units)) - documents.records.searchsorted(documents.records)
+        if earlier.max(initial=0) > np.iinfo(UNIT["skip"]).max:
+            raise DataError(f"A chat in {chunk.files[0]} gives more than 65,536 samples. Divide it, or use encode.")
+        units["skip"] = earlier
         if isinstance(chunk, ByteChunk):
             units["position"] = (chunk.starts + chunk.shifts)[documents.records]
             units["length"] = (chunk.ends - chunk.starts)[documents.records]

@@ -19,7 +19,7 @@ from ...io.parallel import in_order
 from ...ranges import Ints, Tokens, bounds, copy_ranges, gather, groups, overlaps
 from ...records.chunk import between
 from ...records.files import File
-from ..encoder import Encoder
+from ..encoder import Documents, Encoder
 from .units import DOCUMENTS, KEPT, KEPT_TOKENS, OFFSETS, PIECE, UNIT, UNITS, Units, as_chunk, piece_texts
 
 _TASK_BYTES = 3 * 2**19
@@ -46,6 +46,7 @@ class RawCorpus(Corpus):
             self.weight_dtype = np.dtype(np.float32 if summary["fractions"] else bool)
         if encoder.tokenizer:
             encoder.tokenizer.allow_for(_READING_MEMORY)
+        self.notes = encoder.notes
         self._last: _Tokenized | None = None
         self._files, self._encoder, self._workers = files, encoder, workers
         self._is_json = np.array([file.kind.format == "json" for file in files])
@@ -145,20 +146,38 @@ class RawCorpus(Corpus):
         weights, images = None, NO_IMAGES
         if kind == KEPT:
             return gather(self._array(KEPT_TOKENS, self.dtype), units["position"], sizes), weights, images
-        raw = self._bytes(units)
         if kind == PIECE:
             assert self._encoder.tokenizer
+            raw = self._bytes(units)
             ids, found = self._encoder.tokenizer.encode_pieces(piece_texts(raw, is_json).fill_null(""), units["skip"])
         else:
-            used, numbers = np.unique(units["file"], return_inverse=True)
-            files = [self._files[number].path for number in used.tolist()]
-            chunk = as_chunk(raw, is_json, files=files, file_numbers=numbers, lines=units["line"].astype(np.int64))
-            documents = self._encoder.encode(chunk)
+            documents = self._encode_records(units, is_json)
             ids, found, weights, images = documents.tokens, documents.sizes, documents.weights, documents.images
         if not np.array_equal(found, sizes):
             name = self._files[units["file"][0]].path
             raise DataError(f"{name} no longer gives the tokens that were counted. Delete {self.index}, and run again.")
         return ids, weights, images
+
+    def _encode_records(self, units: Units, is_json: bool) -> Documents:
+        """Each unit's document. A record is encoded once, however many of its documents are wanted."""
+        is_new = np.ones(len(units), bool)
+        is_new[1:] = (np.diff(units["position"]) != 0) | (units["file"][1:] != units["file"][:-1])
+        records = units[is_new]
+        used, numbers = np.unique(records["file"], return_inverse=True)
+        files = [self._files[number].path for number in used.tolist()]
+        lines = records["line"].astype(np.int64)
+        made = self._encoder.encode(
+            as_chunk(self._bytes(records), is_json, files=files, file_numbers=numbers, lines=lines)
+        )
+        if made.weights is None or made.records is None:
+            return made
+        wanted = made.records.searchsorted(is_new.cumsum() - 1) + units["skip"]
+        wanted = wanted[wanted < len(made.sizes)]  # The caller reports a record that gives less than it did.
+        if len(wanted) == len(made.sizes):
+            return made
+        starts, sizes = bounds(made.sizes)[wanted], made.sizes[wanted]
+        tokens, weights = gather(made.tokens, starts, sizes), gather(made.weights, starts, sizes)
+        return Documents(tokens, made.ledger, sizes, weights=weights, images=made.images.within(starts, sizes))
 
     def _bytes(self, units: Units) -> pa.Array:
         lengths = units["length"].astype(np.int64)

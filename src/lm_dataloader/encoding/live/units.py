@@ -1,4 +1,7 @@
-"""The index of raw files. A unit is the least that can be tokenized alone: a record, or a piece of a long one."""
+"""The index of raw files. A unit is the least that can be tokenized alone: a record, or a piece of a long one.
+
+A record that gives several documents has a unit for each.
+"""
 
 from typing import Any
 
@@ -16,6 +19,7 @@ from ...records.text import TextChunk
 
 # A unit's tokens come from its bytes in a file, or are kept: BOS and EOS, and text that has no safe cuts.
 RECORD, PIECE, KEPT = range(3)
+# `skip` is how many of a piece's tokens belong to the piece before, or how many documents its record gave before it.
 UNIT = np.dtype(
     [("kind", "u1"), ("file", "<u4"), ("line", "<u8"), ("position", "<i8"), ("length", "<u4"), ("skip", "<u2")]
 )
