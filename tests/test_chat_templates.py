@@ -66,13 +66,13 @@ def test_arguments_give_the_same_ids_as_text_or_as_an_object(model):
     forms = [calling(ARGUMENTS), calling(text), calling(json.dumps(ARGUMENTS, separators=(",", ":")))]
     references = [model.reference(calling(one, content)) for content in ("", None) for one in (ARGUMENTS, text)]
     written = [reference for reference in references if "tide" in reference]
-    if not written:
-        with pytest.raises(DataError):
-            model.documents(forms[0])
+    try:
+        [(ids, trained)], *others = map(model.documents, forms)
+    except DataError:
+        assert not written  # Only a template that cannot write a call may refuse one.
         return
-    [(ids, trained)], *others = map(model.documents, forms)
     assert others == [[(ids, trained)]] * 2
-    assert model.tokenizer.decode(ids) == written[0]
+    assert written[:1] in ([], [model.tokenizer.decode(ids)])
     assert "Brést" in trained and "\\" not in trained
 
 

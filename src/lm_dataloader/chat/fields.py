@@ -43,6 +43,7 @@ _DESCRIBING = re.compile(
     r"|model|generator|source|name|type|kind|category|split|lang|language|version|time|date|fingerprint"
     r"|choice|effort|mode|format|config)s?\b|(?<!loss )(?<!mask )\btokens$|\bturn$"
 )
+_NUMBERS = (int, float)
 _BAD_LABELS = ("0", "bad", "no", "negative", "rejected", "undesirable")
 
 
@@ -101,7 +102,10 @@ def _by_name(name: str) -> tuple[str | None, bool]:
 def _meaning(name: str, value: Any, holder: Holder, sample: Sample) -> str | None:
     """How the field could change what is trained. None for metadata."""
     meaning, describes = _by_name(name)
-    is_number = isinstance(value, int | float)
+    if meaning is None and holder == "row":
+        meaning = _by_shape(value)
+        return None if meaning == _MESSAGES and _is_copy(value, sample) else meaning
+    is_number = isinstance(value, _NUMBERS)
     if meaning in (_PAIR, _LOSS):
         return meaning
     if holder != "row" and is_number and (isinstance(value, bool) or (value in (0, 1) and not describes)):

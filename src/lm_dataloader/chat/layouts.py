@@ -32,7 +32,7 @@ class Layout:
     def __call__(self, record: Any, ledger: Ledger) -> Sample:
         if isinstance(record, list) and self.messages_key:
             record = {self.messages_key: record}
-        record = self.fields.without_ignored(_mapping(record), ledger)
+        record = self.fields.without_ignored(record if type(record) is dict else _mapping(record), ledger)
         return self._finished(self._sample(record, ledger), record, ledger)
 
     def caption(self, record: Any, key: str, ledger: Ledger) -> Sample:
@@ -46,7 +46,7 @@ class Layout:
         used = self._chat_keys if isinstance(sample, Chat) else self._keys
         if not used.issuperset(record):
             self.fields.account(_unused(record, used), "row", ledger, sample)
-        return _with_row_weight(sample, record)
+        return _with_row_weight(sample, record) if "weight" in record or "loss_weight" in record else sample
 
     @cached
     def _keys(self) -> frozenset[str]:
@@ -59,7 +59,11 @@ class Layout:
 
     @cached
     def _chat_keys(self) -> frozenset[str]:
-        return self._keys | {"system", "history", "chat_template_kwargs", *TOOL_KEYS, *self._settings}
+        return self._keys | self._variable_keys | {"system", "history"}
+
+    @cached
+    def _variable_keys(self) -> frozenset[str]:
+        return frozenset(("chat_template_kwargs", *TOOL_KEYS, *self._settings))
 
     @cached
     def _settings(self) -> list[str]:
@@ -97,8 +101,8 @@ class Layout:
         return Chat(turns, self._variables(record, turns, ledger), prompt_weight)
 
     def _variables(self, record: Mapping[str, Any], turns: list[Turn], ledger: Ledger) -> dict[str, Any]:
-        variables = {}
-        if len(record) > 1:
+        variables, tools = dict[str, Any](), list[Any]()
+        if not self._variable_keys.isdisjoint(record):
             variables = {name: from_cell(record[name]) for name in self._settings if not is_empty(record.get(name))}
             # Under such a name, text is reasoning and no setting.
             texts = [(name, variables[name]) for name in REASONING_KEYS if isinstance(variables.get(name), str)]
@@ -109,7 +113,7 @@ class Layout:
             for name in given.keys() - self.fields.template_variables - {"tools"}:
                 note_metadata(f"chat_template_kwargs.{name}", ledger)
             variables |= given
-        tools = _schemas(record, TOOL_KEYS) if len(record) > 1 else []
+            tools = _schemas(record, TOOL_KEYS)
         for turn in turns:
             if turn.fields:  # A template that looks for schemas on a message gets them there.
                 keys = [key for key in TOOL_KEYS if key not in self.fields.template_keys]
@@ -148,7 +152,7 @@ def _text_or_messages(record: Mapping[str, Any], key: str, option: str, ledger: 
 def _unused(values: Mapping[str, Any], used: frozenset[str], path: str = "") -> Iterator[tuple[str, Any]]:
     """With those beside a nested key, such as `input.tools` beside `input.messages`."""
     for key, value in values.items():
-        name = f"{path}{key}"
+        name = f"{path}{key}" if path else key
         if name in used:
             continue
         if isinstance(value, dict) and any(one.startswith(f"{name}.") for one in used):

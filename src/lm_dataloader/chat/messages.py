@@ -39,7 +39,7 @@ _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
 def role_of(name: Any) -> str:
-    role = _ROLES.get(name.lower()) if isinstance(name, str) else None
+    role = (_ROLES.get(name) or _ROLES.get(name.lower())) if isinstance(name, str) else None
     if role is None:
         # An unknown name may well be the assistant's, whose turns would then go untrained without a word.
         raise BadRecord(f"a message has the role {name!r:.60}. Use one of: system, user, assistant, tool.")

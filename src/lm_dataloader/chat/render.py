@@ -67,7 +67,7 @@ class Renderer:
 
     def passage(self, chat: Chat, ledger: Ledger) -> Passage:
         chat, text = self._rendered(chat)
-        empty = [_is_empty_reply(turn, text) for turn in chat.turns]
+        empty = [turn.role == ASSISTANT and _is_empty_reply(turn, text) for turn in chat.turns]
         if any(empty):  # Its end token would teach the model to stop at once.
             ledger.counts["empty_replies_not_trained"] += sum(empty)
             turns = [untrained(turn) if is_empty else turn for turn, is_empty in zip(chat.turns, empty, strict=True)]
@@ -103,7 +103,7 @@ class Renderer:
             number = len(fillings)
             fillings.append(regions[0].text)
             numbers: tuple[tuple[str, int], ...] = ()
-            for name, value in fields.items():
+            for name, value in fields.items() if fields else ():
                 if isinstance(value, str) and value.strip():
                     fillings.append(value)
                     numbers += ((name, fillings.index(value, number + 1)),)  # Reasoning comes under several names.
@@ -196,7 +196,7 @@ class Renderer:
 
 
 def _is_empty_reply(turn: Turn, text: str) -> bool:
-    if turn.role != ASSISTANT or not turn.weight or has_text(turn):
+    if not turn.weight or has_text(turn):
         return False
     reasoning = turn.fields.get("reasoning_content", "").strip()
     return not (_has_calls(turn) or (reasoning and reasoning in text))

@@ -9,11 +9,13 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from functools import wraps
+from types import BuiltinMethodType
 from typing import Any
 
 from jinja2 import nodes, pass_context
 from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from ..errors import DataError
@@ -29,6 +31,8 @@ _LOOP_ATTRIBUTES = frozenset(("first", "last", "index", "index0"))
 _PADDING = ("center", "ljust", "rjust", "zfill", "batch", "slice", "to_bytes")
 _REPEATING = ("replace", "join", "indent", "expandtabs", "translate", "wordwrap", "tojson")
 _GROWING = frozenset((*_PADDING, *_REPEATING, "format", "format_map"))
+_COLLECTIONS = (list, tuple, dict)
+_JINJA_KEYWORDS = ("_loop_vars", "_block_vars")
 _BUFFERS = (nodes.Macro, nodes.AssignBlock, nodes.CallBlock, nodes.FilterBlock, nodes.Block)
 
 _current = threading.local()
@@ -71,11 +75,11 @@ def _size(value: Any) -> int:
     known: dict[int, int] = {}
 
     def measure(value: Any) -> int:
-        if isinstance(value, str | bytes):
+        if isinstance(value, (str, bytes)):
             return len(value) + 1
         if isinstance(value, int):
             return value.bit_length() // 3 + 1
-        if not isinstance(value, list | tuple | dict):
+        if not isinstance(value, _COLLECTIONS):
             return 1
         if id(value) not in known:
             items = (*value, *value.values()) if isinstance(value, dict) else value
@@ -88,7 +92,7 @@ def _size(value: Any) -> int:
 @pass_context  # So that Jinja does not run these filters while it compiles.
 def _looped(_: Context, items: Any) -> Any:
     budget: _Budget = _current.budget
-    if not isinstance(items, Sized):
+    if type(items) is not list and not isinstance(items, Sized):
         items = list(items)
     budget.step(len(items) + 1)
     return items if len(items) <= _CLOCK_STEPS else _timed(items, budget)
@@ -103,10 +107,13 @@ def _timed(items: Iterable[Any], budget: _Budget) -> Iterator[Any]:
 
 @pass_context
 def _kept(_: Context, value: Any) -> Any:
-    if type(value) is not str:
+    if type(value) is str:
+        if len(value) > MAX_SIZE:
+            _current.budget.allow(len(value))
+    elif isinstance(value, _COLLECTIONS):
         _current.budget.step(0)
         _current.budget.allow(_size(value))
-    elif len(value) > MAX_SIZE:
+    elif isinstance(value, (str, bytes)):
         _current.budget.allow(len(value))
     return value
 
@@ -222,7 +229,10 @@ class Sandbox(ImmutableSandboxedEnvironment):
                 arguments = (list(arguments[0]),)
                 _check_growth(name, arguments[0], [own])
             else:
-                _check_growth(name, own, [*arguments, *named.values()])
+                _check_growth(name, own, [*arguments, *(named[key] for key in named if key not in _JINJA_KEYWORDS)])
+        if type(function) is BuiltinMethodType and type(function.__self__) is str:
+            # Such a method is safe and wants no context. Finding that out took longer than the call.
+            return function(*arguments, **{key: value for key, value in named.items() if key not in _JINJA_KEYWORDS})
         return super().call(context, function, *arguments, **named)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
@@ -242,6 +252,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         """`message.role` and `loop.last` are plain data. The usual checks on them take most of a rendering's time."""
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is Namespace and not attribute.startswith("_"):
+            return getattr(obj, attribute) if hasattr(obj, attribute) else self.undefined(obj=obj, name=attribute)
         if type(obj) is LoopContext and attribute in _LOOP_ATTRIBUTES:
             return getattr(obj, attribute)
         return super().getattr(obj, attribute)

@@ -57,7 +57,7 @@ def is_empty(value: Any) -> bool:
         return value in ("", "[]", "{}", "null")
     if isinstance(value, float):
         return value != value  # pandas fills gaps with NaN.
-    return value is None or (isinstance(value, list | dict) and not value)
+    return value is None or (isinstance(value, (list, dict)) and not value)
 
 
 def plain(value: Any, ledger: Ledger) -> Any:

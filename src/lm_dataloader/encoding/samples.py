@@ -148,7 +148,7 @@ class SampleEncoder:
         files = [image for place, images in placed.items() if place not in problems for image in images]
         tokens, weights, images = spliced(tokens, weights, files) if files else (tokens, weights, NO_IMAGES)
         kept = np.flatnonzero(np.diff(np.flatnonzero(weights.ids).searchsorted(weights.offsets)))
-        kept = kept[~np.isin(records[kept], list(bad))]
+        kept = kept[~np.isin(records[kept], list(bad))] if bad else kept
         if untrained := len(set(numbers)) - len(np.unique(records[kept])) - len(bad):
             ledger.counts[UNTRAINED] += untrained
         kept = kept[long_enough(tokens.sizes[kept], self._options, ledger)]
