@@ -21,7 +21,7 @@ _PAIR = "one side of a preference pair"
 _LOSS = "a say in what is trained (a message's 'train' or 'weight' is honoured)"
 _LABEL = "a verdict on the reply"
 _TOOLS = "tools or calls (a chat's 'tools' and a reply's 'tool_calls' are read)"
-_IMAGES = "images (image_key reads those of a row)"
+_IMAGES = "images"
 _MEDIA = "video or audio"
 _ANSWER = "another answer, or reasoning"
 _PROMPT = "more of the prompt"
@@ -74,6 +74,9 @@ class Fields:
                 refused[name[:60]] = meaning
             else:
                 note_metadata(name, ledger)
+        if holder == "row" and list(refused.values()) == [_IMAGES]:
+            [name] = refused
+            raise BadRecord(f"the row has an image in {name!r}. Pass image_key (--image-key). {ignoring(refused)}")
         if refused:
             found = "; ".join(f"{name!r}, which may hold {meaning}" for name, meaning in refused.items())
             raise BadRecord(f"a {holder} has fields that nothing would use: {found}. {ignoring(refused)}")
