@@ -187,13 +187,13 @@ class _Checks(NodeTransformer):
         return node
 
 
-def _kept_if_built(node: nodes.Expr) -> nodes.Expr:
+def _kept_if_built(node: Any) -> Any:
     """A value that is only looked up is no larger than it was."""
     building = (nodes.BinExpr, nodes.Concat, nodes.List, nodes.Tuple, nodes.Dict, nodes.Filter, nodes.Call)
     return _filtered(node, "_kept") if isinstance(node, building) or node.find(building) else node
 
 
-def _filtered(node: nodes.Expr, name: str) -> nodes.Expr:
+def _filtered(node: nodes.Node, name: str) -> nodes.Expr:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
@@ -220,7 +220,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
         return render
 
-    def call(self, context: Context, function: Any, /, *arguments: Any, **named: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *arguments: Any, **named: Any) -> Any:
         _current.budget.step()
         method = getattr(function, "__wrapped__", function) if callable(function) else None  # Jinja wraps `format`.
         if (name := getattr(method, "__name__", None)) in _GROWING and hasattr(method, "__self__"):
