@@ -20,6 +20,7 @@ import lm_dataloader as lmdl
 from lm_dataloader import DataError
 from lm_dataloader.cli.corpora import check_listed, open_listed
 from lm_dataloader.cli.main import main
+from lm_dataloader.tables import layouts
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"4d7a" * 16 + b"\nsize 12345\n"
 
@@ -172,6 +173,18 @@ def test_load_dataset_keeps_held_out_files_out_of_train(data):
         "train": ["b/train.jsonl"],
         "holdout": ["b/holdout.jsonl"],
     }
+
+
+def test_a_glob_on_the_hub(monkeypatch):
+    files = ["en/c4-train.0.json.gz", "en/c4-validation.0.json.gz"]
+    monkeypatch.setattr(layouts, "hub_listing", lambda *_: {"files": files, "configs": None})
+
+    def splits(data_files):
+        return layouts.hub_splits("c4", None, None, data_files, None, None, True)[0]
+
+    with pytest.raises(DataError, match="held-out"):
+        splits("en/*.json.gz")
+    assert splits("en/*train*") == {"train": files[:1]} and splits(files) == {"train": files}
 
 
 def test_a_list_that_a_shell_may_have_made(data, encode):

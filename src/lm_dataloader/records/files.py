@@ -49,6 +49,7 @@ class Kind(NamedTuple):
 
 
 COLUMNAR = (Kind("parquet"), Kind("arrow"))
+_PLAIN_KINDS = {suffix: Kind(file_format) for suffix, file_format in _FORMATS.items()}
 
 
 class File(NamedTuple):
@@ -99,9 +100,9 @@ def contents(files: Sequence[File]) -> Iterator[bytes]:
 
 
 def kind_of(name: str, file_format: str | None) -> Kind:
+    if plain := _PLAIN_KINDS.get(name[name.rfind(".") :]):  # Most names, and there may be millions.
+        return Kind(file_format) if file_format else plain
     stem, suffix = os.path.splitext(name.lower())
-    if suffix in _FORMATS:
-        return Kind(file_format or _FORMATS[suffix])
     compression = COMPRESSIONS.get(suffix)
     if suffix == ".zip":
         suffix, compression = ".tar", "zip"

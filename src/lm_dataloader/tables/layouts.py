@@ -1,7 +1,6 @@
 """Which files of a folder, or of a dataset on the Hugging Face Hub, belong to which split."""
 
 import os
-import posixpath
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -98,14 +97,8 @@ def hub_splits(
     else:
         declared = (data_dir, None) if data_dir else _declared(name, repo["configs"], config)
 
-    splits = _splits(name, repo["files"], declared)
-    for patterns in (declared[1] or {}).values() if data_files is not None else ():
-        for pattern in patterns:  # The card's patterns are its author's choice, but a user's may reach too far.
-            glob = posixpath.join(data_dir or "", pattern.removeprefix("./"))
-            matches = _matching(name, sorted({file for files in splits.values() for file in files}), [glob])
-            refuse_mixture(
-                f"{name}: {pattern}", mixture_of(names_within(f"/{glob}", [f"/{file}" for file in matches])), _CHOOSE
-            )
+    # A card's patterns are its author's choice, but a user's may reach further than was meant.
+    splits = _splits(name, repo["files"], declared, check_globs=data_files is not None)
     return splits, partial(hub_files, repo, token, streaming)
 
 
@@ -145,7 +138,11 @@ def _declared(dataset: str, configs: list[dict[str, Any]] | None, config: str | 
 
 
 def _splits(
-    dataset: str, names: Sequence[str], declared: tuple[str, Splits | None], file_format: str | None = None
+    dataset: str,
+    names: Sequence[str],
+    declared: tuple[str, Splits | None],
+    file_format: str | None = None,
+    check_globs: bool = False,
 ) -> Splits:
     folder, patterns = declared
     prefix = folder.strip("/") + "/" if folder.strip("/.") else ""
@@ -154,17 +151,20 @@ def _splits(
     if patterns is None:
         splits = _by_name(dataset, inside, file_format)
     else:
-        splits = {split: _matching(dataset, inside, globs) for split, globs in patterns.items()}
+        splits = {split: _matching(dataset, inside, globs, check_globs) for split, globs in patterns.items()}
     return {split: [prefix + name for name in found] for split, found in splits.items()}
 
 
-def _matching(dataset: str, names: list[str], globs: list[str]) -> list[str]:
+def _matching(dataset: str, names: list[str], globs: list[str], check_globs: bool) -> list[str]:
     found = []
     for glob in globs:
         parts = re.findall(r"\*\*/|\*\*|\[[^\]]+\]|.", glob.removeprefix("./"))
         pattern = "".join(_GLOB.get(part) or (part if len(part) > 1 else re.escape(part)) for part in parts)
         if not (matches := list(filter(re.compile(pattern.replace("[!", "[^")).fullmatch, names))):
             raise DataError(f"{dataset} has no files that match {glob!r}. Check the pattern.")
+        if check_globs:
+            within = names_within(f"/{glob.removeprefix('./')}", [f"/{name}" for name in matches])
+            refuse_mixture(f"{dataset}: {glob}", mixture_of(within), _CHOOSE)
         found += matches
     return list(dict.fromkeys(found))
 
