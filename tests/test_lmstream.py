@@ -23,7 +23,7 @@ TEXTS = [f"<{number}>" + "x" * random.Random(number).choice([0, 5, 30, 90, 400])
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    for name in ("encoding.live.blocks.BLOCK_BYTES", "rows.stream.BLOCK_BYTES", "encoding.live.segments.SEGMENT_BYTES"):
+    for name in ("rows.stream.BLOCK_BYTES", "encoding.live.blocks.BLOCK_BYTES", "encoding.live.segments.SEGMENT_BYTES"):
         monkeypatch.setattr(f"lm_dataloader.{name}", 700)
 
 

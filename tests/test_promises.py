@@ -25,12 +25,14 @@ def rows_of(dataset):
     return [token for _ in range(2) for inputs, _ in loader for token in inputs[0].tolist()]
 
 
-def stream_rows(folder, mode):
+def stream_rows(folder, mode, version):
     folder.mkdir()
     lines = "".join(f'{{"text": "{number}{"." * (number % 97)}"}}\n' for number in range(30_000)).encode()
     (folder / "a.jsonl").write_bytes(lines)
     (folder / "b.jsonl.bz2").write_bytes(bz2.compress(lines[: lines.index(b"\n", 600_000)]))
-    stream, _ = lmdl.LMStream(folder, 512, tokenizer="bytes", mode=mode, pool_bytes=2**20).split([0.9, 0.1])
+    stream, _ = lmdl.LMStream(folder, 512, tokenizer="bytes", mode=mode, pool_bytes=2**20).split(
+        [0.9, 0.1], version=version
+    )
     loader = lmdl.Loader(stream, 64, format="pair", tensors="np", isolate_documents=False)
     return np.concatenate([inputs[:, :9] for _ in range(2) for inputs, _ in loader])
 
@@ -52,8 +54,8 @@ ORDERS = {
     "shuffled documents": lambda _: tokens_of(corpus_of(200).shuffle(2)),
     "small split": lambda _: tokens_of(corpus_of(200).split([0.9, 0.1])[1]),
     "large split": lambda _: tokens_of(numbered_corpus([1] * 200_000).split([0.5, 0.4, 0.1], seed=3)[1]),
-    "stream": lambda path: stream_rows(path, "pack"),
-    "stream, fit": lambda path: stream_rows(path, "fit"),
+    "stream": lambda path: stream_rows(path, "pack", version=1),
+    "stream, fit": lambda path: stream_rows(path, "fit", version=1),
     "split by token": lambda path: tokens_of(write_store(path, [range(9), range(500_000)]).split([0.7, 0.3])[1]),
 }
 

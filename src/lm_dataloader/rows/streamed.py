@@ -24,6 +24,7 @@ class Mark(NamedTuple):
     epoch: int = 0  # Decides the order. The same as `passes` until `set_epoch` is called.
     cursor: Any = None  # Plain data that says where its input starts. None at the start of a pass.
     witness: Any = None  # Plain data by which a resumed run knows the pool again.
+    version: int = 1  # Of the order. Marks that were saved without one have the first.
 
 
 class Built(NamedTuple):
@@ -37,8 +38,8 @@ class Streamed(Dataset):
     sized = False
     cheap_plans = False
 
-    def __init__(self) -> None:
-        self.resume(Mark())
+    def __init__(self, version: int = 1) -> None:
+        self._begin(Mark(version=version))
 
     @abstractmethod
     def _build(self, mark: Mark) -> Built: ...
@@ -48,12 +49,16 @@ class Streamed(Dataset):
         """The error for a pass that had no row."""
 
     def resume(self, mark: Mark) -> None:
+        """Go on from a saved mark, in the order version that it has."""
+        self._begin(mark)
+
+    def _begin(self, mark: Mark) -> None:
         self._marks, self._floor = [mark], mark.row
         self._forget()
 
     def restart(self, row: int = 0, passes: int = 0, epoch: int = 0) -> None:
         """Begin a pass in the order of `epoch`, with `row` as the number of its first row."""
-        self.resume(Mark(row, passes, epoch))
+        self._begin(Mark(row, passes, epoch, version=self._marks[0].version))
 
     def _forget(self) -> None:
         self._pools: dict[int, Built] = {}
@@ -111,9 +116,12 @@ class Streamed(Dataset):
         """The pool that ends at `mark`, if it is still held."""
         return next((pool for number, pool in self._pools.items() if self._marks[number + 1] is mark), None)
 
-    def _pool(self, number: int) -> Built:
+    def _check_process(self) -> None:
         if self._process != os.getpid():  # A forked child must not share its parent's open files, or its lock.
             self._forget()
+
+    def _pool(self, number: int) -> Built:
+        self._check_process()
         if pool := self._pools.get(number):
             return pool
         with self._lock:
@@ -122,7 +130,9 @@ class Streamed(Dataset):
                 self._marks[number] = mark._replace(witness=pool.witness)
                 if number + 1 == len(self._marks):
                     ended = pool.following is None
-                    following = Mark(mark.row + pool.size, mark.passes + ended, mark.epoch + ended, pool.following)
+                    following = mark._replace(row=mark.row + pool.size, cursor=pool.following, witness=None)
+                    if ended:
+                        following = following._replace(passes=mark.passes + 1, epoch=mark.epoch + 1)
                     same_row = self._marks[bisect_left(self._marks, following.row, key=_ROW) :]
                     if ended and any(earlier.cursor is None for earlier in same_row):
                         raise DataError(self._why_empty(pool))

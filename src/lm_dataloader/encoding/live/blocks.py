@@ -1,118 +1,160 @@
 """Raw input as a sequence of small blocks of records, which can be taken up again at any block.
 
+The queues take turns. The next turn always goes to the one that has used the least of its stored bytes, as a fraction,
+so they all move through the epoch together, whatever their sizes and however well they are compressed.
+
 Saved states rely on this order, so it depends on the records alone and not on how reading happens to cut them.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
-from numpy.typing import NDArray
 
-from ...order import keyed_hash, permute
+from ...order import keyed_hash
 from ...ranges import Ints, bounds
-from ...records.chunk import Chunk, Fault
-from ...records.objects import ObjectChunk
+from ...records.chunk import ByteChunk, Chunk, Fault
 from ...records.select import record_sizes, take
 from ..stretches import Stretch
+from .progress import Amount
+from .queues import Queue
 from .segments import Segments
+from .split import Texts
 
 BLOCK_BYTES = 2**18
-_LANES = 8  # So many files are read by turns where they cannot be read at random.
+_LEAST_TURNS = 128  # A small queue takes short turns, so that it comes at least so many times in an epoch,
+_MOST_TURNS_IN_A_BLOCK = 64  # unless they would be shorter than this allows.
+_AT_ONCE = -1.0  # When the rest of a long document is due, so that it stays in one piece.
 
 Item = Chunk | Stretch
-Place = tuple[int, int]  # A place in the order of segments, and how many of that segment's items are used.
 
 
-class Cursor(NamedTuple):
-    turn: int
-    lanes: tuple[Place, ...]
+class Place(NamedTuple):
+    """How far a queue has been read."""
+
+    due: float | None  # The fraction of the epoch at which its next turn comes. None once it has ended.
+    segments: int = 0  # How many are finished,
+    stored: int = 0  # and their stored bytes.
+    records: int = 0  # How many of the next segment's are used. A piece of a long document counts as one.
 
 
-class Share(NamedTuple):
-    """A part of a split: the documents whose hashes fall between two fractions."""
+Cursor = tuple[Place, ...]
 
-    key: int
-    low: float
-    high: float
+
+class _Turn(NamedTuple):
+    items: list[Item]
+    size: int
 
 
 def item_sizes(item: Item) -> Ints:
     """The bytes of each record. A piece or a fault counts as one."""
     if isinstance(item, Stretch):
         return np.array([len(item.pieces[0].text)])
+    if isinstance(item, Texts):
+        return item.sizes()
     return np.ones(1, np.int64) if isinstance(item, Fault) else record_sizes(item)
 
 
 @dataclass(frozen=True)
 class Blocks:
     segments: Segments
+    queues: list[Queue]
     shuffle: bool
     seed: int
-    shares: tuple[Share, ...] = ()
+    for_split: bool = False  # Long texts then come in the sections that a split divides.
 
-    def start(self) -> Cursor:
-        lanes = min(_LANES, len(self.segments)) if self.shuffle else 1
-        return Cursor(0, tuple((lane, 0) for lane in range(lanes)))
+    def start(self, epoch: int) -> Cursor:
+        """Each queue's first turn comes at a random moment within its usual gap between turns."""
+        places = []
+        for number, queue in enumerate(self.queues):
+            turns = queue.documents or max(queue.size // _turn_bytes(queue), 1)
+            places.append(Place(due=(self._key(epoch, number) >> 11) / 2**53 / turns))
+        return tuple(places)
 
-    def read(self, passes: int, cursor: Cursor) -> Iterator[tuple[list[Item], Cursor]]:
+    def cursor_of(self, plain: Sequence[Any]) -> Cursor:
+        return tuple(Place(*place) for place in plain)
+
+    def read(self, epoch: int, cursor: Cursor) -> Iterator[tuple[list[Item], Cursor]]:
         """The rest of a pass: each block, with the cursor that follows it."""
-        turn, places = cursor.turn, list(cursor.lanes)
-        lanes = [self._lane(passes, place, len(places)) for place in places]
-        idle = 0
-        while idle < len(lanes):
-            block = next(lanes[turn], None)
-            idle = idle + 1 if block is None else 0
-            if block is None:
-                turn = (turn + 1) % len(lanes)
+        readers = [
+            _QueueReader(self, queue, place, epoch, self._key(epoch, number) if self.shuffle else None)
+            for number, (queue, place) in enumerate(zip(self.queues, cursor, strict=True))
+        ]
+        while True:
+            block: list[Item] = []
+            room = BLOCK_BYTES
+            while room > 0 and (waiting := [reader for reader in readers if reader.place.due is not None]):
+                reader = min(waiting, key=lambda reader: reader.place.due or 0.0)
+                turn = reader.take(min(room, _turn_bytes(reader.queue)) if len(readers) > 1 else room)
+                block += turn.items
+                room -= turn.size
+            if not block:
+                return
+            yield block, tuple(reader.place for reader in readers)
+
+    def _key(self, epoch: int, queue: int) -> int:
+        return int(keyed_hash(keyed_hash(keyed_hash(0, self.seed % 2**64), epoch), queue))
+
+
+def _turn_bytes(queue: Queue) -> int:
+    return min(max(queue.size // _LEAST_TURNS, BLOCK_BYTES // _MOST_TURNS_IN_A_BLOCK, 1), BLOCK_BYTES)
+
+
+class _QueueReader:
+    """Takes records from one queue. It opens nothing before its first turn."""
+
+    def __init__(self, blocks: Blocks, queue: Queue, place: Place, epoch: int, key: int | None) -> None:
+        self.queue, self.place = queue, place
+        self._order = queue.order(place.segments, key)
+        self._segments, self._epoch, self._for_split = blocks.segments, epoch, blocks.for_split
+        self._items: Iterator[Item] | None = None  # The rest of the open segment.
+        self._item: Item | None = None  # The one in use.
+        self._edges = self._offsets = np.zeros(1, np.int64)  # The bytes before each of its records, and their ends.
+        self._before = Amount()  # What the segment has before it.
+
+    def take(self, room: int) -> _Turn:
+        """Records until they fill `room` bytes, or the queue ends."""
+        items: list[Item] = []
+        size = 0
+        while size < room and (item := self._unused_item()):
+            edges, first = self._edges, self.place.records - self._before.records
+            end = min(int(edges.searchsorted(edges[first] + room - size)), len(edges) - 1)
+            items.append(take(item, np.arange(first, end)) if isinstance(item, Chunk) and len(item.lines) else item)
+            size += int(edges[end] - edges[first])
+            used = self._amount(end)
+            due = (self.place.stored + self._segment.stored_bytes(used)) / self.queue.size
+            if isinstance(item, Stretch) and not item.last:
+                due = _AT_ONCE
+            self.place = self.place._replace(due=due, records=used.records)
+        return _Turn(items, size)
+
+    def _amount(self, records: int) -> Amount:
+        """What the segment has up to so many records of the item in use."""
+        if not records:
+            return self._before
+        size = self._before.size + int(self._edges[records])
+        return Amount(self._before.records + records, size, int(self._offsets[records - 1]))
+
+    def _unused_item(self) -> Item | None:
+        """The item that holds the next record. After a resume, this reads the segment up to it."""
+        while self.place.records >= self._before.records + len(self._edges) - 1:
+            self._before, self._edges = self._amount(len(self._edges) - 1), np.zeros(1, np.int64)
+            if self._items is None:
+                if (number := next(self._order, None)) is None:
+                    self.place = self.place._replace(due=None)
+                    return None
+                self._segment = self._segments.open(number, self._epoch)
+                self._items = self._segments.divided(self._segment.chunks, self._for_split)
+                self._before = Amount()
+            self._item = item = next(self._items, None)
+            if item is None:
+                place = self.place
+                self.place = Place(place.due, place.segments + 1, place.stored + self._segment.size)
+                self._items, self._before = None, Amount()
                 continue
-            items, places[turn] = block
-            if not (items and isinstance(items[-1], Stretch) and not items[-1].last):  # A document stays in one piece.
-                turn = (turn + 1) % len(lanes)
-            yield items, Cursor(turn, tuple(places))
-
-    def _lane(self, passes: int, start: Place, step: int) -> Iterator[tuple[list[Item], Place]]:
-        count = len(self.segments)
-        held: list[Item] = []
-        room = BLOCK_BYTES
-        for place in range(start[0], count, step):
-            segment = int(permute(np.array([passes * count + place]), count, self.seed)[0]) if self.shuffle else place
-            number, used = 0, start[1] * (place == start[0])
-            for item in self.segments.items(segment, passes):
-                sizes = item_sizes(item)
-                kept, item = self._kept(item, segment, number, len(sizes))
-                edges = bounds(np.where(kept, sizes, sizes // 64 + 1))
-                first = min(max(used - number, 0), len(sizes))
-                while first < len(sizes):
-                    end = min(int(edges.searchsorted(edges[first] + room)), len(sizes))
-                    if len(records := first + kept[first:end].nonzero()[0]):
-                        held.append(take(item, records) if isinstance(item, Chunk) and len(item.lines) else item)
-                    room, first = room - int(edges[end] - edges[first]), end
-                    if room <= 0:
-                        yield held, (place, number + end)
-                        held, room = [], BLOCK_BYTES
-                number += len(sizes)
-        if held:
-            yield held, (count, 0)
-
-    def _kept(self, item: Item, segment: int, number: int, count: int) -> tuple[NDArray[np.bool_], Item]:
-        """Which of an item's records are in this part of a split."""
-        if not self.shares or isinstance(item, Fault):
-            return np.ones(count, bool), item
-        if isinstance(item, ObjectChunk):  # By contents, since another library's stream may change its order.
-            hashes = [xxhash.xxh3_64_intdigest(self.segments.contents(record)) for record in item.records]
-            return self._chosen(np.array(hashes, np.uint64)), item
-        numbers = np.arange(number, number + count + 2, dtype=np.uint64)  # With the items on either side.
-        chosen = self._chosen(keyed_hash(keyed_hash(0, segment), numbers))
-        if isinstance(item, Stretch):  # Where its neighbour went to another part, the document ends.
-            item = replace(item, first=item.first or not chosen[0], last=item.last or not chosen[2])
-        return chosen[1:-1], item
-
-    def _chosen(self, hashes: NDArray[np.uint64]) -> NDArray[np.bool_]:
-        chosen = np.ones(len(hashes), bool)
-        for key, low, high in self.shares:
-            fractions = (keyed_hash(key, hashes) >> 11) / 2**53
-            chosen &= (low <= fractions) & (fractions < high)
-        return chosen
+            self._edges = bounds(item_sizes(item))
+            self._offsets = (
+                item.ends + item.shifts if isinstance(item, ByteChunk) else self._before.offset + self._edges[1:]
+            )
+        return self._item

@@ -14,12 +14,14 @@ from ...io.parallel import in_order
 from ...order import permutation
 from ...ranges import Ints, Tokens, bounds
 from ...records.chunk import Chunk
+from ...records.ledger import Ledger
 from ...records.read import joined
 from ...tokenize.ragged import Ragged
 from ..encoder import Documents, Encoder
 from ..stretches import Stretch
 from .blocks import Item, item_sizes
 from .segments import Segments
+from .split import Shares, own_records
 
 _TASK_BYTES = 3 * 2**19
 
@@ -69,24 +71,26 @@ def concatenated(pools: list[Pool]) -> Pool:
     )
 
 
-def tokenize(items: Iterable[Item], segments: Segments, encoder: Encoder, workers: int) -> tuple[Pool, Counter[str]]:
-    """The documents in order, and the counts of what was skipped or changed."""
+def tokenize(
+    items: Iterable[Item], shares: Shares, segments: Segments, encoder: Encoder, workers: int
+) -> tuple[Pool, Counter[str]]:
+    """The documents that `shares` keep, in order, and the counts of what was skipped or changed."""
     nothing = np.empty(0, np.float32) if encoder.samples else None
     pools, counts = [Pool(np.empty(0, encoder.dtype), np.empty(0, np.int64), nothing, False, False)], Counter[str]()
 
     def encode(group: list[Item]) -> list[tuple[Item, Documents]]:
         try:
-            encoded = [_encode(item, encoder) for item in _larger(group)]
+            encoded = [(item, _encode(item, shares, encoder)) for item in _larger(group)]
         except DataError:
             for chunk in (item for item in group if isinstance(item, Chunk)):  # Again, with the file's own line.
                 try:
-                    encoder.encode(chunk)
+                    _encode(chunk, shares, encoder)
                 except DataError:
-                    encoder.encode(segments.with_true_lines(chunk))
+                    _encode(segments.with_true_lines(chunk), shares, encoder)
             raise
         numbers = count()
         for _, documents in encoded:
-            places = (partial(_true_place, group, number, segments, encoder) for number in numbers)
+            places = (partial(_true_place, group, number, shares, segments, encoder) for number in numbers)
             files = [ImageFile(file.read, next(places)) for file in documents.images.files]
             documents.images = documents.images._replace(files=files)
         return encoded
@@ -99,10 +103,10 @@ def tokenize(items: Iterable[Item], segments: Segments, encoder: Encoder, worker
     return concatenated(pools), counts
 
 
-def _true_place(group: list[Item], image: int, segments: Segments, encoder: Encoder) -> str:
+def _true_place(group: list[Item], image: int, shares: Shares, segments: Segments, encoder: Encoder) -> str:
     """The row of one of a group's images, with the file's own line."""
     chunks = [segments.with_true_lines(item) for item in group if isinstance(item, Chunk)]
-    return [file for chunk in chunks for file in encoder.encode(chunk).images.files][image].place()
+    return [file for chunk in chunks for file in _encode(chunk, shares, encoder).images.files][image].place()
 
 
 def _groups(items: Iterable[Item]) -> Iterator[list[Item]]:
@@ -123,12 +127,13 @@ def _larger(items: list[Item]) -> Iterator[Item]:
         yield from joined(cast(list[Chunk], alike), 2 * _TASK_BYTES) if is_chunk else alike
 
 
-def _encode(item: Item, encoder: Encoder) -> tuple[Item, Documents]:
+def _encode(item: Item, shares: Shares, encoder: Encoder) -> Documents:
     if isinstance(item, Chunk):
-        return item, encoder.encode(item)
+        records = own_records(item, shares, encoder)
+        return encoder.encode(records) if records else Documents(np.empty(0, encoder.dtype), Ledger(skip_bad=False))
     own = Ragged.of([encoder.encode_stretch(item).ids], encoder.dtype)
     if item.first and item.last and not len(own.ids):
         item.count_empty()
-        return item, Documents(own.ids, item.ledger)
+        return Documents(own.ids, item.ledger)
     ids, sizes = own.wrap(encoder.prefix * item.first, encoder.suffix * item.last)
-    return item, Documents(ids, item.ledger, sizes)
+    return Documents(ids, item.ledger, sizes)

@@ -1,11 +1,12 @@
 """The parts of raw input that can each be read from their own start: byte ranges where a file can seek, else files."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -22,29 +23,47 @@ from ...records.framing import cut
 from ...records.json import JsonFramer
 from ...records.ledger import Ledger
 from ...records.objects import BadRecord
-from ...records.read import Reader
-from ...records.seeking import count_lines, has_separators, may_have_separators, records_between, row_groups
+from ...records.seeking import RowGroup, count_lines, has_separators, may_have_separators, records_between, row_groups
 from ...records.text import TextFramer
 from ..encoder import Encoder
 from ..inputs import Input
 from ..stretches import Stretch
+from .progress import Amount, MeasuredFile
+from .split import in_sections
 from .units import reads_at_random
 
 SEGMENT_BYTES = 2**18
 _PEEK_BYTES = 2**12
 _SAMPLES = 128
 _FOOTERS = 64  # Among more Parquet files, reading every footer would delay the start, and the files mix well enough.
+_UNKNOWN_SIZE = 2**30  # What a pipe counts as, or a URL whose server gives no size.
+
+
+class Run(NamedTuple):
+    """Consecutive segments."""
+
+    first: int
+    segments: int
+    size: int  # In stored bytes.
+
+
+class Segment(NamedTuple):
+    chunks: Iterator[Chunk]
+    size: int  # In stored bytes.
+    stored_bytes: Callable[[Amount], int]  # How many of those its first records take.
 
 
 class Segments:
     def __init__(self, source: Input, encoder: Encoder) -> None:
         self._source, self._encoder, self._options = source, encoder, encoder.options
+        self.files = source.files
         parquet = [file for file in source.files if file.kind == Kind("parquet") and not file.remote]
         self._row_groups = {file.path: row_groups(file) for file in parquet if len(parquet) <= _FOOTERS}
         counts = [self._count(file) for file in source.files]
         self._edges = bounds(np.maximum(counts or [1], 1))
         self._separated: dict[str, bool] = {}
         self._spent = False
+        self._pipe_readers: dict[str, int] = {}  # The process that reads each.
 
     def __len__(self) -> int:
         return int(self._edges[-1])
@@ -55,28 +74,50 @@ class Segments:
     def _seeks(self, file: File) -> bool:
         return may_have_separators(file, self._options) and reads_at_random(file, self._options.encoding)
 
-    def items(self, segment: int, passes: int) -> Iterator[Chunk | Stretch]:
-        """A segment's records, and the pieces of its long documents one by one."""
-        return self._encoder.divide(self._chunks(segment, passes), stretch_bytes=1)
+    def is_one_document(self, kind: Kind) -> bool:
+        return kind == Kind("text", kind.compression) and self._options.split_on is None
 
-    def _chunks(self, segment: int, passes: int) -> Iterator[Chunk]:
-        if not self._source.files:
+    def runs(self, number: int) -> list[Run]:
+        """The segments of one file: each row group, or else all of them together."""
+        file, first = self.files[number], int(self._edges[number])
+        if groups := self._row_groups.get(file.path):
+            return [Run(first + part, 1, size) for part, size in enumerate(_group_sizes(file, groups))]
+        return [Run(first, int(self._edges[number + 1]) - first, _size(file))]
+
+    def divided(self, records: Iterator[Chunk], for_split: bool = False) -> Iterator[Chunk | Stretch]:
+        """The same records, with the pieces of long documents one by one."""
+        return in_sections(records, self._encoder) if for_split else self._encoder.divide(records, stretch_bytes=1)
+
+    def open(self, segment: int, passes: int) -> Segment:
+        if not self.files:
             if self._spent and not self._source.repeatable:
                 raise DataError("An iterator can be read only once. For more epochs, pass files or an iterable.")
             self._spent = True
-            yield from self._source.for_epoch(passes).chunks(self._encoder.keys, 1)
-            return
+            return Segment(iter(self._source.for_epoch(passes).chunks(self._encoder.keys, 1)), 0, lambda used: 0)
         number = int(self._edges.searchsorted(segment, "right")) - 1
-        file, part = self._source.files[number], segment - int(self._edges[number])
+        file, part = self.files[number], segment - int(self._edges[number])
         file.check_unchanged()
         if self._seeks(file) and file.size > SEGMENT_BYTES and self._has_separators(file):
-            yield from self._range(file, part * SEGMENT_BYTES)
-        elif groups := self._row_groups.get(file.path):
-            row = 1 + sum(group.rows for group in groups[:part])
-            with file.open() as stream:
-                yield from row_group_chunks(file.path, stream, part, row, self._encoder.keys)
-        elif part == 0:
-            yield from Reader([file], self._options, self._encoder.keys).chunks_of(file)
+            size = min(SEGMENT_BYTES, file.size - part * SEGMENT_BYTES)
+            return Segment(self._range(file, part * SEGMENT_BYTES), size, lambda used: min(used.size, size))
+        if groups := self._row_groups.get(file.path):
+            size, rows = _group_sizes(file, groups)[part], groups[part].rows
+            return Segment(self._row_group(file, part), size, lambda used: size * used.records // max(rows, 1))
+        if part:  # The file cannot seek after all, so its first segment has all of it.
+            return Segment(iter(()), 0, lambda used: 0)
+        self._check_pipe(file)
+        measured = MeasuredFile(file, self._options, self._encoder.keys)
+        return Segment(measured.chunks(), _size(file), measured.stored_bytes)
+
+    def _check_pipe(self, file: File) -> None:
+        """A forked child would wait for ever for what its parent has read."""
+        if not (file.version or file.remote) and self._pipe_readers.setdefault(file.path, os.getpid()) != os.getpid():
+            raise DataError(f"{file.path} is a pipe that another process has begun to read. Save it to a file first.")
+
+    def _row_group(self, file: File, number: int) -> Iterator[Chunk]:
+        row = 1 + sum(group.rows for group in self._row_groups[file.path][:number])
+        with file.open() as stream:
+            yield from row_group_chunks(file.path, stream, number, row, self._encoder.keys)
 
     def _has_separators(self, file: File) -> bool:
         if file.path not in self._separated:
@@ -130,6 +171,15 @@ class Segments:
         for sample in in_order((partial(_sample, *place) for place in places), 16):
             digest.update(sample)
         return digest.hexdigest()
+
+
+def _size(file: File) -> int:
+    return file.size or (1 if file.version else _UNKNOWN_SIZE)
+
+
+def _group_sizes(file: File, groups: list[RowGroup]) -> list[int]:
+    rows = max(sum(group.rows for group in groups), 1)
+    return [file.size * group.rows // rows for group in groups]
 
 
 def _sample(file: File, offset: int) -> bytes:
