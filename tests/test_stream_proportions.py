@@ -14,6 +14,7 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from servers import FileServer
 
 import lm_dataloader as lmdl
 
@@ -89,12 +90,12 @@ def test_a_small_file_keeps_its_share(tmp_path, large, small):
     assert shares_by_tenth(found, "B") == pytest.approx([0.1] * 10, abs=0.025)
 
 
-def test_remote_files_keep_their_shares(tmp_path, bucket):
+def test_remote_files_keep_their_shares(tmp_path):
     sizes = {"a.jsonl.gz": 6000, "b.jsonl": 1000, "c.parquet": 3000}
     for name, count in sizes.items():
         write(tmp_path / name, texts(name[0], count))
-    bucket.upload(tmp_path)
-    found = markers(stream_of(bucket.url, storage_options=bucket.options))
+    with FileServer(tmp_path) as server:
+        found = markers(stream_of([f"{server.url}/{name}" for name in sizes]))
     for name, count in sizes.items():
         assert shares_by_tenth(found, name[0]) == pytest.approx([count / 10_000] * 10, abs=0.025)
 

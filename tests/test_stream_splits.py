@@ -26,10 +26,9 @@ def stream_of(source, seq_length=128, **options):
 
 
 def documents(stream):
-    """The texts of a stream with mode='pad', or in any order those of an evaluation Loader."""
-    loader = stream if isinstance(stream, lmdl.Loader) else lmdl.Loader(stream, 64, evaluation=True, tensors="np")
-    rows = (row[mask == 1] for batch in loader for row, mask in zip(batch["input_ids"], batch["attention_mask"]))  # noqa: B905
-    return sorted(bytes(row[row != END].tolist()).decode() for row in rows if len(row) > 1)
+    """The texts of a stream with mode='pad', sorted."""
+    rows = (item["input_ids"][item["attention_mask"] == 1] for item in stream)
+    return sorted(bytes(row[row != END].tolist()).decode() for row in rows)
 
 
 def held_out(source, **options):
@@ -39,7 +38,9 @@ def held_out(source, **options):
 def test_a_part_depends_on_the_document_alone(tmp_path):
     want = held_out(write_jsonl(tmp_path / "all.jsonl", TEXTS))
     assert 160 < len(want) < 240
-    lines = "".join(json.dumps({"id": n, "text": text}, ensure_ascii=False) + "\n" for n, text in enumerate(TEXTS[:300]))
+    lines = "".join(
+        json.dumps({"id": n, "text": text}, ensure_ascii=False) + "\n" for n, text in enumerate(TEXTS[:300])
+    )
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(lines.encode()))
     pq.write_table(pa.table({"n": range(300), "text": TEXTS[300:600]}), tmp_path / "b.parquet", row_group_size=70)
     (tmp_path / "c.csv").write_bytes("\n".join(["text", *TEXTS[600:800]]).encode())

@@ -68,7 +68,7 @@ class Blocks:
         """Each queue's first turn comes at a random moment within its usual gap between turns."""
         places = []
         for number, queue in enumerate(self.queues):
-            turns = queue.documents or max(queue.size // _turn_bytes(queue), 1)
+            turns = queue.documents or max(queue.size // BLOCK_BYTES, _LEAST_TURNS)
             places.append(Place(due=(self._key(epoch, number) >> 11) / 2**53 / turns))
         return tuple(places)
 

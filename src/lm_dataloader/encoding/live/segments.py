@@ -86,7 +86,19 @@ class Segments:
 
     def divided(self, records: Iterator[Chunk], for_split: bool = False) -> Iterator[Chunk | Stretch]:
         """The same records, with the pieces of long documents one by one."""
-        return in_sections(records, self._encoder) if for_split else self._encoder.divide(records, stretch_bytes=1)
+        encoder, latest = self._encoder, list[Chunk]()
+        divide = partial(in_sections, encoder=encoder) if for_split else partial(encoder.divide, stretch_bytes=1)
+
+        def remembered() -> Iterator[Chunk]:
+            for chunk in records:
+                latest[:] = [chunk]
+                yield chunk
+
+        try:
+            yield from divide(remembered())
+        except DataError:
+            list(divide(map(self.with_true_lines, latest)))  # A long document fails again, with the file's own line.
+            raise
 
     def open(self, segment: int, passes: int) -> Segment:
         if not self.files:
