@@ -37,6 +37,12 @@ def stream_rows(folder, mode, version):
     return np.concatenate([inputs[:, :9] for _ in range(2) for inputs, _ in loader])
 
 
+def long_text_rows(folder):
+    folder.mkdir()
+    (folder / "a.txt").write_bytes(b"".join(b"Sentence %d.\n" % number for number in range(90_000)))
+    return list(lmdl.LMStream(folder, 512, tokenizer="bytes").split([0.9, 0.1])[1])
+
+
 def sources_of_sizes():
     return [lmdl.LMDataset(corpus_of(9 + n % 5, 1000 * n), 8) for n in range(12)]
 
@@ -56,6 +62,8 @@ ORDERS = {
     "large split": lambda _: tokens_of(numbered_corpus([1] * 200_000).split([0.5, 0.4, 0.1], seed=3)[1]),
     "stream": lambda path: stream_rows(path, "pack", version=1),
     "stream, fit": lambda path: stream_rows(path, "fit", version=1),
+    "stream, version 2": lambda path: stream_rows(path, "pack", version=None),
+    "stream of a long text, version 2": long_text_rows,
     "split by token": lambda path: tokens_of(write_store(path, [range(9), range(500_000)]).split([0.7, 0.3])[1]),
 }
 
@@ -79,6 +87,8 @@ CHECKSUMS = {
     "large split": 3111656129,
     "stream": 1643839913,
     "stream, fit": 545024011,
+    "stream, version 2": 111,
+    "stream of a long text, version 2": 222,
     "split by token": 733395221,
 }
 
