@@ -87,8 +87,8 @@ CHECKSUMS = {
     "large split": 3111656129,
     "stream": 1643839913,
     "stream, fit": 545024011,
-    "stream, version 2": 111,
-    "stream of a long text, version 2": 222,
+    "stream, version 2": 3698647049,
+    "stream of a long text, version 2": 1431829918,
     "split by token": 733395221,
 }
 

@@ -146,3 +146,10 @@ def test_a_truncated_file_is_reported(tmp_path, suffix):
     path.write_bytes(path.read_bytes()[:-3000])
     with pytest.raises(lmdl.DataError, match="truncated"):
         markers(stream_of(path))
+
+
+def test_one_stream_twice_in_a_blend_gives_no_twins(tmp_path):
+    write(tmp_path / "a.jsonl", texts("A", 1000))
+    blend = lmdl.BlendableDataset([stream_of(tmp_path), stream_of(tmp_path)], [0.5, 0.5])
+    batch = next(iter(lmdl.Loader(blend, 20, tensors="np")))
+    assert len(np.unique(batch["input_ids"], axis=0)) > 17

@@ -4,7 +4,7 @@ import copy
 import math
 import operator
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import accumulate, islice, pairwise
 from typing import Any, NamedTuple, Self
 
@@ -190,6 +190,13 @@ class LMStream(Streamed, IterableForTorch):
 
     def for_evaluation(self) -> Self:
         return self._variant(_evaluation=True, padded=True)
+
+    def twin_keys(self) -> Iterator[Hashable]:
+        yield (self._seed, self._shares, self._arrangement) if self._shuffle and self._segments.files else object()
+        yield tuple(self.describe(0).items())
+
+    def reseeded(self, salt: int) -> Self:
+        return self._variant(_seed=int(keyed_hash(self._seed % 2**64, salt)) >> 1)
 
     def _variant(self, **changes: Any) -> Self:
         stream = copy.copy(self)

@@ -4,6 +4,7 @@ A stream's order follows these figures. So they come from the file's contents, a
 read ahead.
 """
 
+import zipfile
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -48,22 +49,31 @@ class MeasuredFile:
     def __init__(self, file: File, reading: Reading, keys: columnar.Keys) -> None:
         self._file, self._reading, self._keys = file, reading, keys
         self._rows = 0  # Of a Parquet or Arrow file.
+        self._members_size = 0  # Of a zip archive.
         self._sample: Amount | None = None  # Of a file whose records do not tell their offsets.
         self._points = deque([_Point(0, 0)])
         self._fed = 0  # The stored bytes that decompression has been given.
 
     def chunks(self) -> Iterator[Chunk]:
         file, kind = self._file, self._file.kind
+        reader = Reader([file], self._reading, self._keys)
+        if file.path.lower().endswith(".zip"):
+            self._members_size = _size_of_members(file)
+            yield from reader.chunks_of(file)
+            return
         with file.open() as stream:
             if kind in COLUMNAR:
                 self._rows = _count_rows(stream, file)
-                yield from columnar.file_chunks(file.path, stream, str(kind.format), self._keys)
+                if self._rows:
+                    yield from columnar.file_chunks(file.path, stream, str(kind.format), self._keys)
+                else:  # The reader knows what may be wrong with it.
+                    yield from reader.chunks_of(file)
                 return
             if kind.tar:
                 pieces, kind = self._unpacked(stream, kind.tar_compression), kind._replace(tar_compression=None)
             else:
                 pieces, kind = self._unpacked(stream, kind.compression), kind._replace(compression=None)
-            records_of = partial(Reader([file], self._reading, self._keys)._chunks, file.path, kind=kind)
+            records_of = partial(reader._chunks, file.path, kind=kind)
             is_text = kind == Kind(kind.format) and kind not in COLUMNAR
             if not (is_text and self._reading.encoding in ("utf-8", "utf-8-sig")):
                 pieces = self._sampled(pieces, records_of)
@@ -73,6 +83,8 @@ class MeasuredFile:
         """The amounts asked about must not shrink."""
         if self._rows:
             return self._file.size * used.records // self._rows
+        if self._members_size:
+            return self._file.size * used.size // self._members_size
         offset = used.size * self._sample.offset // self._sample.size if self._sample else used.offset
         points = self._points
         while len(points) > 1 and points[1].unpacked < offset:
@@ -138,6 +150,14 @@ class MeasuredFile:
         yield from pieces
 
 
+def _size_of_members(file: File) -> int:
+    """Unpacked. Where that cannot be learnt cheaply, the archive's own size stands in."""
+    if file.version:
+        with suppress(zipfile.BadZipFile, OSError), file.open() as stream, zipfile.ZipFile(stream) as archive:
+            return sum(member.file_size for member in archive.infolist())
+    return file.size
+
+
 def _count_rows(stream: BinaryIO, file: File) -> int:
     """Exact for Parquet. An Arrow file does not say, so its batches are taken to be alike."""
     import pyarrow.parquet as pq
@@ -154,4 +174,4 @@ def _count_rows(stream: BinaryIO, file: File) -> int:
             stream.seek(0)
             rows = len(pa.ipc.open_stream(stream).read_next_batch()) * file.size // stream.tell()
     stream.seek(0)
-    return max(rows, 1)
+    return rows
