@@ -7,6 +7,7 @@ import json
 import lzma
 import random
 import tarfile
+import zipfile
 from itertools import islice
 
 import numpy as np
@@ -40,6 +41,9 @@ def write(path, documents):
     if name.endswith(".arrow"):
         with pa.ipc.new_stream(path, table.schema) as writer:
             return writer.write_table(table, max_chunksize=100)
+    if name.endswith(".zip"):
+        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+            return archive.writestr("a.jsonl", "".join(f'{{"text": "{text}"}}\n' for text in documents))
     if ".tar" in name:
         buffer = io.BytesIO()
         with tarfile.open(fileobj=buffer, mode="w") as archive:
@@ -79,7 +83,7 @@ def shares_by_tenth(found, marker):
         ("parquet", "jsonl.xz"),
         ("csv.gz", "parquet"),
         ("json", "tar.gz"),
-        ("jsonl.gz", "arrow"),
+        ("zip", "arrow"),
     ],
 )
 def test_a_small_file_keeps_its_share(tmp_path, large, small):
@@ -140,7 +144,7 @@ def test_the_order_survives_chunk_sizes_workers_and_a_resume(tmp_path, chunk_byt
     assert found + rows(resumed) == unbroken
 
 
-@pytest.mark.parametrize("suffix", ["jsonl.gz", "jsonl.zst", "tar.gz", "parquet", "arrow"])
+@pytest.mark.parametrize("suffix", ["jsonl.gz", "jsonl.zst", "tar.gz", "zip", "parquet", "arrow"])
 def test_a_truncated_file_is_reported(tmp_path, suffix):
     write(path := tmp_path / f"a.{suffix}", texts("A", 300))
     path.write_bytes(path.read_bytes()[:-3000])

@@ -57,7 +57,7 @@ class MeasuredFile:
     def chunks(self) -> Iterator[Chunk]:
         file, kind = self._file, self._file.kind
         reader = Reader([file], self._reading, self._keys)
-        if file.path.lower().endswith(".zip"):
+        if kind.is_zip:
             self._members_size = _size_of_members(file)
             yield from reader.chunks_of(file)
             return
