@@ -13,6 +13,7 @@ from stores import documents_of
 
 import lm_dataloader as lmdl
 from lm_dataloader.cli.info import describe
+from lm_dataloader.corpus.writer import StoreWriter
 from lm_dataloader.encoding import encoder
 from lm_dataloader.encoding.compare import compare, source_names
 from lm_dataloader.encoding.live.open import open_raw
@@ -194,6 +195,28 @@ def test_one_record_gives_the_same_documents_everywhere(tokenizer, tmp_path):
     assert (compared, len(different)) == (len(right), 0)
     stream, dataset = lmdl.LMStream(path, 128, mode="pad", **options), lmdl.LMDataset(store, 128, mode="pad")
     assert sorted(row["labels"].tolist() for row in stream) == sorted(row["labels"].tolist() for row in dataset)
+
+
+def test_a_resumed_job_gives_each_reply_once(tokenizer, tmp_path, monkeypatch, chunk_bytes, caplog):
+    rows = [{"messages": chat(f"q{row}", "<think>x</think>a", "r", "<think>y</think>b")} for row in range(30)]
+    path, options = write_rows(tmp_path / "in.jsonl", rows), {"tokenizer": tokenizer, "messages_key": "messages"}
+    chunk_bytes(600)
+    monkeypatch.setattr("lm_dataloader.encoding.job._LEAST_SECONDS", 0)
+    monkeypatch.setattr("lm_dataloader.encoding.job._MOST_SECONDS", 0)
+    append = StoreWriter.append
+
+    def stopping(writer, *piece):
+        append(writer, *piece)
+        if writer.documents > 30:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(StoreWriter, "append", stopping)
+        lmdl.encode(path, tmp_path / "out", **options)
+    store = lmdl.encode(path, tmp_path / "out", **options)
+    assert "carries on after" in caplog.text
+    right = [tokenizer.apply_chat_template(row["messages"][:end]).input_ids for row in rows for end in (2, 4)]
+    assert documents_of(store) == right
 
 
 def test_a_bad_reply_skips_all_of_its_record(encode):
