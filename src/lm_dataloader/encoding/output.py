@@ -171,9 +171,11 @@ class _BucketOutput(Output):
         """A bucket has no rename, so the old index is gone. The new store waits for its upload."""
 
     def _replace_file(self, file: Path) -> None:
+        from ..io.buckets import BucketClient
         from ..io.remote import checked_client
 
         client, url = checked_client(self._bucket.url, self._options), f"{self._bucket.url}/{file.name}"
+        assert isinstance(client, BucketClient)
         client.call(url, partial(client.fs.pipe_file, url, file.read_bytes()))
 
     def child(self, name: str) -> Output:
