@@ -61,7 +61,9 @@ def describe(corpus: "Corpus", sizes: "Ints | None" = None) -> dict[str, object]
         "engine": encoding.get("engine"),
     }
     if (counts := encoding.get("counts", getattr(corpus, "counts", None))) is not None:  # Raw files have their own.
-        changes = {name.replace("_", " "): count for name, count in skipped_or_changed(counts).items()}
+        changes: dict[str, object] = {
+            name.replace("_", " "): count for name, count in skipped_or_changed(counts).items()
+        }
         shown |= changes or {"skipped or changed": "nothing"}
         shown["metadata, not trained on"] = describe_metadata(counts) or None
     shown["note"] = " ".join(encoding.get("notes", getattr(corpus, "notes", ()))) or None
