@@ -9,6 +9,7 @@ from stores import numbered_corpus, write_store
 from version_1 import STORE
 
 import lm_dataloader as lmdl
+from lm_dataloader.chat.sample import Region
 
 
 def lines(name, count):
@@ -60,7 +61,26 @@ def split_with_a_huge_document(folder, version=1):
     return lmdl.LMDataset(store.split([0.99, 0.01], version=version)[0], 64)
 
 
+def hook_options():
+    return {"tokenizer": "bytes", "read_hook": lambda record: [Region(record["text"], 1)]}
+
+
+def chats():
+    for n in range(3000):
+        yield {
+            "id": n,
+            "messages": [{"role": "user", "content": f"{n}?"}, {"role": "assistant", "content": "." * (n % 50)}],
+        }
+
+
+def split_stream_of_chats(folder):
+    return stream(list(chats()), messages_key="messages", chat_template="chatml").split([0.7, 0.3])[0]
+
+
 RUNS = {
+    "text from a hook": lambda folder: lmdl.LMDataset(files(folder) / "c.jsonl", 64, **hook_options()),
+    "stream of text from a hook": lambda folder: lmdl.LMStream(files(folder) / "b.jsonl", 64, **hook_options()),
+    "split stream of chats": split_stream_of_chats,
     "record stream": lambda folder: records(folder).shuffle(5, buffer_size=500).select_columns("n"),
     "table": lambda folder: table(folder).shuffle(1).select_columns("n"),
     "stream of records": lambda folder: stream(records(folder).shuffle(5, buffer_size=500)),

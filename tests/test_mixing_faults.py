@@ -12,6 +12,7 @@ from stores import documents_of, numbered, numbered_corpus, tokens_of, write_sto
 from tokenizers import Tokenizer, normalizers, pre_tokenizers
 
 import lm_dataloader as lmdl
+from lm_dataloader.chat.sample import Document, Pair, Region
 from lm_dataloader.corpus.writer import create_store
 from lm_dataloader.io.checksum import checksum_of
 
@@ -266,3 +267,47 @@ def test_a_tokenizer_that_only_adds_tokens_is_accepted(tmp_path, hub):
         merged = lmdl.merge_datasets(order, tmp_path / f"m{number}")
         assert merged.tokenizer.vocab_size == 50259 and "<tool>" in merged.tokenizer_file()[1].decode()
     assert lmdl.BlendableDataset([lmdl.LMDataset(store, 8) for store in stores]).tokenizer.vocab_size == 50259
+
+
+LONG = "word " * 40
+HOOKS = {
+    "one region": (lambda record: [Region(record["text"], 1)], True),
+    "masked title": (lambda record: Document([Region("Title: ", 0), Region(record["text"], 1)]), True),
+    "prompt": (lambda record: [Region("Question: ", 0), Region(record["text"], 1)], False),
+    "trained prompt": (lambda record: Pair([Region("Question: ", 1), Region(record["text"], 1)]), False),
+}
+
+
+@pytest.mark.parametrize("way", ["store", "merged view", "raw", "stream"])
+@pytest.mark.parametrize("hook", HOOKS)
+def test_long_text_goes_on_in_further_rows_whatever_its_weights(tmp_path, hook, way):
+    (path := tmp_path / "a.jsonl").write_text(
+        "".join(json.dumps({"text": text}) + "\n" for text in [LONG, "short"] * 5)
+    )
+    read_hook, is_text = HOOKS[hook]
+    options = {"tokenizer": "bytes", "read_hook": read_hook}
+    if way in ("raw", "stream"):
+        dataset = (lmdl.LMStream if way == "stream" else lmdl.LMDataset)(path, 64, **options)
+    else:
+        corpus = lmdl.encode(path, tmp_path / "a", **options)
+        dataset = lmdl.LMDataset(
+            corpus if way == "store" else lmdl.merge_datasets(corpus.shuffle(), tmp_path / "b"), 64
+        )
+    trained = sum(int((batch["shift_labels"] == ord("d")).sum()) for batch in loader_of(dataset))
+    assert trained == (200 if is_text else 0)
+    assert dataset.counts.get("overlong_conversations_dropped", 0) == (0 if is_text else 5)
+
+
+def test_the_samples_of_one_chat_stay_in_one_part(tmp_path):
+    template = (
+        "{% for m in messages %}<{{ m.role }}>{% if loop.last and m.reasoning_content %}"
+        "<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}{{ eos_token }}{% endfor %}"
+        "{% if add_generation_prompt %}<assistant>{% endif %}"
+    )
+    turns = [{"role": "user", "content": "Why?"}, {"role": "assistant", "reasoning_content": "Hm.", "content": "So."}]
+    (tmp_path / "a.jsonl").write_text((json.dumps({"messages": turns * 3}) + "\n") * 100)
+    options = {"tokenizer": "bytes", "messages_key": "messages", "chat_template": template}
+    store = lmdl.encode(tmp_path / "a.jsonl", tmp_path / "a", **options)
+    for corpus in (store, store.shuffle(), lmdl.open_corpus(tmp_path / "a.jsonl", **options)):
+        lines = [part.origins(np.arange(len(part))).places["line"].tolist() for part in corpus.split([0.8, 0.2])]
+        assert list(map(len, lines)) == [240, 60] and not set(lines[0]) & set(lines[1])

@@ -84,7 +84,7 @@ def shares_by_tenth(found, marker):
         ("csv.gz", "parquet"),
         ("json", "tar.gz"),
         ("jsonl.gz", "arrow"),
-        pytest.param("zip", "jsonl", marks=pytest.mark.xfail(raises=ValueError, reason="the reader closes it early")),
+        ("zip", "jsonl"),
     ],
 )
 def test_a_small_file_keeps_its_share(tmp_path, large, small):

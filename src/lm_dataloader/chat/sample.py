@@ -33,6 +33,10 @@ class Document(list[Region | Image]):
     """Regions of pretraining text. Special tokens are read as in plain text, and the first token keeps its weight."""
 
 
+class Pair(list[Region | Image]):
+    """Regions of a prompt and its completion, which are never cut between rows."""
+
+
 class Turn(NamedTuple):
     role: str
     regions: Sequence[Region | Image]

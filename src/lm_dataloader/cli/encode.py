@@ -7,6 +7,7 @@ from typing import Any
 
 from ..encoding.options import Options
 from ..reports import counts_log
+from .corpora import add_list_option, check_listed
 from .info import describe
 from .terminal import print_fields
 
@@ -22,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="YAML", help="take the input, tokenizer and options from this file")
     parser.add_argument("--section", default="train_input", help="the config's section (default: train_input)")
     add_input_arguments(parser, nargs="*")
+    add_list_option(parser)
     parser.set_defaults(usage_error=parser.error)
 
 
@@ -71,6 +73,7 @@ def run(args: argparse.Namespace) -> None:
     if not (args.inputs and args.output) or args.section != "train_input":
         args.usage_error("give INPUT and -o/--output, or --config with its --section")
     counts_log.disabled = args.executor == "local"  # A store's summary has them.
+    check_listed(args.inputs, args)
     start = time.perf_counter()
     store = encode(
         args.inputs,

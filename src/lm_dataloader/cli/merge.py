@@ -6,7 +6,7 @@ from os.path import exists, isfile
 
 from ..errors import DataError
 from ..io.urls import shown
-from .corpora import add_corpus_options, open_from
+from .corpora import add_corpus_options, add_list_option, open_listed
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -14,6 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="OUT", help="the store to write (default: the last name given)")
     parser.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
     add_corpus_options(parser)
+    add_list_option(parser)
 
 
 def _separated(names: str) -> list[str]:
@@ -53,6 +54,6 @@ def run(args: Namespace) -> None:
     from ..encoding.merge import merge_datasets
 
     inputs, output = _inputs_and_output(args)
-    corpus = open_from([name for names in inputs for name in _separated(names) if name], args)
+    corpus = open_listed([name for names in inputs for name in _separated(names) if name], args)
     merged = merge_datasets(corpus, output, overwrite=args.overwrite)
     print(f"{merged.path}: {len(merged):,} documents, {merged.num_tokens:,} tokens")

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from ..chat.messages import role_of
-from ..chat.sample import ASSISTANT, Chat, Document, Image, Markup, Region, Sample, Turn
+from ..chat.sample import ASSISTANT, Chat, Document, Image, Markup, Pair, Region, Sample, Turn
 from ..chat.values import checked_weight
 from ..records.objects import BadRecord
 from .hooks import BUILT_IN, Turns
@@ -74,11 +74,11 @@ class RegionReader:
         if any(isinstance(part, Image) for part in parts):
             return [part for part in parts if isinstance(part, Image) or part.text]
         parts = [part for part in parts if part.text]
-        # Unpacked, a first token is never a target. Its weight of 1 marks text that may go on in further rows.
+        # Unpacked, a first token is never a target. Saved states have it with a weight of 1.
         return Document(parts if self.packed or not parts else [Region("", 1.0), *parts])
 
     def _joined(self, turns: list[tuple[str, list[Part]]]) -> list[Part]:
-        joined: list[Part] = []
+        joined = Pair()
         for number, (type, parts) in enumerate(turns, 1):
             joined += parts
             if type == "prompt" and self.separator:

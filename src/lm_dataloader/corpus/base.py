@@ -14,6 +14,7 @@ from ..cached import Uncached, cached
 from ..io.parallel import in_order
 from ..ranges import Ints, Tokens, bounds, copy_ranges, groups
 from .images import NO_IMAGES, Images, combined
+from .kinds import CONVERSATION, TEXT, Kinds
 from .mapped import MappedItems, probes
 from .meta import Origins, TokenizerInfo
 from .weights import Weights, common_weight_dtype
@@ -102,6 +103,7 @@ class Corpus(Uncached, ABC):
     dtype: np.dtype[Any]
     tokenizer: TokenizerInfo | None
     weight_dtype: np.dtype[Any] | None = None  # bool for a mask, float32 where there are other weights than 0 and 1.
+    records_kinds = False  # If not, `kinds` is a guess.
     remote = False  # Whether its own reads wait for a server.
     on_disk: Sequence[MappedItems] = ()  # Local files that have an item for each of its tokens.
 
@@ -146,6 +148,19 @@ class Corpus(Uncached, ABC):
     def _range_of(self, document: int) -> tuple[Ints, Ints]:
         edges = self.offsets(item_number(document, len(self)) + np.arange(2))
         return edges[:1], edges[1:] - edges[:1]
+
+    def kinds(self, documents: Ints) -> Kinds:
+        """Whether each of these documents is plain text or a conversation."""
+        return self.guessed_kinds(documents)
+
+    def guessed_kinds(self, documents: Ints) -> Kinds:
+        """For a corpus that does not record them. Nothing predicts a conversation's first token, so its weight is 0."""
+        kinds = np.full(len(documents), TEXT, np.uint8)
+        if self.weight_dtype is not None:
+            starts = self.offsets(documents)
+            filled = np.flatnonzero(self.offsets(documents + 1) > starts)
+            kinds[filled[self.read_weights(starts[filled], np.ones_like(filled)) == 0]] = CONVERSATION
+        return kinds
 
     def origins(self, documents: Ints) -> Origins | None:
         """The file and line of each document, if known."""

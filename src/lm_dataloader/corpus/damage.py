@@ -15,7 +15,7 @@ from ..tokenize.decode import stored_decoder
 from .base import Corpus
 from .files import DataFile, open_file
 from .images import IMAGE
-from .layout import IMAGE_INDEX, IMAGES, ORIGINS, SOURCES, TOKENS, WEIGHTS
+from .layout import IMAGE_INDEX, IMAGES, KINDS, ORIGINS, SOURCES, TOKENS, WEIGHTS
 from .mapped import MappedFile
 from .meta import CHECKSUM_BYTES, ORIGIN, read_sources
 from .store import MMapIndexedDataset
@@ -104,6 +104,8 @@ def _bytes(file: DataFile, start: int) -> NDArray[np.uint8]:
 
 def _documents_in(store: MMapIndexedDataset, name: str, start: int, end: int) -> Ints:
     """The documents that these bytes of a file belong to."""
+    if name == KINDS:
+        return np.arange(start, min(end, len(store)))
     if name == ORIGINS:
         return np.arange(start // ORIGIN.itemsize, min(-(-end // ORIGIN.itemsize), len(store)))
     if name == IMAGES:

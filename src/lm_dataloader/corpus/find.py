@@ -17,7 +17,7 @@ from ..reports import counts_log
 from .base import Corpus
 from .flat import Masked
 from .foreign import is_foreign_index, is_mask, looks_like_mask, open_foreign, with_mask
-from .layout import IMAGE_INDEX, IMAGES, INDEX, META, SUFFIX, WEIGHTS
+from .layout import IMAGE_INDEX, IMAGES, INDEX, KINDS, META, SUFFIX, WEIGHTS
 from .overlap import find_overlap
 from .parts import check_complete, check_one_job, parse_part
 from .store import MMapIndexedDataset, find_index
@@ -170,7 +170,7 @@ def _open(main: Place, dtype: DTypeLike | None, eod_token: int | None) -> Corpus
         # A pointer in place of any of these looks like damage, but has another remedy.
         files = [main, main.with_suffix(".bin"), main.with_suffix(".idx")]
         if main.name == INDEX:
-            files += [main.with_name(name) for name in (META, WEIGHTS, IMAGES, IMAGE_INDEX)]
+            files += [main.with_name(name) for name in (META, WEIGHTS, KINDS, IMAGES, IMAGE_INDEX)]
         else:
             files += [ending_in(main, ".index"), main.with_suffix(".csv.gz")]
         for file in files:

@@ -15,6 +15,7 @@ from ..ranges import Ints, Tokens
 from ..reports import log
 from .base import Corpus
 from .files import DataFile, on_disk
+from .kinds import TEXT, Kinds
 from .mapped import MappedFile
 from .weights import Weights
 
@@ -106,6 +107,10 @@ class Masked(Corpus):
     def read_weights(self, starts: Ints, lengths: Ints) -> Weights:
         trained: Weights = self._marks.read(starts, lengths) != self._untrained
         return trained
+
+    def kinds(self, documents: Ints) -> Kinds:
+        """Such files do not say, and taking text for a conversation could drop it."""
+        return np.full(len(documents), TEXT, np.uint8)
 
 
 def scan(tokens: TokenRun, separator: int, leading: bool) -> Ints:

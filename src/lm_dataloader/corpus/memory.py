@@ -3,6 +3,7 @@
 from ..ranges import Ints, Tokens, bounds, copy_ranges, gather
 from .base import Corpus
 from .images import NO_IMAGES, Images
+from .kinds import Kinds
 from .meta import TokenizerInfo
 from .weights import Weights, narrowed
 
@@ -15,9 +16,11 @@ class MemoryCorpus(Corpus):
         tokenizer: TokenizerInfo | None,
         weights: Weights | None = None,
         images: Images = NO_IMAGES,
+        kinds: Kinds | None = None,
     ) -> None:
         self.dtype, self.tokenizer = tokens.dtype, tokenizer
         self._tokens, self._edges, self._images = tokens, bounds(sizes), images
+        self._kinds = kinds
         self._weights = None if weights is None else narrowed(weights)
         self.weight_dtype = None if self._weights is None else self._weights.dtype
 
@@ -35,6 +38,9 @@ class MemoryCorpus(Corpus):
 
     def read_into(self, target: Tokens, places: Ints, starts: Ints, lengths: Ints) -> None:
         copy_ranges(self._tokens, starts, target, places, lengths)
+
+    def kinds(self, documents: Ints) -> Kinds:
+        return self.guessed_kinds(documents) if self._kinds is None else self._kinds[documents]
 
     def read_images(self, starts: Ints, lengths: Ints) -> Images:
         return self._images.within(starts, lengths)

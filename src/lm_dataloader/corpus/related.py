@@ -6,24 +6,42 @@ import numpy as np
 
 from ..ranges import Ints, bounds
 from .base import Corpus
+from .kinds import FURTHER_SAMPLE
 from .views import View, held_documents, holders
 
 
 def related_documents(corpus: Corpus) -> Ints | None:
     """A group number for each document, from 0 in order of appearance; None if each document is alone in its group.
 
-    Copies of one document, as `select` can make, are one group.
+    Copies of one document, as `select` can make, are one group. So are the samples that were made from one chat.
     """
-    if not isinstance(corpus, View):
-        return None
-    first_with: dict[Hashable, int] = {}
     held = holders(corpus)
+    first_with: dict[Hashable, int] = {}
     same_as = np.array([first_with.setdefault(holder.location, number) for number, holder in enumerate(held)])
-    spans = corpus.runs.spans
-    starts = bounds(np.array([holder.num_tokens for holder in held]))[same_as[spans.corpus]] + spans.starts
-    if (np.sort(starts)[1:] >= np.sort(starts + spans.lengths)[:-1]).all():  # No two runs overlap.
+    chats = {number: firsts for number, holder in enumerate(held) if (firsts := _first_samples(holder)) is not None}
+    if not chats and not _has_copies(corpus, same_as):
         return None
     holder, numbers = held_documents(corpus)
+    for number, firsts in chats.items():
+        numbers[holder == number] = firsts[numbers[holder == number]]
     keys = bounds(np.array([len(holder) for holder in held]))[same_as[holder]] + numbers
     _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
     return firsts.argsort().argsort()[groups]
+
+
+def _has_copies(corpus: Corpus, same_as: Ints) -> bool:
+    """Whether two of a view's runs overlap. `same_as` has, for each holder, the first that is on the same files."""
+    if not isinstance(corpus, View):
+        return False
+    spans = corpus.runs.spans
+    starts = bounds(np.array([holder.num_tokens for holder in spans.corpora]))[same_as[spans.corpus]] + spans.starts
+    return bool((np.sort(starts)[1:] < np.sort(starts + spans.lengths)[:-1]).any())
+
+
+def _first_samples(holder: Corpus) -> Ints | None:
+    """For each document, the first that was made from the same chat. None if no chat gave several."""
+    if not holder.records_kinds:
+        return None
+    documents = np.arange(len(holder))
+    is_further = holder.kinds(documents) == FURTHER_SAMPLE
+    return np.maximum.accumulate(np.where(is_further, 0, documents)) if is_further.any() else None

@@ -18,7 +18,8 @@ from .base import Corpus
 from .files import DataFile, on_disk, open_file
 from .images import NO_IMAGES, Images, StoredImages
 from .index import Index
-from .layout import IMAGE_INDEX, IMAGES, INDEX, META, ORIGINS, SOURCES, SUFFIX, TOKENS, WEIGHT_DTYPES, WEIGHTS
+from .kinds import Kinds
+from .layout import IMAGE_INDEX, IMAGES, INDEX, KINDS, META, ORIGINS, SOURCES, SUFFIX, TOKENS, WEIGHT_DTYPES, WEIGHTS
 from .mapped import MappedFile
 from .meta import ORIGIN, Origins, TokenizerInfo, read_meta, read_sources
 from .weights import Weights
@@ -74,8 +75,13 @@ class MMapIndexedDataset(Corpus):
         self.on_disk = on_disk(self._data, self.dtype)
         if self.meta and self.meta.weights:
             self.weight_dtype = WEIGHT_DTYPES[self.meta.weights]
-            self._weights = self._open_weights(self.meta.tokens * self.weight_dtype.itemsize)
+            self._weights = self._open_side_file(
+                WEIGHTS, self.meta.tokens * self.weight_dtype.itemsize, "weight for each token"
+            )
             self.on_disk += on_disk(self._weights, self.weight_dtype)
+        self.records_kinds = self.meta is not None and KINDS in self.meta.checksums
+        if self.records_kinds:
+            self._kinds = self._open_side_file(KINDS, len(self), "kind for each document")
         self._images = self._open_images() if self.meta and IMAGES in self.meta.checksums else None
 
     def _open(self, file: Place) -> DataFile:
@@ -93,10 +99,10 @@ class MMapIndexedDataset(Corpus):
         if len(checksums) == 1 and xxhash.xxh3_64_hexdigest(index.array("u1", index.size).data) != checksums[0]:
             raise DataError(f"{index.path} does not match its checksum. Copy the store again, or encode it again.")
 
-    def _open_weights(self, size: int) -> DataFile:
-        path = self.path / WEIGHTS
+    def _open_side_file(self, name: str, size: int, entry: str) -> DataFile:
+        path = self.path / name
         if not path.exists() or (file := self._open(path)).size != size:
-            raise DataError(f"{path} is missing, or does not have one weight for each token. Copy the store again.")
+            raise DataError(f"{path} is missing, or does not have one {entry}. Copy the store again.")
         if not self.remote:
             file.buffer()
         return file
@@ -154,6 +160,12 @@ class MMapIndexedDataset(Corpus):
 
     def _image_place(self, position: int) -> str:
         return f"{self.path}, document {self.name_of(int(self.document_at(np.array([position]))[0]))}: an image"
+
+    def kinds(self, documents: Ints) -> Kinds:
+        if not self.records_kinds:
+            return self.guessed_kinds(documents)
+        kinds: Kinds = self._kinds.array(np.uint8, len(self))[documents]
+        return kinds
 
     def origins(self, documents: Ints) -> Origins | None:
         if self._origins is None:

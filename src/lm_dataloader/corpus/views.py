@@ -12,6 +12,7 @@ from ..order import permutation
 from ..ranges import Ints, Tokens, bounds, expand, groups, overlaps
 from .base import Corpus, Spans, for_each
 from .images import Images
+from .kinds import Kinds
 from .meta import ORIGIN, Origins
 from .tokenizers import widest_tokenizer
 from .weights import Weights, common_weight_dtype
@@ -107,6 +108,13 @@ class View(Corpus):
     def read_images(self, starts: Ints, lengths: Ints) -> Images:
         spans = self.locate(starts, lengths)
         return spans.read_images(bounds(spans.lengths)[:-1])
+
+    def kinds(self, documents: Ints) -> Kinds:
+        run, theirs = self._find(np.asarray(documents, np.int64))
+        kinds = np.empty(len(run), np.uint8)
+        for number, chosen in groups(self.runs.spans.corpus[run]):
+            kinds[chosen] = self.runs.spans.corpora[number].kinds(theirs[chosen])
+        return kinds
 
     def origins(self, documents: Ints) -> Origins:
         run, theirs = self._find(np.asarray(documents, np.int64))

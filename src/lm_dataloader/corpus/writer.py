@@ -16,12 +16,14 @@ from ..io.atomic import CHECKPOINT, SCRATCH, staging_folder
 from . import meta
 from .growing import CheckedFile, GrowingFile
 from .images import IMAGE, NO_IMAGES, Images
+from .kinds import Kinds
 from .layout import (
     DTYPES,
     HEADER,
     IMAGE_INDEX,
     IMAGES,
     INDEX,
+    KINDS,
     MAGIC,
     ORIGINS,
     SKIPPED,
@@ -39,6 +41,7 @@ from .weights import has_fractions
 MAX_SEQUENCE = 2**30
 _INDEX_STEP = 2**20
 _DOCUMENT_BYTES = 40  # Its size, its origin and its entries in the index.
+_OPTIONAL = (WEIGHTS, KINDS, IMAGES, IMAGE_INDEX)
 _SIZES = f"{SCRATCH}/sizes"
 _MASK = f"{SCRATCH}/mask"  # The weights from before the first that was neither 0 nor 1.
 
@@ -74,15 +77,9 @@ class StoreWriter:
         self._stack = stack
         self._files: dict[str, CheckedFile] = {}
         sizes, checksums = saved.get("sizes", {}), saved.get("checksums", {})
-        for name in {WEIGHTS, IMAGES, IMAGE_INDEX} - set(sizes):  # Begun after the checkpoint.
+        for name in set(_OPTIONAL) - set(sizes):  # Begun after the checkpoint.
             (folder / name).unlink(missing_ok=True)
-        for name in (
-            TOKENS,
-            INDEX,
-            ORIGINS,
-            *[WEIGHTS] * bool(self._weights),
-            *[IMAGES, IMAGE_INDEX] * (IMAGES in sizes),
-        ):
+        for name in (TOKENS, INDEX, ORIGINS, *(name for name in _OPTIONAL if name in sizes)):
             self._open(name, sizes.get(name, 0), checksums.get(name, ()))
         self._sizes = stack.enter_context(closing(GrowingFile(folder / _SIZES, sizes.get(_SIZES, 0))))
         self._skipped = stack.enter_context(closing(GrowingFile(folder / SKIPPED, sizes.get(SKIPPED, 0))))
@@ -97,15 +94,21 @@ class StoreWriter:
         origins: Origins | None = None,
         weights: NDArray[Any] | None = None,
         images: Images = NO_IMAGES,
+        kinds: Kinds | None = None,
     ) -> None:
         """Add tokens, and the sizes of the documents that they complete: a huge one can come in several calls.
 
-        Give loss weights with all of a store's tokens, or with none. `images` have their positions in `tokens`.
+        Give loss weights with all of a store's tokens, or with none; likewise `kinds` with its documents.
+        `images` have their positions in `tokens`.
         """
         if self._reserve:
             self._reserve(len(tokens) * self.dtype.itemsize + len(sizes) * _DOCUMENT_BYTES)
         if weights is not None:
             self._write_weights(weights)
+        if kinds is not None:
+            if KINDS not in self._files:
+                self._open(KINDS)
+            self._files[KINDS].append(kinds)
         if images.files:
             self._write_images(images)
         self._files[TOKENS].append(narrow(tokens, self.dtype))

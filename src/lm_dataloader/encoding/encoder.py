@@ -11,6 +11,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from ..corpus.images import NO_IMAGES, Images
+from ..corpus.kinds import Kinds
 from ..corpus.layout import token_dtype
 from ..corpus.meta import ORIGIN, PATCHES, Origins, TokenizerInfo
 from ..errors import DataError
@@ -46,6 +47,7 @@ class Documents:
     weights: NDArray[np.float32] | None = None  # For fine-tuning: each token's loss weight, as a target.
     records: NDArray[np.int64] | None = None  # Which of a chunk's records they are. One record may give several.
     images: Images = NO_IMAGES
+    kinds: Kinds | None = None  # For fine-tuning: each document's.
 
 
 class Encoder:
@@ -95,7 +97,8 @@ class Encoder:
             size = max(size or 0, known_size or 0) or None
             file = reference.definition and reference.definition[0]
             images = (processor.settings if processor else PATCHES) if options.has_images else None
-            self.info = TokenizerInfo(reference.name, fingerprint, size, eod, reference.library, file, images)
+            digest = xxhash.xxh3_64_hexdigest(reference.definition[1]) if reference.definition else None
+            self.info = TokenizerInfo(reference.name, fingerprint, size, eod, reference.library, file, images, digest)
             self.tokenizer = Tokenizer(reference, ENGINES if options.engine == "auto" else ())
             if options.fine_tuning:
                 from . import samples  # Plain text has no need to import Jinja.
@@ -194,9 +197,9 @@ class Encoder:
     def encode(self, chunk: Chunk) -> Documents:
         ledger = Ledger(self.options.skip_bad)
         if self.samples and self.tokenizer:
-            records, tokens, weights, images = self.samples.encode(chunk, self.tokenizer, ledger)
+            records, tokens, weights, images, kinds = self.samples.encode(chunk, self.tokenizer, ledger)
             ids = self._accepted(tokens.ids, chunk, ledger, records, tokens.sizes)
-            return Documents(ids, ledger, tokens.sizes, _origins(chunk, records), weights.ids, records, images)
+            return Documents(ids, ledger, tokens.sizes, _origins(chunk, records), weights.ids, records, images, kinds)
         if self.key != self.options.json_key:
             refuse_masks(chunk)
         values = chunk.column(self.key, TEXT if self.tokenizer else IDS, ledger)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..chat.sample import Chat, Document, Image, Region, Sample, with_regions
+from ..chat.sample import Chat, Document, Image, Pair, Region, Sample, with_regions
 from ..chat.values import checked_weight
 from ..errors import DataError
 from ..records.ledger import Ledger
@@ -30,6 +30,14 @@ class Hooked:
         return _each_region(sample, lambda region: _checked(region, ledger))
 
 
+def is_text(sample: Sample) -> bool:
+    """Whether a hook's sample is plain text. A bare list is, unless it has an image or begins with a prompt."""
+    if isinstance(sample, Chat | Pair) or any(isinstance(part, Image) for part in sample):
+        return False
+    weights = [part.weight for part in sample if part.text]
+    return isinstance(sample, Document) or not weights or weights[0] == max(weights)
+
+
 def _checked(region: Any, ledger: Ledger) -> Region:
     if not isinstance(region, Region) or not isinstance(region.text, str):
         raise BadRecord(f"the read hook returned {region!r:.60}, not a Region of text. Fix the hook.")
@@ -45,7 +53,7 @@ def repaired(sample: Sample, cleaner: Cleaner, ledger: Ledger) -> Sample:
 
 def _each_region(sample: Sample, change: Callable[[Region], Region]) -> Sample:
     def changed(parts: Sequence[Region | Image]) -> list[Region | Image]:
-        kind = Document if isinstance(parts, Document) else list
+        kind = type(parts) if isinstance(parts, Document | Pair) else list
         return kind(part if isinstance(part, Image) else change(part) for part in parts)
 
     return with_regions(sample, changed)

@@ -158,6 +158,7 @@ class Job:
             "suffix": self.encoder.suffix,
             "input_files": len(self.source.files),
             "identity": self.identity(),
+            "notes": self.encoder.notes,
         }
         settings = getattr(self.encoder.options.read_hook, "settings", None)  # A config's hook has them.
         return facts | ({"hook": settings} if settings else {})

@@ -13,6 +13,7 @@ import numpy as np
 
 from ..corpus.base import Corpus
 from ..corpus.images import NO_IMAGES, Images
+from ..corpus.kinds import Kinds
 from ..corpus.layout import DTYPES
 from ..corpus.meta import Origins, TokenizerInfo
 from ..corpus.store import MMapIndexedDataset, encoding_facts, first_encoding
@@ -40,6 +41,7 @@ class _Piece(NamedTuple):
     origins: Origins | None
     weights: Weights | None
     images: Images
+    kinds: Kinds | None = None
 
 
 def merge_datasets(
@@ -193,4 +195,7 @@ def _pieces(corpus: Corpus) -> Iterator[_Piece]:
             piece = np.array([start]), np.array([min(_PIECE_TOKENS, offsets[-1] - start)])
             weights = None if corpus.weight_dtype is None else corpus.read_weights(*piece)
             yield _Piece(corpus.read(*piece), offsets[:0], None, weights, corpus.read_images(*piece))
-        yield _Piece(np.empty(0, corpus.dtype), np.diff(offsets), corpus.origins(documents[:-1]), None, NO_IMAGES)
+        kinds = None if corpus.weight_dtype is None else corpus.kinds(documents[:-1])
+        yield _Piece(
+            np.empty(0, corpus.dtype), np.diff(offsets), corpus.origins(documents[:-1]), None, NO_IMAGES, kinds
+        )

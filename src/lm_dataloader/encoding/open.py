@@ -18,6 +18,7 @@ from ..io.held_out import check_splits
 from ..io.listing import list_paths, normalized
 from ..io.parallel import in_order
 from ..io.places import place
+from ..io.retry import Outage
 from ..io.urls import StorageOptions, is_url, public, shown, split_query
 from ..records.files import kind_of
 from ..records.strays import is_stray, may_describe_data
@@ -121,7 +122,7 @@ def _is_raw(source: Any, hinted: bool, storage_options: StorageOptions) -> bool:
         return False
     try:
         stores = find_stores(place(source, storage_options))
-    except SeveralCorpora:
+    except (SeveralCorpora, Outage):
         raise
     except DataError:
         return True

@@ -59,7 +59,9 @@ class Tally:
             self._leg_start = self._file_start = self._place()
         elif file != self._file:
             self._file_start = self._place()
-        self._writer.append(documents.tokens, documents.sizes, documents.origins, documents.weights, documents.images)
+        self._writer.append(
+            documents.tokens, documents.sizes, documents.origins, documents.weights, documents.images, documents.kinds
+        )
         self.counts += documents.ledger.counts
         # A chunk's problems are found kind by kind, and a resumed run cuts other chunks.
         files = {name: number for number, name in enumerate(documents.origins.sources)}

@@ -12,6 +12,7 @@ from ..chat.layouts import Layout
 from ..chat.sample import Chat, Image, Passage, Sample, regions_of
 from ..chat.weigher import Weigher
 from ..corpus.images import NO_IMAGES, Images
+from ..corpus.kinds import CONVERSATION, FURTHER_SAMPLE, TEXT, Kinds
 from ..errors import DataError
 from ..images.layouts import ImageLayout
 from ..images.placing import Placed, Placer, spliced
@@ -27,7 +28,7 @@ from ..tokenize.ragged import Ragged
 from ..tokenize.reference import Reference
 from ..tokenize.tokenizer import Tokenizer
 from .cleaning import Cleaner, long_enough
-from .hooked import Hooked, repaired
+from .hooked import Hooked, is_text, repaired
 from .options import Options
 from .truncation import Truncator
 
@@ -99,8 +100,8 @@ class SampleEncoder:
         return ascii((sources, dates)) + (self.placer.recipe() if self.placer else "")
 
     @_collecting_rarely()
-    def encode(self, chunk: Chunk, tokenizer: Tokenizer, ledger: Ledger) -> tuple[Ints, Ragged, Ragged, Images]:
-        """Each document's record, its tokens, their weights, and its images. A record may give several, or none."""
+    def encode(self, chunk: Chunk, tokenizer: Tokenizer, ledger: Ledger) -> tuple[Ints, Ragged, Ragged, Images, Kinds]:
+        """Each document's record, its tokens, their weights, its images and its kind. A record may give several."""
         if isinstance(chunk, Fragment):
             raise DataError(f"{chunk.files[0]} is too long to be one record. Divide it, as split_on does.")
         numbers, samples, passages = list[int](), list[Sample](), list[Passage]()
@@ -138,7 +139,13 @@ class SampleEncoder:
                 chunk.bad(number, "the row is nested too deeply. Fix it.", ledger)
         records = np.array(numbers, np.int64)
         if not passages:
-            return records, Ragged(records, records), Ragged(np.empty(0, np.float32), records), NO_IMAGES
+            return (
+                records,
+                Ragged(records, records),
+                Ragged(np.empty(0, np.float32), records),
+                NO_IMAGES,
+                np.empty(0, np.uint8),
+            )
         tokens, weights, problems = self.weigher.encode(passages, tokenizer)
         bad = {numbers[place]: problem for place, problem in problems.items()}
         for number, problem in bad.items():
@@ -152,10 +159,14 @@ class SampleEncoder:
         if untrained := len(set(numbers)) - len(np.unique(records[kept])) - len(bad):
             ledger.counts[UNTRAINED] += untrained
         kept = kept[long_enough(tokens.sizes[kept], self._options, ledger)]
+        kinds = np.full(len(kept), CONVERSATION, np.uint8)
+        kinds[1:][np.diff(records[kept]) == 0] = FURTHER_SAMPLE
+        if self._options.read_hook:
+            kinds[np.array([is_text(samples[place]) for place in kept], bool)] = TEXT
         if len(kept) == len(records):
-            return records, tokens, weights, images
+            return records, tokens, weights, images, kinds
         images = images.within(tokens.offsets[kept], tokens.sizes[kept])
-        return records[kept], tokens.take(kept), weights.take(kept), images
+        return records[kept], tokens.take(kept), weights.take(kept), images, kinds
 
     def _passage(self, sample: Sample, chunk: Chunk, record: int, ledger: Ledger) -> tuple[Passage, list[Placed]]:
         if not (images := _images_of(sample)):

@@ -95,7 +95,7 @@ class Reader:
         with file.open() as stream:
             if file.kind.is_zip and file.version and file.size > MAX_POINTER_BYTES:
                 for part in self._zip_chunks(file.path, stream, file.kind):
-                    self.bytes_read = before + min(stream.tell(), file.size)
+                    self.bytes_read = before + (file.size if stream.closed else min(stream.tell(), file.size))
                     yield part
             elif file.kind in COLUMNAR and file.size <= MAX_POINTER_BYTES and _holds_pointer(stream):
                 yield Fault.at(file.path, 1, POINTER_PROBLEM)

@@ -31,9 +31,11 @@ class Arrangement(NamedTuple):
         stride = seq_length if stride is None else positive("stride", stride)
         return cls(seq_length, mode, stride, overlong)
 
-    def fitting(self, corpus: Corpus) -> tuple[Corpus, dict[str, int]]:
+    def fitting(self, corpus: Corpus, guess_kinds: bool = False) -> tuple[Corpus, dict[str, int]]:
         """The corpus after the rule for overlong conversations, and counts of what that did."""
-        return (corpus, {}) if self.mode == "pack" else within_rows(corpus, self.seq_length, self.overlong)
+        if self.mode == "pack":
+            return corpus, {}
+        return within_rows(corpus, self.seq_length, self.overlong, guess_kinds)
 
     def lay_out(self, corpus: Corpus, exact: bool) -> Layout:
         if self.mode == "pack":

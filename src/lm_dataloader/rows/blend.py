@@ -107,7 +107,9 @@ class BlendableDataset(Dataset):
 
         self._given = self.datasets
         self._twins = find_twins(dict(self._leaves()))
-        self._set_order_version(_ORDER_VERSION)
+        self._order_version = _ORDER_VERSION
+        if self._twins:
+            self._reseed(self._twins, "")
 
     def _leaves(self, prefix: str = "") -> Iterator[tuple[str, Dataset]]:
         """Each source that is no blend, as it was given, with a name such as `outer/inner`."""
@@ -116,11 +118,6 @@ class BlendableDataset(Dataset):
                 yield from dataset._leaves(f"{prefix}{name}/")
             else:
                 yield prefix + name, dataset
-
-    def _set_order_version(self, version: int) -> None:
-        self._order_version = version
-        if self._twins:
-            self._reseed(self._twins if version > 1 else set(), "")
 
     def _reseed(self, twins: set[str], prefix: str) -> None:
         """Give each of `twins` a seed made from its name, so that no other source bears on it."""
@@ -134,13 +131,15 @@ class BlendableDataset(Dataset):
         self._sources = [self.datasets[name] for name in self._names]
 
     def order_versions(self) -> dict[str, int]:
-        return {"blend": self._order_version} if self._twins and self._order_version > 1 else {}
+        leaves = (leaf.order_versions() for _, leaf in self._leaves())
+        own = {"blend": self._order_version} if self._twins and self._order_version > 1 else {}
+        return {kind: version for versions in leaves for kind, version in versions.items()} | own
 
     def with_order_versions(self, versions: Mapping[str, int]) -> Self:
-        if not self._twins:
-            return self
         blend = copy.copy(self)
-        blend._set_order_version(versions.get("blend", 1))
+        blend._given = {name: dataset.with_order_versions(versions) for name, dataset in self._given.items()}
+        blend._order_version = versions.get("blend", 1)
+        blend._reseed(self._twins if blend._order_version > 1 else set(), "")
         return blend
 
     def tokenizer_file(self) -> tuple[str, bytes] | None:

@@ -2,7 +2,7 @@
 
 import copy
 import operator
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -23,7 +23,7 @@ from .base import Dataset
 from .blocks import block_order, block_positions, fetching_blocks
 from .images import Transform, choose_transform
 from .modes import Layout
-from .overlong import kept_numbers
+from .overlong import kept_numbers, kinds_matter
 from .plan import Plan
 
 
@@ -69,6 +69,7 @@ class LMDataset(Dataset):
         self.padded, self.isolated = mode != "pack", mode == "fit"
         self.image_transform = choose_transform(self.tokenizer, mode, image_transform)
         self.evaluation = False
+        self._order_version = 2  # Version 1 guessed which documents are conversations.
         self.fitting, self.counts = self._arrangement.fitting(self.corpus)
         self.exclude = excluded(self.corpus, exclude)
         if len(self.exclude) and self.weight_dtype is None:
@@ -152,6 +153,22 @@ class LMDataset(Dataset):
     def _optional_fields(self) -> dict[str, Any]:
         fields = {CHECKSUMS: checksums_of(self.corpus), SPLIT_VERSION: split_version(self.corpus)}
         return {name: value for name, value in fields.items() if value}
+
+    @cached
+    def _versions_differ(self) -> bool:
+        return self.mode != "pack" and kinds_matter(self.corpus, self.seq_length)
+
+    def order_versions(self) -> dict[str, int]:
+        return {"dataset": self._order_version} if self._order_version > 1 and self._versions_differ else {}
+
+    def with_order_versions(self, versions: Mapping[str, int]) -> Self:
+        version = versions.get("dataset", 1)
+        if version == self._order_version or not self._versions_differ:
+            return self
+        other = copy.copy(self)
+        other._order_version = version
+        other.fitting, other.counts = self._arrangement.fitting(self.corpus, guess_kinds=version == 1)
+        return other
 
     def twin_keys(self) -> Iterator[Hashable]:
         if not self.shuffle:

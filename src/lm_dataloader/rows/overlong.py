@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from ..corpus.base import Corpus
+from ..corpus.kinds import TEXT
 from ..corpus.views import Runs, View, runs_of
 from ..errors import DataError
 from ..ranges import Ints
@@ -20,16 +21,18 @@ def check_overlong(overlong: str) -> str:
     return overlong
 
 
-def within_rows(corpus: Corpus, seq_length: int, overlong: str) -> tuple[Corpus, Counter[str]]:
+def within_rows(
+    corpus: Corpus, seq_length: int, overlong: str, guess_kinds: bool = False
+) -> tuple[Corpus, Counter[str]]:
     """`corpus` with no conversation longer than a row, and how many were dropped or truncated for that.
 
-    A conversation's first token has a weight of 0. That tells it from plain text in the same corpus, which goes on
-    in further rows.
+    Plain text in the same corpus goes on in further rows. `guess_kinds` is for runs that were saved under order
+    version 1, which took every document whose first token has no loss for a conversation.
     """
     width = seq_length + 1
     if corpus.weight_dtype is None or not len(long := np.flatnonzero(corpus.sizes > width)):
         return corpus, Counter()
-    long = long[corpus.read_weights(corpus.offsets(long), np.ones_like(long)) == 0]
+    long = long[(corpus.guessed_kinds(long) if guess_kinds else corpus.kinds(long)) != TEXT]
     if not len(long):
         return corpus, Counter()
     if overlong == "error":
@@ -53,6 +56,14 @@ def within_rows(corpus: Corpus, seq_length: int, overlong: str) -> tuple[Corpus,
         crossing = columns + images.lengths > seq_length
         np.minimum.at(lengths, np.flatnonzero(kept)[numbers[crossing]], columns[crossing])
     return _Fitting(corpus, long, lengths), +counts
+
+
+def kinds_matter(corpus: Corpus, seq_length: int) -> bool:
+    """Whether a guess would take any document that is longer than a row for the wrong kind."""
+    if corpus.weight_dtype is None:
+        return False
+    long = np.flatnonzero(corpus.sizes > seq_length + 1)
+    return bool(((corpus.kinds(long) == TEXT) != (corpus.guessed_kinds(long) == TEXT)).any())
 
 
 class _Fitting(View):

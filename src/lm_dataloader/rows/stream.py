@@ -39,7 +39,8 @@ from .streamed import Built, Mark, Streamed
 
 _FIRST_POOL_BLOCKS = 8  # A pass starts with small pools, so that its first batch comes at once.
 _POOLS_OF_MEMORY = 12  # Text, tokens and their copies, for the pool being built and those being read.
-_MAY_CHANGE = ("engine", "image_dir")  # On resume.
+# On resume. If ignoring a field changes the documents, the check of their lengths notices.
+_MAY_CHANGE = ("engine", "image_dir", "ignore_fields")
 _SMALLEST_SHARE = 1 / 64  # A part reads more for each pool, to fill it, but no more than a part of this size does.
 
 Cursor = Any  # Each order version has its own.
@@ -258,7 +259,8 @@ class LMStream(Streamed, IterableForTorch):
         witness = self._witness(pool, mark)
         passed_over = min(max(-place.overlap, 0), len(pool.tokens))
         pool = pool.tail(len(pool.tokens) - passed_over) if passed_over else pool
-        corpus = MemoryCorpus(pool.tokens, pool.sizes, self.tokenizer, pool.weights, pool.images)
+        kinds = pool.kinds if mark.version > 1 else None  # Version 1 guessed them.
+        corpus = MemoryCorpus(pool.tokens, pool.sizes, self.tokenizer, pool.weights, pool.images, kinds)
         fitting, overlong = self._arrangement.fitting(corpus)
         layout = self._arrangement.lay_out(fitting, exact=self._evaluation)
         counts += Counter(overlong)

@@ -109,6 +109,8 @@ class _Counter:
         if earlier.max(initial=0) > np.iinfo(UNIT["skip"]).max:
             raise DataError(f"A chat in {chunk.files[0]} gives more than 65,536 samples. Divide it, or use encode.")
         units["skip"] = earlier
+        if documents.kinds is not None:
+            units["document_kind"] = documents.kinds
         if isinstance(chunk, ByteChunk):
             units["position"] = (chunk.starts + chunk.shifts)[documents.records]
             units["length"] = (chunk.ends - chunk.starts)[documents.records]

@@ -24,7 +24,7 @@ from .count import count
 from .raw import RawCorpus
 from .units import SUMMARY, reads_at_random
 
-_INDEX_VERSION = 1
+_INDEX_VERSION = 2
 _WITHOUT_A_CACHE = "Or write the store elsewhere with `encode`, or read the input with LMStream, which writes nothing."
 _scratch_folders: list[Pin] = []  # They last as long as the process, since copies of a corpus find them by path.
 

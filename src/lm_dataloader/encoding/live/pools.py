@@ -9,6 +9,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from ...corpus.images import NO_IMAGES, ImageFile, Images, combined
+from ...corpus.kinds import Kinds
 from ...errors import DataError
 from ...io.parallel import in_order
 from ...order import permutation
@@ -35,6 +36,7 @@ class Pool(NamedTuple):
     continued: bool
     unfinished: bool
     images: Images = NO_IMAGES
+    kinds: Kinds | None = None
 
     def shuffled(self, seed: int) -> "Pool":
         order = np.arange(len(self.sizes))
@@ -43,14 +45,16 @@ class Pool(NamedTuple):
         tokens, sizes = Ragged(self.tokens, self.sizes).take(order)
         weights = None if self.weights is None else Ragged(self.weights, self.sizes).take(order).ids
         images = self.images.within(bounds(self.sizes)[order], sizes) if self.images.files else NO_IMAGES
-        return self._replace(tokens=tokens, sizes=sizes, weights=weights, images=images)
+        kinds = None if self.kinds is None else self.kinds[order]
+        return self._replace(tokens=tokens, sizes=sizes, weights=weights, images=images, kinds=kinds)
 
     def tail(self, count: int) -> "Pool":
         """A copy of the last `count` tokens."""
         start = len(self.tokens) - count
         sizes = np.diff(np.maximum(bounds(self.sizes), start))
         weights = None if self.weights is None else self.weights[start:].copy()
-        return Pool(self.tokens[start:].copy(), sizes[sizes > 0], weights, False, self.unfinished)
+        kinds = None if self.kinds is None else self.kinds[sizes > 0]
+        return Pool(self.tokens[start:].copy(), sizes[sizes > 0], weights, False, self.unfinished, kinds=kinds)
 
 
 def concatenated(pools: list[Pool]) -> Pool:
@@ -61,6 +65,7 @@ def concatenated(pools: list[Pool]) -> Pool:
     firsts = bounds(np.array([len(pool.sizes) for pool in filled]))
     inside = firsts[1:-1][np.array([pool.continued for pool in filled[1:]], bool)]
     weights = [pool.weights for pool in filled if pool.weights is not None]
+    kinds = [pool.kinds for pool in filled if pool.kinds is not None]  # Documents that have them are never in pieces.
     return Pool(
         np.concatenate([pool.tokens for pool in filled]),
         np.diff(np.delete(edges, inside)).astype(np.int64),
@@ -68,6 +73,7 @@ def concatenated(pools: list[Pool]) -> Pool:
         filled[0].continued,
         filled[-1].unfinished,
         combined([pool.images.moved(edges[first]) for pool, first in zip(filled, firsts, strict=False)]),
+        np.concatenate(kinds) if kinds else None,
     )
 
 
@@ -98,7 +104,9 @@ def tokenize(
     for encoded in in_order((partial(encode, group) for group in _groups(items)), workers):
         for item, documents in encoded:
             edges = (not item.first, not item.last) if isinstance(item, Stretch) else (False, False)
-            pools.append(Pool(documents.tokens, documents.sizes, documents.weights, *edges, documents.images))
+            pools.append(
+                Pool(documents.tokens, documents.sizes, documents.weights, *edges, documents.images, documents.kinds)
+            )
             counts += documents.ledger.counts
     return concatenated(pools), counts
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ...corpus.base import Corpus
 from ...corpus.images import NO_IMAGES, Images, combined
+from ...corpus.kinds import Kinds
 from ...corpus.mapped import MappedFile
 from ...corpus.meta import ORIGIN, Origins
 from ...corpus.weights import Weights
@@ -43,6 +44,7 @@ class RawCorpus(Corpus):
         self.dtype, self.tokenizer = encoder.dtype, encoder.info
         self.index, self.counts, self._summary = index, summary["counts"], summary
         if encoder.samples:
+            self.records_kinds = True
             self.weight_dtype = np.dtype(np.float32 if summary["fractions"] else bool)
         if encoder.tokenizer:
             encoder.tokenizer.allow_for(_READING_MEMORY)
@@ -71,8 +73,18 @@ class RawCorpus(Corpus):
     def document_at(self, positions: Ints) -> Ints:
         return self._documents.searchsorted(positions, "right") - 1
 
+    @property
+    def location(self) -> Path:
+        return self.index
+
+    def _first_units(self, documents: Ints) -> Units:
+        return self._array(UNITS, UNIT)[self._array(OFFSETS).searchsorted(self.offsets(documents))]
+
+    def kinds(self, documents: Ints) -> Kinds:
+        return np.asarray(self._first_units(documents)["document_kind"], np.uint8)
+
     def origins(self, documents: Ints) -> Origins:
-        units = self._array(UNITS, UNIT)[self._array(OFFSETS).searchsorted(self.offsets(documents))]
+        units = self._first_units(documents)
         places = np.empty(len(units), ORIGIN)
         used, places["source"] = np.unique(units["file"], return_inverse=True)
         places["line"] = units["line"]

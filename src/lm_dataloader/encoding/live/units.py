@@ -21,7 +21,15 @@ from ...records.text import TextChunk
 RECORD, PIECE, KEPT = range(3)
 # `skip` is how many of a piece's tokens belong to the piece before, or how many documents its record gave before it.
 UNIT = np.dtype(
-    [("kind", "u1"), ("file", "<u4"), ("line", "<u8"), ("position", "<i8"), ("length", "<u4"), ("skip", "<u2")]
+    [
+        ("kind", "u1"),
+        ("file", "<u4"),
+        ("line", "<u8"),
+        ("position", "<i8"),
+        ("length", "<u4"),
+        ("skip", "<u2"),
+        ("document_kind", "u1"),
+    ]
 )
 Units = NDArray[np.void]
 
