@@ -35,6 +35,7 @@ class TokenizerInfo:
     file: str | None = None  # The name of the copy in the store's folder.
     images: str | None = None  # If the corpus may have images: PATCHES, or the settings of an image processor.
     definition: str | None = None  # A hash of that file, by which most comparisons need not read it.
+    model_type: str | None = None  # Of the model that it came with, as transformers names it.
 
 
 class Origins(NamedTuple):

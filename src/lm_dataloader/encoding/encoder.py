@@ -98,7 +98,9 @@ class Encoder:
             file = reference.definition and reference.definition[0]
             images = (processor.settings if processor else PATCHES) if options.has_images else None
             digest = xxhash.xxh3_64_hexdigest(reference.definition[1]) if reference.definition else None
-            self.info = TokenizerInfo(reference.name, fingerprint, size, eod, reference.library, file, images, digest)
+            self.info = TokenizerInfo(
+                reference.name, fingerprint, size, eod, reference.library, file, images, digest, reference.model_type
+            )
             self.tokenizer = Tokenizer(reference, ENGINES if options.engine == "auto" else ())
             if options.fine_tuning:
                 from . import samples  # Plain text has no need to import Jinja.

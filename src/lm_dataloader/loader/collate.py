@@ -33,9 +33,15 @@ class Collate:
                 batch.setdefault("labels", batch["label"])  # The name that a transformers model knows.
         if is_filler:
             _mask_labels(batch)
-        return Batch(
+        converted = Batch(
             (name, convert(value) if isinstance(value, np.ndarray) else value) for name, value in batch.items()
         )
+        for name in converted.keys() & {"label", "labels"} if is_filler else ():
+            if not isinstance(converted[name], np.ndarray):
+                from .filler import FillerLabels  # It imports PyTorch.
+
+                converted[name] = converted[name].as_subclass(FillerLabels)
+        return converted
 
     def _token_places(self, lengths: Ints) -> NDArray[np.bool_]:
         longest = int(lengths.max())

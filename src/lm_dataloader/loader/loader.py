@@ -3,7 +3,7 @@
 import os
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -12,13 +12,13 @@ from ..fixed import fixed
 from ..io.extras import require
 from ..reports import log
 from ..rows.base import Dataset, check_unchanged_items
-from ..rows.formats import Format, check_isolation
+from ..rows.formats import Format
 from ..rows.plan import Rows
+from .batches import BatchMaker, trim_multiple
 from .cursor import OPEN, Cursor, Pace
 from .feed import Feed
 from .ranks import find_rank
 from .state import load_state, save_state
-from .tensors import converter
 
 if TYPE_CHECKING:
     from .explain import Explanation, Run
@@ -35,7 +35,9 @@ class Loader:
     the same batches, and each target comes once. Rank and world size come from the arguments, from `group`
     (a process group or a DeviceMesh), from `set_mpu`, from `torch.distributed`, or from the launcher.
 
-    A table or a stream of records also takes `shuffle`, `seed`, `pad_to`, `pad_to_multiple_of` and `pad_token_id`.
+    `model` is tried on a few tokens, to find a layout in which it keeps packed documents apart.
+    `pad_to="longest"` cuts each batch to its longest row.
+    A table or a stream of records also takes `shuffle`, `seed`, `pad_token_id`, and a number as `pad_to`.
     """
 
     def __init__(
@@ -51,36 +53,50 @@ class Loader:
         isolate_documents: bool | None = None,
         evaluation: bool = False,
         drop_last: bool = False,
-        tensors: str = "pt",
+        tensors: str | None = None,
         device: Any = None,
+        model: Any = None,
+        pad_to: int | Literal["longest"] | None = None,
+        pad_to_multiple_of: int = 1,
         **record_options: Any,
     ) -> None:
+        trim = None
         if not isinstance(dataset, Dataset):
             from .records import as_dataset  # Rows of tokens have no need of the tables.
 
-            dataset = as_dataset(dataset, evaluation, **record_options)
+            width = None if pad_to == "longest" else pad_to
+            dataset = as_dataset(
+                dataset, evaluation, pad_to=width, pad_to_multiple_of=pad_to_multiple_of, **record_options
+            )
         elif record_options:
             raise TypeError(
                 f"{', '.join(record_options)}: a Loader takes that only with a table. Give it to the dataset."
             )
+        else:
+            trim = trim_multiple(pad_to, pad_to_multiple_of)
         check_unchanged_items(dataset)
         if evaluation and drop_last:
             raise ValueError("Evaluation scores every target, so it cannot drop the last rows.")
         self.dataset: Dataset = (dataset.for_evaluation() if evaluation else dataset).reopened()
-        self.dataset.formatter(format)
-        check_isolation(format, isolate_documents, self.dataset.isolated)
+        tensors = tensors or ("np" if format == "segments" else "pt")
+        self._make_batch = BatchMaker(self.dataset, format, isolate_documents, tensors, device, trim)
         self.batch_size = positive("batch_size", batch_size)
         self.format, self.evaluation, self.drop_last = format, evaluation, bool(drop_last)
         self.global_batch_size = None if global_batch_size is None else positive("global_batch_size", global_batch_size)
         self.isolate_documents, self.tensors, self.device = isolate_documents, tensors, device
         self._place = rank, world_size, group
-        self._convert = converter(tensors, device)
         self._cursor = self._start()
         self._loaded: Cursor | None = None  # As the last state had it.
         self._skip_next_loop = False
         self._ahead: tuple[tuple[int, Feed, int], Iterator[Rows]] | None = None
         self._counted: tuple[Pace, int, list[int]] | None = None
         self._cursor = self._current()[0]
+        if model is not None:
+            self.use_model(model)
+
+    def use_model(self, model: Any) -> None:
+        """Do what `model=` does, for a model that is ready only after the Loader is made."""
+        self._make_batch.use_model(model)
 
     def _start(self) -> Cursor:
         return Cursor([Pace(0, 0, 1, len(self.dataset) if self.dataset.sized else OPEN, False)], 1)
@@ -187,7 +203,6 @@ class Loader:
             return True
         feed = replace(feed, pace=cursor.paces[-1])
         self._check_last_step(cursor, end // per_step)
-        build, padded, convert = self.dataset.formatter(self.format), self.dataset.padded, self._convert
         process = os.getpid()  # A forked child does not have the thread that reads.
         ahead, self._ahead = self._ahead, None
         batches = ahead[1] if ahead and ahead[0] == (process, feed, number) else feed.batches(number)
@@ -199,7 +214,7 @@ class Loader:
                 if streamed:
                     end = self._look_for_end(cursor) * per_step
                     self._check_last_step(cursor, end // per_step)
-            batch = build(next(batches), padded, convert)
+            batch = self._make_batch(next(batches))
             number += 1
             cursor.step, cursor.batch = divmod(number, per_step)
             cursor.closing = number == end
@@ -221,7 +236,7 @@ class Loader:
         if not 0 <= index < feed.batches_per_step:
             raise IndexError(f"Step {step:,} has {feed.batches_per_step:,} batches; got index {index}.")
         rows = feed.read(feed.plan(step * feed.batches_per_step + index, 1))
-        return self.dataset.formatter(self.format)(rows, self.dataset.padded, self._convert)
+        return self._make_batch(rows)
 
     def num_targets(self, step: int | None = None) -> int:
         """The targets of a step over all ranks and batches; by default, of the step of the latest batch."""

@@ -14,6 +14,7 @@ from ..corpus.base import item_number
 from ..corpus.meta import TokenizerInfo
 from ..ranges import Ints
 from .cerebras import Cerebras
+from .families import check_family
 from .formats import FORMATS, Format, check_format, check_isolation
 from .images import Transform, read_row_images
 from .items import dict_items
@@ -30,6 +31,7 @@ class Dataset(Uncached, ABC):
     tokenizer: TokenizerInfo | None
     padded: bool  # Whether any row can have padding.
     isolated: bool  # Whether any row isolates its documents unless told otherwise.
+    shares_rows = False  # Whether a row can hold more than one document.
     sized = True  # False where only reading shows where an epoch ends.
     cheap_plans = True  # False where planning reads the data, and so must not run far ahead.
     weight_dtype: np.dtype[Any] | None = None  # As on a corpus.
@@ -153,6 +155,8 @@ class Dataset(Uncached, ABC):
             return []
         rows = self.read(self.plan(positions, self._isolate), self._isolate)
         check_format(self._format or "hf", self.weight_dtype)
+        if self._format in (None, "hf") and rows.sequences and self.shares_rows:
+            check_family(self.tokenizer)
         if self._format is None and not self.padded and self.weight_dtype is None:
             return list(rows.tokens.astype(np.int64))
         if self._format == "pair":

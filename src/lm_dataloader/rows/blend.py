@@ -84,6 +84,7 @@ class BlendableDataset(Dataset):
         self.image_transform = common_transform([source.image_transform for source in self._sources])
         self.padded = any(source.padded for source in self._sources)
         self.isolated = any(source.isolated for source in self._sources)
+        self.shares_rows = any(source.shares_rows for source in self._sources)
         self.num_samples = None if num_samples is None else positive("num_samples", num_samples)
         self.sized = self.num_samples is not None or all(source.sized for source in self._sources)
         self.cheap_plans = all(source.cheap_plans for source in self._sources)

@@ -67,6 +67,7 @@ class LMDataset(Dataset):
         self.seed, self.mode = operator.index(seed), mode
         self.shuffle = shuffle if shuffle == "block" else bool(shuffle)
         self.padded, self.isolated = mode != "pack", mode == "fit"
+        self.shares_rows = mode != "pad"
         self.image_transform = choose_transform(self.tokenizer, mode, image_transform)
         self.evaluation = False
         self._order_version = 2  # Version 1 guessed which documents are conversations.

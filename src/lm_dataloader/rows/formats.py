@@ -55,14 +55,23 @@ def position_ids(rows: Rows) -> Ints:
     return starts
 
 
-def isolation_arguments(lengths: Ints, convert: Convert) -> dict[str, Any]:
-    """FlashAttention takes the boundaries from these. The other back ends heed `position_ids` only with no cache."""
+def sequence_numbers(lengths: Ints, rows: int) -> NDArray[np.int32]:
+    """For each token of a batch, the number of its sequence, counted over all rows."""
+    return np.arange(len(lengths), dtype=np.int32).repeat(lengths).reshape(rows, -1)
+
+
+def isolation_arguments(lengths: Ints, rows: int, convert: Convert) -> dict[str, Any]:
+    """FlashAttention takes the boundaries from the cumulative lengths, and recurrent layers from `seq_idx`.
+
+    The other back ends of attention heed `position_ids`, but only with no cache.
+    """
     edges, longest = convert(bounds(lengths).astype(np.int32)), int(lengths.max())
     return {
         "cu_seq_lens_q": edges,
         "cu_seq_lens_k": edges,
         "max_length_q": longest,
         "max_length_k": longest,
+        "seq_idx": convert(sequence_numbers(lengths, rows)),
         "use_cache": False,
     }
 
@@ -99,7 +108,7 @@ def hf(rows: Rows, padded: bool, convert: Convert) -> Batch:
     batch = hf_fields(rows, padded, convert)
     batch.update(image_fields(rows, convert))
     if rows.sequences:
-        batch.update(isolation_arguments(rows.sequence_lengths(), convert))
+        batch.update(isolation_arguments(rows.sequence_lengths(), len(rows.tokens), convert))
     if rows.ignored is not None and rows.ignored[0].all() and rows.ignored.all():
         batch["num_items_in_batch"] = convert(np.array(1))  # The model's mean over no targets would be NaN.
     return batch
@@ -132,7 +141,31 @@ def megatron(rows: Rows, padded: bool, convert: Convert) -> Batch:
     )
 
 
-FORMATS: dict[str, Format] = {"hf": hf, "pair": pair, "megatron": megatron}
+def segments(rows: Rows, padded: bool, convert: Convert) -> Batch:
+    """MaxText's six arrays. Segments count from 1 in each row, and 0 marks padding and the targets with no loss."""
+    if rows.images:
+        raise DataError("The segments format has no place for images. Use 'hf' or 'megatron'.")
+    inputs = copy_as(rows.tokens[:, :-1], np.int32)
+    if rows.sequences:
+        numbers = sequence_numbers(rows.sequence_lengths(), len(inputs))
+        numbers -= numbers[:, :1] - 1
+    else:
+        numbers = np.ones(inputs.shape, np.int32)
+    is_real = _ramp(inputs.shape[1]) < rows.lengths[:, None]
+    numbers *= is_real
+    positions = copy_as(position_ids(rows), np.int32)
+    positions *= is_real
+    return Batch(
+        inputs=convert(inputs),
+        inputs_segmentation=convert(numbers),
+        inputs_position=convert(positions),
+        targets=convert(copy_as(rows.tokens[:, 1:], np.int32)),
+        targets_segmentation=convert(numbers * (_labels(rows, slice(1, None)) != NO_LOSS)),
+        targets_position=convert(positions.copy()),
+    )
+
+
+FORMATS: dict[str, Format] = {"hf": hf, "pair": pair, "megatron": megatron, "segments": segments}
 _NAMES = (*FORMATS, "cerebras")  # That one is made for its dataset, whose end token it pads with.
 
 
@@ -147,6 +180,6 @@ def check_isolation(format: str | Format, isolate: bool | None, by_default: bool
 def check_format(name: str, weight_dtype: np.dtype[Any] | None) -> str:
     if name not in _NAMES:
         raise ValueError(f"Unknown format {name!r}. Choose one of {', '.join(map(repr, _NAMES))}.")
-    if name in ("hf", "pair") and weight_dtype == np.float32:
+    if name in ("hf", "pair", "segments") and weight_dtype == np.float32:
         raise DataError(_NO_FRACTIONS)
     return name

@@ -49,7 +49,7 @@ def _collate_isolated(items: Sequence[dict[str, Any]], *, collate_fn_map: object
     batch = Batch(default_collate([dict(item) for item in items]))
     positions = batch["position_ids"].numpy().ravel()
     lengths = np.diff(np.flatnonzero(positions == 0), append=len(positions))
-    batch.update(isolation_arguments(lengths, torch.from_numpy))
+    batch.update(isolation_arguments(lengths, len(items), torch.from_numpy))
     return batch
 
 

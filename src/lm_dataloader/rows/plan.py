@@ -35,6 +35,24 @@ class Rows(NamedTuple):
             self.images and self.images.between(first, end),
         )
 
+    def trimmed(self, multiple: int) -> "Rows":
+        """These rows with no more padding than their longest needs, to a width that is a multiple of `multiple`."""
+        old = self.tokens.shape[1] - 1
+        new = -(-max(int(self.lengths.max()), 1) // multiple) * multiple
+        if new >= old:
+            return self
+        sequences = None
+        if self.sequences:  # Each row ends in a sequence of padding, which shrinks.
+            lengths, edges = self.sequence_lengths().copy(), self.sequences[1] - self.sequences[1][0]
+            lengths[edges[1:] - 1] -= old - new
+            sequences = lengths[lengths > 0], bounds(lengths > 0)[edges]
+        return self._replace(
+            tokens=self.tokens[:, : new + 1],
+            ignored=None if self.ignored is None else self.ignored[:, : new + 1],
+            weights=None if self.weights is None else self.weights[:, : new + 1],
+            sequences=sequences,
+        )
+
     def sequence_lengths(self) -> Ints:
         assert self.sequences
         lengths, edges = self.sequences

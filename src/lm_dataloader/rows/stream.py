@@ -116,6 +116,7 @@ class LMStream(Streamed, IterableForTorch):
         self._arrangement = Arrangement.of(seq_length, mode, stride, overlong, weighted=encoder.samples is not None)
         self.seq_length, self.tokenizer = self._arrangement.seq_length, encoder.info
         self.padded, self.isolated = self._arrangement.mode != "pack", self._arrangement.mode == "fit"
+        self.shares_rows = self._arrangement.mode != "pad"
         self.weight_dtype = np.dtype(bool) if encoder.samples else None  # Fractions show only in a pool that has some.
         self.image_transform = choose_transform(self.tokenizer, self._arrangement.mode, image_transform)
         if isinstance(source, IterableDataset) and source.resume_point:

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -80,6 +81,7 @@ def _from_transformers(tokenizer: Any, split_special_tokens: bool, workers: int)
     reference.eos = tokenizer.eos_token_id
     reference.chat_templates = _by_name(getattr(tokenizer, "chat_template", None))
     reference.named_tokens = _named_tokens(tokenizer.special_tokens_map)
+    reference.model_type = _model_type(_config_of(tokenizer.name_or_path))
     if isinstance(reference, Function):
         reference.hidden_specials = tuple(tokenizer.all_special_tokens)
     return reference
@@ -156,6 +158,7 @@ def _from_json(name: str, path: Path, split_special_tokens: bool) -> Reference:
         reference.eos = reference.tokenizer.token_to_id(token["content"] if isinstance(token, dict) else token)
     elif not reference.suffix and isinstance(eos := settings("config.json").get("eos_token_id"), int):
         reference.eos = eos
+    reference.model_type = _model_type(settings("config.json"))
     reference.named_tokens = _named_tokens(settings("special_tokens_map.json")) | _named_tokens(config)
     reference.chat_templates = _by_name((settings("chat_template.json") | config).get("chat_template"))
     if path.name == "tokenizer.json":
@@ -165,6 +168,26 @@ def _from_json(name: str, path: Path, split_special_tokens: bool) -> Reference:
         if files:
             reference.chat_templates = {key: file.read_text("utf-8-sig", "replace") for key, file in files.items()}
     return reference
+
+
+def _config_of(name: str) -> Any:
+    """The model's config in the folder or the Hub's cache that a tokenizer object was loaded from, if it is there."""
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(OSError, ValueError):
+        file = (
+            Path(name, "config.json") if name and os.path.isdir(name) else try_to_load_from_cache(name, "config.json")
+        )
+        return json.loads(Path(file).read_bytes()) if isinstance(file, str | Path) else {}
+    return {}
+
+
+def _model_type(config: Any) -> str | None:
+    """Of the part of the model that reads the text."""
+    for part in (config.get("text_config"), config) if isinstance(config, dict) else ():
+        if isinstance(part, dict) and isinstance(part.get("model_type"), str):
+            return str(part["model_type"])
+    return None
 
 
 def _by_name(templates: Any) -> dict[str, str]:

@@ -38,6 +38,7 @@ class Reference(ABC):
     split_special_tokens = False
     chat_templates: Mapping[str, str] = {}  # By name; the usual one is "default".
     named_tokens: Mapping[str, str] = {}  # What a template may use: bos_token, eos_token and the like.
+    model_type: str | None = None  # Of the model that it came with, as transformers names it.
     seam_chars = 128  # So many characters on each side show whether a long text can be cut at some place.
     cuts_exactly = True
 
@@ -118,7 +119,11 @@ class HuggingFace(Reference):
 
     def __reduce__(self) -> tuple[Any, ...]:
         arguments = self.name, self.tokenizer_json(), self.split_special_tokens
-        return HuggingFace, arguments, {key: getattr(self, key) for key in ("eos", "chat_templates", "named_tokens")}
+        return (
+            HuggingFace,
+            arguments,
+            {key: getattr(self, key) for key in ("eos", "chat_templates", "named_tokens", "model_type")},
+        )
 
     def encode(self, texts: pa.Array) -> Ragged:
         if in_child_process() or (len(texts) == 1 and texts.nbytes < 2**12):

@@ -1,0 +1,66 @@
+"""From rows that have been read to the batches that a training loop gets."""
+
+from typing import Any
+
+from ..errors import positive
+from ..reports import log
+from ..rows.base import Dataset
+from ..rows.families import check_family
+from ..rows.formats import Format, check_isolation
+from ..rows.plan import Rows
+from .tensors import converter, register_with_jax
+
+
+class BatchMaker:
+    """Applies a Loader's `format`, `pad_to`, `tensors` and `device`, and the layout that its model needs."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        format: str | Format,
+        isolate_documents: bool | None,
+        tensors: str,
+        device: Any,
+        trim_to_multiple: int | None,
+    ) -> None:
+        self._format = dataset.formatter(format)
+        check_isolation(format, isolate_documents, dataset.isolated)
+        self._convert = converter(tensors, device)
+        self._padded, self._trim_to_multiple = dataset.padded, trim_to_multiple
+        self._seq_length, self._tokenizer = dataset.seq_length, dataset.tokenizer
+        self._is_hf = format == "hf"
+        self._packs = dataset.shares_rows and (dataset.isolated if isolate_documents is None else isolate_documents)
+        self._unchecked = self._is_hf and self._packs
+
+    def use_model(self, model: Any) -> None:
+        if not self._packs:  # No model can mistake these batches.
+            return
+        if not self._is_hf:
+            raise ValueError("model= checks batches of the 'hf' format. Leave it out with any other.")
+        from .isolation import format_for  # It imports PyTorch.
+
+        self._format = format_for(model, self._seq_length, self._tokenizer and self._tokenizer.vocab_size)
+        self._unchecked = False
+
+    def __call__(self, rows: Rows) -> Any:
+        if self._unchecked:
+            check_family(self._tokenizer)
+            self._unchecked = False
+            log.warning(
+                "These batches pack several documents in a row, which not every model keeps apart."
+                " Pass model= to the Loader, which then checks that yours does."
+            )
+        register_with_jax()  # JAX may be imported at any time.
+        if self._trim_to_multiple:
+            rows = rows.trimmed(self._trim_to_multiple)
+        return self._format(rows, self._padded, self._convert)
+
+
+def trim_multiple(pad_to: int | str | None, pad_to_multiple_of: int) -> int | None:
+    """What the width of a trimmed batch must be a multiple of; None if batches keep their `seq_length`."""
+    if pad_to not in (None, "longest") or (pad_to is None and pad_to_multiple_of != 1):
+        raise ValueError(
+            "A dataset's rows are padded to its seq_length. To cut each batch to its longest row, pass"
+            " pad_to='longest', with or without pad_to_multiple_of."
+        )
+    return positive("pad_to_multiple_of", pad_to_multiple_of) if pad_to else None

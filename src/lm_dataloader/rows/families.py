@@ -1,0 +1,27 @@
+"""Model families that are known not to keep packed documents apart in plain isolated batches.
+
+This guards only a loop that does not give its model. A model that is given is tried, whatever its family.
+"""
+
+from ..corpus.meta import TokenizerInfo
+
+# As transformers names them. Their layers are recurrent or convolutional, take no positions, or need one flat row.
+_NAMES = """
+    axk2 bailing_hybrid bamba bart big_bird bigbird_pegasus blenderbot blenderbot-small bloom cpmant deepseek_v32
+    deepseek_v4 falcon_h1 falcon_mamba glm_moe_dsa granitemoehybrid hy_v4 inkling2_loop_text inkling2_text
+    inkling_text jamba kimi_linear lara_mini lfm2 lfm2_moe lfm3 mamba mamba2 marian mbart megatron-bert minimax
+    mpt mvp nemotron_h olmo_hybrid openai-gpt pegasus plbart prophetnet qwen3_5_moe_text qwen3_5_text qwen3_next
+    qwen4_exp_text qwen4_moe_text qwen4_text recurrent_gemma reformer rembert roformer rwkv trocr xlm xlnet xlstm
+    zamba zamba2
+"""
+UNSAFE_FAMILIES = frozenset(_NAMES.split())
+
+
+def check_family(tokenizer: TokenizerInfo | None) -> None:
+    """Refuse packed rows for a tokenizer that came with a model of such a family."""
+    if tokenizer and tokenizer.model_type in UNSAFE_FAMILIES:
+        raise ValueError(
+            f"The tokenizer {tokenizer.name} came with a {tokenizer.model_type} model, in which the documents of a"
+            " packed row may see each other. Give your model to a Loader, as model=, or use lm_dataloader's Trainer:"
+            " they try it, and choose a layout. Or give each document its own row, with mode='pad'."
+        )
