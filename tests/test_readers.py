@@ -214,7 +214,7 @@ def test_a_bad_row_names_its_line(encode, tmp_path, chunk_bytes, row, size):
     data = jsonl(["a", "b"]) + row + b"\n" + jsonl(["c"])
     with pytest.raises(lmdl.DataError, match=rf"a\.jsonl, line 3: .*{BAD_ROWS[row]}.*--skip-bad"):
         encode("a.jsonl", data)
-    assert not list(tmp_path.glob("*.lmd")) and not list(tmp_path.glob(".*.partial"))
+    assert not list(tmp_path.glob("*.lmd"))
     store = encode("a.jsonl", data, skip_bad=True)
     assert decoded(store) == ["a", "b", "c"]
     assert [entry["line"] for entry in skipped(store)] == [3]

@@ -280,8 +280,13 @@ def test_writing_and_reading_a_bucket(bucket, tmp_path, trained):
     for path in local.path.iterdir():
         assert bucket.fs.cat_file(f"{bucket.url}/part2.lmd/{path.name}") == path.read_bytes()
     assert not list((tmp_path / "cache" / "uploads").iterdir())
+    with pytest.raises(lmdl.DataError, match="share documents"):
+        lmdl.open_corpus(bucket.url, **options)
+    (tmp_path / "u.txt").write_text("".join(f"other {number}\n" for number in range(500)))
+    outputs = tmp_path / "u", f"{bucket.url}/part10"
+    other, _ = (lmdl.encode(tmp_path / "u.txt", output, overwrite=True, **settings, **options) for output in outputs)
     for source in (bucket.url, f"{bucket.url}/part*", f"{bucket.url}/*/dset.idx"):
-        assert batches(lmdl.open_corpus(source, **options), 2) == batches([local, local], 2)
+        assert batches(lmdl.open_corpus(source, **options), 2) == batches([local, other], 2)
     merged = lmdl.merge_datasets(bucket.url, tmp_path / "back", **options)
     assert (merged.path / local.tokenizer.file).read_bytes() == (local.path / local.tokenizer.file).read_bytes()
     with pytest.raises(lmdl.DataError, match="one of the inputs"):

@@ -171,8 +171,8 @@ class Corpus(Uncached, ABC):
         return None
 
     @property
-    def location(self) -> Hashable:
-        """Equal for two objects that were opened on the same files."""
+    def identity(self) -> Hashable:
+        """Equal for two objects that were opened on the same files, or on copies that have checksums."""
         return id(self)
 
     def name_of(self, document: int) -> str:

@@ -77,8 +77,8 @@ def _shared_documents(corpus: Corpus, view: Corpus) -> Ints:
     holder, numbers = held_documents(view)
     wanted: dict[Hashable, list[Ints]] = defaultdict(list)
     for number, chosen in groups(holder):
-        wanted[holders(view)[number].location].append(numbers[chosen])
-    own = [held.location for held in holders(corpus)]
+        wanted[holders(view)[number].identity].append(numbers[chosen])
+    own = [held.identity for held in holders(corpus)]
     if wanted and wanted.keys().isdisjoint(own):
         raise DataError(
             f"exclude is {view}, a view of other files than {corpus}. Select from the corpus that you train on."

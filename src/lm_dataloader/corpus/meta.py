@@ -34,7 +34,7 @@ class TokenizerInfo:
     library: str | None = None  # The reference for its ids, with version.
     file: str | None = None  # The name of the copy in the store's folder.
     images: str | None = None  # If the corpus may have images: PATCHES, or the settings of an image processor.
-    definition: str | None = None  # A hash of that file, by which most comparisons need not read it.
+    definition: str | None = field(default=None, compare=False)  # A hash of that file, which saves reading it.
     model_type: str | None = None  # Of the model that it came with, as transformers names it.
 
 

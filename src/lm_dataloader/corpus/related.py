@@ -17,7 +17,7 @@ def related_documents(corpus: Corpus) -> Ints | None:
     """
     held = holders(corpus)
     first_with: dict[Hashable, int] = {}
-    same_as = np.array([first_with.setdefault(holder.location, number) for number, holder in enumerate(held)])
+    same_as = np.array([first_with.setdefault(holder.identity, number) for number, holder in enumerate(held)])
     chats = {number: firsts for number, holder in enumerate(held) if (firsts := _first_samples(holder)) is not None}
     if not chats and not _has_copies(corpus, same_as):
         return None

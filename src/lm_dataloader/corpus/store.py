@@ -118,8 +118,8 @@ class MMapIndexedDataset(Corpus):
         return StoredImages(index, data)
 
     @property
-    def location(self) -> str:
-        return str(self._index_path.resolve())
+    def identity(self) -> str:
+        return self._stamp() if self.meta else str(self._index_path.resolve())
 
     def __len__(self) -> int:
         return self._index.documents

@@ -28,10 +28,11 @@ def widest_tokenizer(sources: Sequence[tuple[str, Source]], check: bool = True) 
 
     Tokenizers must be alike, as far as they are recorded, except that one may add tokens after another's last id.
     """
-    distinct: dict[TokenizerInfo | None, tuple[str, Source]] = {}
+    distinct: dict[tuple[TokenizerInfo | None, str | None], tuple[str, Source]] = {}
     for name, source in sources:
-        distinct.setdefault(source.tokenizer, (name, source))
-    known = [(name, source, info) for info, (name, source) in distinct.items() if info]
+        info = source.tokenizer
+        distinct.setdefault((info, info.definition if info else None), (name, source))
+    known = [(name, source, info) for (info, _), (name, source) in distinct.items() if info]
 
     for (name, source, info), (other_name, other, other_info) in combinations(known if check else (), 2):
         if info.images and other_info.images and info.images != other_info.images:
@@ -43,8 +44,8 @@ def widest_tokenizer(sources: Sequence[tuple[str, Source]], check: bool = True) 
             )
         if difference := _difference(source, info, other, other_info):
             raise DataError(
-                f"{name} and {other_name} were made with different tokenizers, {info.name} and {other_info.name}:"
-                f" {difference}. Encode them with the same one."
+                f"{name} and {other_name} were made with different tokenizers, {info.name} and {other_info.name}"
+                f" ({difference}). Encode them with the same one."
             )
     return max((source for _, source in distinct.values()), key=_breadth)
 
@@ -56,7 +57,7 @@ def _breadth(source: Tokenized) -> tuple[bool, bool, bool, int]:
 
 def _difference(first: Tokenized, ours: TokenizerInfo, second: Tokenized, theirs: TokenizerInfo) -> str | None:
     if ours.eod_token != theirs.eod_token and None not in (ours.eod_token, theirs.eod_token):
-        return f"their end tokens (eod_token) are {ours.eod_token} and {theirs.eod_token}"
+        return f"their end tokens, eod_token, are {ours.eod_token} and {theirs.eod_token}"
     if not (ours.fingerprint and theirs.fingerprint):
         differ = ours.vocab_size != theirs.vocab_size and None not in (ours.vocab_size, theirs.vocab_size)
         return f"their vocab_size is {ours.vocab_size} and {theirs.vocab_size}" if differ else None

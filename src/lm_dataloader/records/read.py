@@ -115,7 +115,7 @@ class Reader:
 
     def _chunks(self, name: str, pieces: Iterator[bytes], kind: Kind) -> Iterator[Chunk]:
         try:
-            pieces = _without_pointer(pieces)
+            pieces = without_pointer(pieces)
             if not kind.is_zip and (compression := kind.tar_compression if kind.tar else kind.compression):
                 pieces = decompress(pieces, compression)
             if kind.is_zip:  # Its list of members is at its end, so one that cannot seek is copied.
@@ -201,7 +201,7 @@ def _holds_pointer(stream: IO[bytes]) -> bool:
     return is_pointer(head)
 
 
-def _without_pointer(pieces: Iterator[bytes]) -> Iterator[bytes]:
+def without_pointer(pieces: Iterator[bytes]) -> Iterator[bytes]:
     """The same bytes, unless they are a Git LFS pointer."""
     head = b""
     for piece in pieces:

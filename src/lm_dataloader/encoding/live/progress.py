@@ -18,7 +18,7 @@ from ...records import columnar
 from ...records.chunk import Chunk
 from ...records.files import COLUMNAR, File, Kind
 from ...records.options import Reading
-from ...records.read import Reader
+from ...records.read import Reader, without_pointer
 from ...records.select import record_sizes
 
 # Saved states rely on these.
@@ -107,7 +107,7 @@ class MeasuredFile:
         point = released = _Point(0, 0)
         damage = None
         try:
-            for piece in filter(None, decompress(self._steps(stream), compression)):
+            for piece in filter(None, decompress(without_pointer(self._steps(stream)), compression)):
                 if held and (self._fed > point.stored or point.unpacked - released.unpacked >= _MOST_HELD):
                     self._points.append(released := point)
                     yield from held

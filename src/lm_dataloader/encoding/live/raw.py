@@ -74,7 +74,7 @@ class RawCorpus(Corpus):
         return self._documents.searchsorted(positions, "right") - 1
 
     @property
-    def location(self) -> Path:
+    def identity(self) -> Path:
         return self.index
 
     def _first_units(self, documents: Ints) -> Units:
