@@ -16,14 +16,19 @@ CHECKSUMS = "checksums"
 
 def checksums_of(corpus: Corpus) -> list[str] | None:
     """Hashes of the sizes of a corpus's stores, of their contents, and of which parts of them it takes."""
-    stores = [(store, store.meta) for store in holders(corpus) if isinstance(store, MMapIndexedDataset) and store.meta]
-    if len(stores) < len(holders(corpus)):
+    distinct = {holder.identity: holder for holder in holders(corpus)}
+    stores = [
+        (store, store.meta) for store in distinct.values() if isinstance(store, MMapIndexedDataset) and store.meta
+    ]
+    if len(stores) < len(distinct):
         return None
+    places = {identity: place for place, identity in enumerate(distinct)}
+    numbers = np.array([places[holder.identity] for holder in holders(corpus)])
     sizes = [[meta.documents, meta.tokens, store.dtype.name, meta.weights] for store, meta in stores]
     contents = [[meta.checksums.get(name) for name in (TOKENS, INDEX, WEIGHTS)] for _, meta in stores]
     spans = document_runs(corpus, np.array([0]), np.array([len(corpus)])).spans
     parts = xxhash.xxh3_64()
-    for values in (spans.corpus, spans.starts, spans.lengths):
+    for values in (numbers[spans.corpus], spans.starts, spans.lengths):
         parts.update(np.ascontiguousarray(values, "<i8").data)
     return [checksum_of(sizes), checksum_of(contents), parts.hexdigest()]
 
