@@ -95,6 +95,12 @@ MIXED = [
     "train/a.md val/b.md",
     "test_run/train.jsonl test_run/val.jsonl",
     "dev.to.jsonl dev.to_val.jsonl",
+    "train.jsonl tests.jsonl",
+    "train/a.jsonl evals/a.jsonl",
+    "train.txt newstest2014.txt",
+    "trn.jsonl tst.jsonl",
+    "train.md test.md",
+    "de/train/a.md de/test/b.md en/train/a.md",
 ]
 INNOCENT = [
     "contest.jsonl latest.jsonl train.jsonl interval.jsonl",
@@ -103,6 +109,9 @@ INNOCENT = [
     "game_dev.jsonl cooking.jsonl",
     "Train_station.txt Turing_test.txt Val_Kilmer.txt Valérie.txt",
     "a/val.jsonl b/val.jsonl",
+    "tests.jsonl cooking.jsonl",
+    "training.md testing.md dev/setup.md",
+    "train/run.py tests/test_run.py docs/train.md docs/test.md",
     "train.py eval.py tests/test_a.py src/test/A.java docs/testing.md requirements-dev.txt config.json",
 ]
 
@@ -305,6 +314,9 @@ def test_a_pointer_in_place_of_tokens(name, data):
         for folder in (data, server.url):
             with pytest.raises(DataError, match="git lfs pull"):
                 lmdl.open_corpus(f"{folder}/{name.partition('/')[0]}", dtype="uint8")
+    if name.startswith("s.lmd"):
+        with pytest.raises(DataError, match="git lfs pull"):
+            lmdl.MMapIndexedDataset(data / "s.lmd")
 
 
 def test_side_files_are_passed_over_and_counted(data, encode, caplog):
@@ -386,3 +398,55 @@ def test_neoxs_labels_without_the_key(data, tmp_path):
     for source in (data, data / "a_text_document"):
         corpus = lmdl.open_corpus(source)
         assert documents_of(corpus) == [TOKENS.tolist()] and np.array_equal(corpus.weights(0), TRAINED)
+
+
+def test_notes_are_passed_over_and_counted(data, encode):
+    names = ["a.jsonl", "b.txt", "CHANGELOG.md", "README_zh.md", "SHA256SUMS.txt", "MD5SUMS", "urls.txt", "merges.txt"]
+    write(data / "folder", names)
+    write(data, {"all.zip": zipped({name: content(name) for name in names})})
+    for source in ("folder", "all.zip"):
+        store = encode(data / source)
+        assert (texts_of(store), strays(store)) == (["a.jsonl", "b.txt"], 6)
+    assert texts_of(encode(data / "folder" / "urls.txt")) == ["urls.txt"]
+
+
+@pytest.mark.parametrize("names", ["a.jsonl a.parquet", "a.json a.jsonl.gz", "a.jsonl a.jsonl.gz"])
+def test_one_file_in_two_formats(names, data, encode):
+    names = names.split()
+    write(data / "folder", names)
+    write(data, {"all.zip": zipped({name: content(name) for name in names})})
+    for source in ("folder", "all.zip"):
+        with pytest.raises(DataError, match="the same data"):
+            encode(data / source, skip_bad=True)
+    assert len(encode([data / "folder" / name for name in names])) == 2
+
+
+@pytest.mark.parametrize("other", ["README.md", "config.json", "urls.txt", "a.jsonl.gz", "a.parquet", "a_test/b.txt"])
+def test_a_shell_does_not_name_what_a_glob_would_leave_out(other, data, tmp_path, capsys):
+    write(data, ["a.jsonl", other])
+    command = ["encode", *sorted(map(str, data.iterdir())), "-o", str(tmp_path / "out"), "--tokenizer", "bytes"]
+    assert main(command) == 1 and "--as-listed" in capsys.readouterr().err
+    assert main([*command, "--as-listed"]) == 0 and len(lmdl.open_corpus(tmp_path / "out")) == 2
+
+
+def test_megatrons_sample_indexes_are_not_tokens(data, caplog):
+    store = write_store(data / "web.lmd", [[1, 2], [3]])
+    for suffix in (".bin", ".idx"):
+        (store.path / f"dset{suffix}").rename(data / f"web_text_document{suffix}")
+    shutil.rmtree(store.path)
+    (data / "cache").mkdir()
+    for name in (
+        "web_text_document_train_indexmap_8ns_2048sl_1234s_doc_idx",
+        "cache/0a1b-GPTDataset-valid-sample_index",
+    ):
+        np.save(data / f"{name}.npy", np.arange(5, dtype=np.int32))
+    assert documents_of(lmdl.open_corpus(data)) == [[1, 2], [3]]
+    assert "sample indexes are passed over: 2" in caplog.text
+
+
+@pytest.mark.parametrize("other", ["position_ids.npy", "doc_lengths_00.npy", "gpt2_tokenizer.bin", "pytorch_model.bin"])
+def test_other_arrays_are_not_tokens(other, data):
+    write(data, dict.fromkeys(["input_ids.npy", other], b"\1\2"))
+    with pytest.raises(DataError, match="does not hold tokens"):
+        lmdl.open_corpus(data, dtype="uint8")
+    assert documents_of(lmdl.open_corpus([data / "input_ids.npy", data / other], dtype="uint8")) == [[1, 2]] * 2

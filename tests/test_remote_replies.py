@@ -17,6 +17,8 @@ from stores import documents_of, numbered, write_store
 from test_remote_input import LINES, TEXTS, read_all, texts_from
 
 import lm_dataloader as lmdl
+from lm_dataloader.encoding.merge import write_corpora
+from lm_dataloader.encoding.output import output_at
 from lm_dataloader.io import publish
 from lm_dataloader.io.clients import client_for
 from lm_dataloader.io.remote import RemoteFile, look_up
@@ -276,6 +278,38 @@ def test_an_old_store_outlives_an_upload_that_is_not_whole(s3_bucket, tmp_path, 
     with pytest.raises(Outage, match="did not arrive whole"):
         lmdl.merge_datasets(write_store(tmp_path / "new", numbered([9])), url, overwrite=True, **options)
     assert documents_of(lmdl.open_corpus(url, **options)) == documents
+
+
+@pytest.mark.parametrize("failing", ["left", "right"])
+def test_old_parts_outlive_a_failed_upload_of_any_new_one(s3_bucket, tmp_path, monkeypatch, failing):
+    urls = [f"s3://bucket/{failing}/{name}.lmd" for name in ("left", "right")]
+    old, new = numbered([3, 4]), numbered([5, 6])
+
+    def write(name, documents):
+        stores = [write_store(tmp_path / f"{name}{number}", [document]) for number, document in enumerate(documents)]
+        parts = [(store, output_at(url, s3_bucket.options), {}) for store, url in zip(stores, urls, strict=True)]
+        write_corpora(parts, overwrite=True)
+
+    def stored():
+        return documents_of(lmdl.open_corpus(urls, storage_options=s3_bucket.options))
+
+    write("old", old)
+    fs = client_for(urls[0], s3_bucket.options).fs
+    put_file = fs.put_file
+
+    def put_or_fail(source, target):
+        if f"{failing}.lmd" in target:
+            raise KeyboardInterrupt
+        put_file(source, target)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(fs, "put_file", put_or_fail)
+        write("new", new)
+    assert stored() == old
+    write("again", new)
+    assert stored() == new
+    write("back", old)
+    assert stored() == old
 
 
 def test_a_wait_for_a_lock_says_what_it_waits_for(s3_bucket, monkeypatch, caplog):

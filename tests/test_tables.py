@@ -466,3 +466,15 @@ def test_split_names_may_have_capitals(tmp_path):
         (tmp_path / f"{name}.csv").write_text(f"text\n{name}\n")
     splits = lmdl.load_dataset(str(tmp_path))
     assert {name: list(table["text"]) for name, table in splits.items()} == {"train": ["Train"], "test": ["TEST"]}
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_copies_of_a_row_stay_in_one_part(tmp_path, shuffle):
+    (tmp_path / "rows.jsonl").write_text("".join(f'{{"id": {number}}}\n' for number in range(200)))
+    numbers = [*range(200), *range(100), *range(50)]
+    table = lmdl.load_dataset("json", data_files=tmp_path / "rows.jsonl", split="train").select(numbers)
+    train, test = (list(part["id"]) for part in table.train_test_split(70, shuffle=shuffle).values())
+    assert not set(train) & set(test) and sorted(train + test) == sorted(numbers) and 68 <= len(test) <= 70
+    assert list(table.train_test_split(70, shuffle=False, version=1)["test"]["id"]) == numbers[-70:]
+    with pytest.raises(lmdl.DataError, match="Copies of a row"):
+        table.select([7] * 10).train_test_split(0.5, shuffle=shuffle)

@@ -5,6 +5,7 @@ import re
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
+from ..errors import DataError
 from ..io.held_out import mixture_of, refuse_mixture
 from ..io.urls import is_url
 
@@ -21,7 +22,7 @@ def add_corpus_options(parser: ArgumentParser) -> None:
 
 def add_list_option(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--as-listed", action="store_true", help="join the inputs even if some are held out, or repeat others"
+        "--as-listed", action="store_true", help="join the inputs even if some are held out, repeats or READMEs"
     )
 
 
@@ -29,14 +30,35 @@ def check_listed(names: list[str], args: Namespace) -> None:
     """A shell turns `data/*` into a list of names, so a list that it could have made is checked as a glob is."""
     if args.as_listed:
         return
-    for run in _sorted_runs([name for name in names if not is_url(name) and os.path.exists(name)]):
+    for run in _sorted_runs(names):
         folder = os.path.commonpath([os.path.dirname(path) for path in run])
-        relative = [os.path.relpath(path, folder).replace(os.sep, "/") for path in run]
+        relative = [
+            os.path.relpath(path, folder).replace(os.sep, "/") + ("/" if os.path.isdir(path) else "") for path in run
+        ]
         refuse_mixture("The list of inputs", mixture_of(relative), f"A shell's glob may have made it. {_AS_LISTED}")
 
 
+def check_listed_files(names: list[str], args: Namespace) -> None:
+    """`check_listed` for raw input, where `data/*` also names `README.md`, `config.json` and copies."""
+    from ..records.files import not_data
+
+    check_listed(names, args)
+    for run in _sorted_runs(names):
+        if args.as_listed or len(run) == 1:
+            continue
+        try:
+            strays = not_data(run, args.file_format)
+        except DataError as error:
+            raise DataError(f"{error} A shell's glob may have made this list; if not, pass --as-listed.") from None
+        if strays:
+            raise DataError(
+                f"The list of inputs has {strays[0]}, which does not look like data. A shell's glob may have named"
+                " it: quote the glob, or give the folder. To train on it, pass --as-listed."
+            )
+
+
 def _sorted_runs(names: list[str]) -> list[list[str]]:
-    """Runs of paths in one folder or in sibling folders, each in an order that a shell could give."""
+    """Runs of local paths in one folder or in sibling folders, each in an order that a shell could give."""
 
     def letters(path: str) -> str:  # Most locales sort without regard to case and punctuation.
         return re.sub(r"[\W_]", "", path.lower())
@@ -46,7 +68,7 @@ def _sorted_runs(names: list[str]) -> list[list[str]]:
         return related and (before < after or letters(before) < letters(after))
 
     runs: list[list[str]] = []
-    for path in map(os.path.abspath, names):
+    for path in (os.path.abspath(name) for name in names if not is_url(name) and os.path.exists(name)):
         if runs and may_follow(runs[-1][-1], path):
             runs[-1].append(path)
         else:

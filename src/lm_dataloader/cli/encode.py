@@ -7,7 +7,7 @@ from typing import Any
 
 from ..encoding.options import Options
 from ..reports import counts_log
-from .corpora import add_list_option, check_listed
+from .corpora import add_list_option, check_listed_files
 from .info import describe
 from .terminal import print_fields
 
@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> None:
     if not (args.inputs and args.output) or args.section != "train_input":
         args.usage_error("give INPUT and -o/--output, or --config with its --section")
     counts_log.disabled = args.executor == "local"  # A store's summary has them.
-    check_listed(args.inputs, args)
+    check_listed_files(args.inputs, args)
     start = time.perf_counter()
     store = encode(
         args.inputs,

@@ -17,12 +17,19 @@ from ..reports import counts_log
 from .base import Corpus
 from .flat import Masked
 from .foreign import is_foreign_index, is_mask, looks_like_mask, open_foreign, with_mask
-from .layout import IMAGE_INDEX, IMAGES, INDEX, KINDS, META, SUFFIX, WEIGHTS
+from .layout import INDEX, SUFFIX
 from .overlap import find_overlap
 from .parts import check_complete, check_one_job, parse_part
 from .store import MMapIndexedDataset, find_index
 
 _TOKEN_FILES = (".bin", ".ds", ".npy")
+# Megatron and GPT-NeoX keep the order of a run's samples in such arrays, beside the tokens.
+_SAMPLE_ORDER = re.compile(r".*[-_](doc|document|sample|shuffle|dataset)_(idx|index)\.npy")
+_NOT_TOKENS = re.compile(
+    r"(.*[-_.])?((position|token_type|segment|doc|document)_ids|lengths|lens|sizes|offsets|idx|index|indices|tokenizer"
+    r"|(pytorch|adapter)_model|training_args|optimizer)([-_.]?(part|shard|of|[0-9]+))*",
+    re.IGNORECASE,
+)
 
 
 class SeveralCorpora(DataError):
@@ -38,6 +45,11 @@ def find_stores(path: Place) -> list[Place]:
     files = files_under(path) or files_under(ending_in(path, SUFFIX))
     stores = {file.parent for file in files if file.name == INDEX}
     found = {main for file in files if (main := _main_file(file, stores))}
+    if orders := {main for main in found if _SAMPLE_ORDER.fullmatch(main.name) and main != path}:
+        found -= orders
+        counts_log.warning(
+            "%s: Megatron's sample indexes are passed over: %d, such as %s", path, len(orders), min(map(str, orders))
+        )
     if not found:  # A prefix, or a server that has no listings.
         main = path if path.suffix in _TOKEN_FILES and path.is_file() else find_index(path)
         return [main] if main else []
@@ -114,6 +126,16 @@ def _refuse_unclaimed(masks: list[Place], corpora: list[Corpus]) -> None:
             )
 
 
+def _refuse_other_arrays(mains: list[Place]) -> None:
+    """Lengths, positions and a model's weights can be read as integers too."""
+    for main in mains if len(mains) > 1 else ():
+        if main.suffix != ".ds" and _NOT_TOKENS.fullmatch(main.stem) and not main.with_suffix(".idx").is_file():
+            raise DataError(
+                f"By its name, {main} does not hold tokens. Choose the token files with a glob; if it is one, name it"
+                " on its own in a list."
+            )
+
+
 def _refuse_lost_index(mains: list[Place]) -> None:
     """`dtype` would make any such file readable, as one document and perhaps as the wrong ids."""
     files = [main for main in mains if main.suffix == ".bin"]
@@ -146,6 +168,7 @@ def open_stores(path: Place, dtype: DTypeLike | None = None, eod_token: int | No
     found = find_stores(path)
     masks = list(filter(looks_like_mask if len(found) > 1 else is_mask, found))
     mains = _each_once(sorted(set(found).difference(masks), key=_natural_order))
+    _refuse_other_arrays(mains)
     _refuse_lost_index(mains)
     tasks = [partial(_open, main, dtype, eod_token) for main in mains]
     if isinstance(path, RemotePath) and not found:
@@ -168,12 +191,7 @@ def _open(main: Place, dtype: DTypeLike | None, eod_token: int | None) -> Corpus
         raise
     except DataError:
         # A pointer in place of any of these looks like damage, but has another remedy.
-        files = [main, main.with_suffix(".bin"), main.with_suffix(".idx")]
-        if main.name == INDEX:
-            files += [main.with_name(name) for name in (META, WEIGHTS, KINDS, IMAGES, IMAGE_INDEX)]
-        else:
-            files += [ending_in(main, ".index"), main.with_suffix(".csv.gz")]
-        for file in files:
+        for file in (main, main.with_suffix(".idx"), ending_in(main, ".index"), main.with_suffix(".csv.gz")):
             refuse_pointer(file)
         raise
 

@@ -11,7 +11,8 @@ import xxhash
 
 from ..cached import cached
 from ..errors import DataError
-from ..io.places import Place, RemotePath, ending_in, place
+from ..io.places import Place, RemotePath, ending_in, place, refuse_pointer
+from ..io.retry import Denied, Missing, Outage
 from ..io.urls import StorageOptions
 from ..ranges import Ints, Tokens
 from .base import Corpus
@@ -52,6 +53,18 @@ class MMapIndexedDataset(Corpus):
             raise DataError(f"There is no store at {path}. Give a folder with {INDEX} and {TOKENS}, or a .idx file.")
         if not index.with_suffix(".bin").is_file():
             raise DataError(f"{index} has no {index.stem}.bin beside it. Copy the store again.")
+        try:
+            self._open_files(index)
+        except (Denied, Missing, Outage):
+            raise
+        except DataError:
+            # A Git LFS pointer in place of any of these looks like damage, but has another remedy.
+            side_files = (META, WEIGHTS, KINDS, IMAGES, IMAGE_INDEX) if index.name == INDEX else ()
+            for file in (index, index.with_suffix(".bin"), *map(index.with_name, side_files)):
+                refuse_pointer(file)
+            raise
+
+    def _open_files(self, index: Place) -> None:
         in_folder = index.name == INDEX
         self.path = index.parent if in_folder else index.with_suffix("")
         self.meta = read_meta(self.path) if in_folder else None
@@ -59,7 +72,7 @@ class MMapIndexedDataset(Corpus):
             if (self.path / name).exists():
                 raise DataError(f"{self.path} has {name}, but no {META} that can be read. Copy the store again.")
         self._data = self._open(index.with_suffix(".bin"))
-        if isinstance(path, Path):
+        if isinstance(index, Path):
             self._data.buffer()  # From here on, the tokens are those of this index, even if the store is replaced.
         self._index_path = index
         self._index = _open_index(self._open(index), self._data)

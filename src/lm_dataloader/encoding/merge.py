@@ -98,10 +98,13 @@ def _write_and_replace(parts: Sequence[tuple[Corpus, Output, dict[str, Any]]], o
                 _fill(writer, corpus, facts)
                 writer.complete()
                 written.append(output)
-            for output in [*reversed(written), *found][1:]:  # The first to be replaced stays whole until then.
-                if output.exists():
-                    output.withdraw()
-                    withdrawn.append(output)
+            outputs = [*reversed(written), *found]
+            old = [output for output in outputs[1:] if output.exists()]  # The first stays whole until it is replaced.
+            for output in outputs if old else ():
+                output.stage()
+            for output in old:
+                output.withdraw()
+                withdrawn.append(output)
         for output in found:
             output.deliver(overwrite)
     except BaseException:

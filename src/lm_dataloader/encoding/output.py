@@ -68,6 +68,9 @@ class Output:
             by_hand = f"It is a whole store: move its files to {str(self.path)!r}."
             report_unfinished(folder, self._advice if can_be_recognized else by_hand)
 
+    def stage(self) -> None:
+        """Bring the `finished` store next to its place, so that little can fail once old stores are withdrawn."""
+
     def withdraw(self) -> None:
         """Keep the store that is there from opening, because it is about to be replaced."""
         (self.folder / INDEX).replace(self.folder / _WITHDRAWN_INDEX)
@@ -122,6 +125,7 @@ class _BucketOutput(Output):
         folder = cache_folder("uploads") / f"{key_of(self._bucket.url)}{SUFFIX}"
         super().__init__(folder, Cache().reserver(self._bucket.url, is_work=True))
         self.path = place(self._bucket.url, options)
+        self._is_staged = False
 
     def locked(self) -> AbstractContextManager[None]:
         return self._bucket.locked()
@@ -156,8 +160,14 @@ class _BucketOutput(Output):
                 put_in_place(self.folder)
             self._upload()
 
+    def stage(self) -> None:
+        if folder := self.finished():
+            self._bucket.stage(_in_upload_order(folder))
+            self._is_staged = True
+
     def _upload(self) -> None:
-        self._bucket.publish(sorted(self.folder.iterdir(), key=lambda file: (file.name == INDEX, file.name != TOKENS)))
+        is_staged, self._is_staged = self._is_staged, False
+        self._bucket.publish(_in_upload_order(self.folder), is_staged)
         self._remove_local()
 
     def _remove_local(self) -> None:
@@ -191,6 +201,12 @@ class _BucketOutput(Output):
         for file in self._bucket.files():
             if file.partition("/")[0] == name:
                 self._bucket.delete(file)
+
+
+def _in_upload_order(store: Path) -> list[Path]:
+    """A store's files, with the tokens first and the index last. Hidden ones are the writer's own."""
+    files = (file for file in store.iterdir() if not file.name.startswith("."))
+    return sorted(files, key=lambda file: (file.name == INDEX, file.name != TOKENS))
 
 
 def output_at(prefix: str | os.PathLike[str], storage_options: StorageOptions = None) -> Output:

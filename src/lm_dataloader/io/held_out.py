@@ -31,7 +31,10 @@ SPLIT_WORDS = {
 TRAINING_WORDS = tuple(word for word, split in SPLIT_WORDS.items() if split == "train")
 HELD_OUT_WORDS = tuple(word for word, split in SPLIT_WORDS.items() if split != "train")
 
-_HELD_OUT_STEMS = {word[:4] for word in HELD_OUT_WORDS}
+# These name a split only where the entry beside them is named for training: `tests.jsonl` may be a subject.
+_HELD_OUT_BESIDE_TRAINING = {"tests", "evals", "devtest", "testdev", "testa", "testb", "newstest", "minival", "tst"}
+_SHORT_FOR_TRAINING = ("trn",)
+_HELD_OUT_STEMS = {word[:4] for word in (*HELD_OUT_WORDS, *_HELD_OUT_BESIDE_TRAINING)}
 _WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _NO_LETTERS = re.compile(r"[\W\d_]+")
 _HOST = re.compile(r"\b(?:dev|test)\.(?:[a-z0-9-]+\.)*(?:to|com|org|net|io)(?![a-z])")
@@ -41,6 +44,10 @@ _RECORDS = re.compile(r"\.(jsonl?|ndjson|parquet|pq|arrow|feather|ipc|[ct]sv|tar
 _SOURCE_CODE = re.compile(
     r"\.(py[ix]?|ipynb|[ch](pp|xx)?|cc|cu|cs|go|rs|java|kt|scala|swift|m?[jt]sx?|vue|rb|php|lua|jl|r|hs|exs?|dart"
     r"|sh|sql|html?|s?css|ya?ml|toml|cfg|ini|md|rst|tex)"
+)
+_MARKUP = (".md", ".rst", ".tex", ".html", ".htm")
+_BARE_SPLIT = re.compile(
+    r"(?P<folder>(?:.*?/)??)(?P<word>train|val|valid|validation|dev|test)(?:/|\.\w+$)", re.IGNORECASE
 )
 
 
@@ -113,11 +120,28 @@ def _asks_for_held_out(given: str) -> bool:
 
 def mixture_of(names: Collection[str]) -> Mixture:
     """Examples of the training and held-out files among these relative paths."""
+    if divided := _divided_markup(names):
+        return divided
     mixture = _in_folder(names, is_source_tree=False)
     if not mixture.held_out:
         return mixture
     source_files = sum(_SOURCE_CODE.fullmatch(_stem_and_suffix(name)[1]) is not None for name in names)
     return _in_folder(names, is_source_tree=True) if 2 * source_files > len(names) else mixture
+
+
+def _divided_markup(names: Collection[str]) -> Mixture | None:
+    """Markdown and the like, with no code among it, is data wherever a `train` lies beside a `test` or a `val`."""
+    training: dict[str, str] = {}
+    held_out: dict[str, str] = {}
+    for name in names:
+        if name.lower().endswith(_MARKUP) and (match := _BARE_SPLIT.match(name)):
+            (training if match["word"].lower() == "train" else held_out).setdefault(match["folder"], name)
+    if not (folders := training.keys() & held_out.keys()):
+        return None
+    suffixes = {_stem_and_suffix(name)[1] for name in names}.difference(_MARKUP)
+    if any(map(_SOURCE_CODE.fullmatch, suffixes)):
+        return None
+    return Mixture(training[min(folders)], held_out[min(folders)])
 
 
 def _in_folder(paths: Collection[str], is_source_tree: bool) -> Mixture:
@@ -138,6 +162,7 @@ def _in_folder(paths: Collection[str], is_source_tree: bool) -> Mixture:
         if training := next(trained, None):
             return Mixture(training, next(held, None))
         return Mixture(next(iter(paths)), None)
+    held_out |= _held_out_beside_training(names)
     training = held_example = None
     for entry in sorted(entries, key=lambda entry: not names[entry].is_training):
         inside = _in_folder(entries[entry], is_source_tree) if entry.endswith("/") else None
@@ -168,6 +193,17 @@ def _held_out(names: dict[str, _Name]) -> set[str]:
         return not name.other_words or not (name.is_title or name.split_words == ["dev"])
 
     return {entry for entry, name in suspects.items() if is_held_out(name)}
+
+
+def _held_out_beside_training(names: dict[str, _Name]) -> set[str]:
+    """The entries with a rarer name for a split, such as `devtest` beside `train`."""
+    if not any(name.is_training or name.other_words == _SHORT_FOR_TRAINING for name in names.values()):
+        return set()
+    return {
+        entry
+        for entry, name in names.items()
+        if not name.is_training and not _HELD_OUT_BESIDE_TRAINING.isdisjoint(name.other_words)
+    }
 
 
 def _parse(entry: str) -> _Name:

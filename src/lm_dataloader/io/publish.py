@@ -107,32 +107,38 @@ class BucketFolder:
         if set(self.files(self._claims)) != {self._claim}:
             raise DataError(f"Another job took over {self.url} while this one was stalled. Run this one again.")
 
-    def publish(self, files: Sequence[Path]) -> None:
-        """Make these the folder's only files. The last one marks it as whole: it is deleted first, and written last."""
+    def publish(self, files: Sequence[Path], is_staged: bool = False) -> None:
+        """Make these the folder's only files. The last one marks it as whole: it is deleted first, and written last.
+
+        `is_staged` says that `stage` has uploaded them already.
+        """
         marker = files[-1].name
         with self.locked():
             old = self.files()
-            if marker not in old:
+            if marker not in old and not is_staged:
                 self._replace(old, files, "put_file", [os.fspath(file) for file in files])
             else:  # What is there stays whole during the upload, and is then replaced within the bucket.
-                staged = self._stage(files)
+                if not is_staged:
+                    self.stage(files)
                 try:
-                    self._replace(old, files, "cp_file", staged)
+                    self._replace(old, files, "cp_file", self._staged_urls(files))
                 except DataError as error:
                     raise type(error)(f"{error} The new files are all in {self._staging}.") from None
             for name in self.files(self._staging):
                 self._delete(f"{self._staging}/{name}")
 
-    def _stage(self, files: Sequence[Path]) -> list[str]:
-        """Upload these beside the folder, and check that each arrived whole. Returns their URLs."""
-        urls = [f"{self._staging}/{file.name}" for file in files]
+    def _staged_urls(self, files: Sequence[Path]) -> list[str]:
+        return [f"{self._staging}/{file.name}" for file in files]
+
+    def stage(self, files: Sequence[Path]) -> None:
+        """Upload these beside the folder, and check that each arrived whole."""
+        urls = self._staged_urls(files)
         for file, url in zip(files, urls, strict=True):
             self._transfer("put_file", os.fspath(file), url, file)
         sizes = {entry.url: entry.size for entry in self._client.listing(self._staging, wildcards=False)}
         for file, url in zip(files, urls, strict=True):
             if sizes.get(url) != file.stat().st_size:
                 raise Outage(f"{url} did not arrive whole, so {self.url} is left as it was. Run the job again.")
-        return urls
 
     def _replace(self, old: Iterable[str], files: Sequence[Path], action: str, sources: Sequence[str]) -> None:
         first, marker = files[0].name, files[-1].name

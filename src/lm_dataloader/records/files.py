@@ -187,7 +187,41 @@ def _sift(found: _Found, file_format: str | None, given: str, options: StorageOp
     for path in sorted(passed_over):
         del found.files[path]
         found.strays.append(path)
-    _refuse_unpacked_copies(list(found.files))
+    refuse_copies(list(found.files), file_format)
+
+
+def not_data(paths: list[str], file_format: str | None) -> list[str]:
+    """Those of these local files and folders that a glob of them would pass over. Raises what a glob would."""
+    found = _Found("", {}, [])
+    for path in map(normalized, paths):
+        if is_stray(os.path.basename(path), os.path.isdir(path)):
+            found.strays.append(path)
+        else:
+            found.files[path] = None
+    _sift(found, file_format, "", None)
+    return found.strays
+
+
+def refuse_copies(paths: list[str], file_format: str | None) -> None:
+    """Refuse two files whose names say that they hold the same documents."""
+    _refuse_unpacked_copies(paths)
+    if file_format != "text":  # As texts, `a.json` and `a.csv` are different documents.
+        _refuse_converted_copies(paths)
+
+
+def _refuse_converted_copies(paths: list[str]) -> None:
+    """Datasets often come in several formats, as `train.jsonl` beside `train.parquet`."""
+    first_with_stem: dict[str, str] = {}
+    for path in paths:
+        kind = kind_of(path, None)
+        if kind.tar or kind.format in (None, "text"):  # `0001.json` may describe `0001.txt`.
+            continue
+        stem = path.rsplit(".", 2 if kind.compression else 1)[0]
+        if (first := first_with_stem.setdefault(stem, path)) != path:
+            raise DataError(
+                f"{path} lies beside {first}, which seems to be the same data in another format. Choose one with a"
+                " glob; if they differ, name the files in a list."
+            )
 
 
 def _refuse_unpacked_copies(paths: list[str]) -> None:

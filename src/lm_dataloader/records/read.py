@@ -9,6 +9,7 @@ from typing import IO, Any, cast
 
 import pyarrow as pa
 
+from ..errors import DataError
 from ..io.compression import DamagedError, decompress
 from ..io.lfs import MAX_POINTER_BYTES, POINTER_PROBLEM, is_pointer
 from ..io.listing import stray_part
@@ -18,7 +19,7 @@ from . import zip as zip_archive
 from .archives import MemberNames
 from .chunk import ByteChunk, Chunk, Fault, Mark
 from .csv import CsvFramer
-from .files import COLUMNAR, File, Kind, contents, kind_of, unknown_format
+from .files import COLUMNAR, File, Kind, contents, kind_of, refuse_copies, unknown_format
 from .framing import Framer, cut, is_unmarked
 from .json import JsonChunk, JsonFramer
 from .json_field import field_chunks
@@ -146,10 +147,14 @@ class Reader:
             yield Fault.at(archive, 1, str(error))
             return
         names = MemberNames(archive, check_early=False)
-        for member, _ in members:
-            if not self._is_stray(member):
-                names.add(member)
+        data_members = [member for member, _ in members if not self._is_stray(member)]
+        for member in data_members:
+            names.add(member)
         names.check()
+        try:
+            refuse_copies(data_members, self._reading.file_format)
+        except DataError as error:
+            raise DataError(f"Unpack {archive} first. In it, {error}") from None
         yield from self._members(archive, members, kind)
 
     def _is_stray(self, member: str) -> bool:

@@ -22,6 +22,11 @@ _SETTINGS = re.compile(
     r"|(tokenizer|special_tokens_map|added_tokens)\.json",
     re.IGNORECASE,
 )
+_NOTES = re.compile(
+    r"(README[-_.].*|LICEN[CS]E[-_.].*|CHANGELOG|CONTRIBUTING|CITATION|DATASHEET|data(set)?[-_]?card|requirements"
+    r"|(md5|sha[0-9]*|check)sums?|urls|file[-_]?list|vocab|merges)\.(md|txt)|CITATION\.(cff|bib)|(MD5|SHA[0-9]*)SUMS",
+    re.IGNORECASE,
+)
 _DESCRIPTIONS = re.compile(
     r"(.*[-_.])?(config|meta|metadata|manifest|stats|statistics|summary|info|index|schema|vocab)\.json", re.IGNORECASE
 )
@@ -34,8 +39,9 @@ def is_stray(name: str, is_folder: bool) -> bool:
 
 
 def is_settings(path: str) -> bool:
-    """Whether this is a model's or a dataset's settings, such as `config.json`."""
-    return _SETTINGS.fullmatch(posixpath.basename(path)) is not None
+    """Whether this is a model's or a dataset's settings or notes, such as `config.json` and `SHA256SUMS.txt`."""
+    name = path.rpartition("/")[2]
+    return bool(_SETTINGS.fullmatch(name) or _NOTES.fullmatch(name))
 
 
 def is_map_cache(path: str) -> bool:
@@ -49,9 +55,9 @@ def may_describe_data(path: str) -> bool:
 
 def side_files(paths: Sequence[str], read: Read) -> set[str]:
     """Settings, and files such as `metadata.json` that hold one object, unlike the data beside them."""
-    candidates = [path for path in paths if path[-5:].lower() in (".json", "a.zip")]
+    candidates = [path for path in paths if path[-5:].lower() == ".json"]
     suspects = set(filter(may_describe_data, candidates))
-    found = set(filter(is_settings, suspects))
+    found = set(filter(is_settings, paths))
     if len(suspects) == len(candidates) < len(paths):  # Among other `.json` files, one object may be one record.
         found |= {path for path in suspects - found if _is_description(read(path))}
     return found

@@ -33,6 +33,15 @@ _FINGERPRINT_ROWS = 256
 _SHUFFLE, _SPLIT = 0x7AB1E, 0x7AB1F  # Purposes of `permutation`.
 
 
+def _places_with_copies_together(rows: Ints, shuffle: bool, seed: int) -> Ints:
+    """Line the rows up with the copies of each side by side, and give each row the place of its first copy."""
+    _, firsts, groups, counts = np.unique(rows, return_index=True, return_inverse=True, return_counts=True)
+    order = permutation(len(counts), seed, _SPLIT) if shuffle else firsts.argsort()
+    starts = np.empty(len(counts), np.int64)
+    starts[order] = np.cumsum(counts[order]) - counts[order]
+    return starts[groups]
+
+
 class Dataset:
     """Rows of named columns, on disk. `load_dataset` makes one, and every method that changes it gives a new one."""
 
@@ -207,8 +216,16 @@ class Dataset:
         train_size: float | None = None,
         shuffle: bool = True,
         seed: int | None = None,
+        *,
+        version: int = 2,
     ) -> DatasetDict:
-        """Sizes are counts or fractions. One that is not given is the rest; with neither, a quarter is for testing."""
+        """Sizes are counts or fractions. One that is not given is the rest; with neither, a quarter is for testing.
+
+        Copies of a row, as `select` can make, stay in one part, which may move the sizes a little. `version=1` divides
+        them as release 0.1.0 did, for a run that was saved then.
+        """
+        if version not in (1, 2):
+            raise ValueError(f"version={version!r} is not 1 or 2.")
         test_size = 0.25 if test_size is None and train_size is None else test_size
         test = math.ceil(test_size * len(self)) if isinstance(test_size, float) else test_size
         train = math.floor(train_size * len(self)) if isinstance(train_size, float) else train_size
@@ -219,7 +236,22 @@ class Dataset:
                 f"{len(self)} rows do not divide into {train} to train on and {test} to test. Change the sizes."
             )
         rows = self.select(permutation(len(self), seed or 0, _SPLIT)) if shuffle else self
-        return DatasetDict(train=rows.select(range(train)), test=rows.select(range(train, train + test)))
+        if version == 1 or not self._has_copies():
+            return DatasetDict(train=rows.select(range(train)), test=rows.select(range(train, train + test)))
+        places = _places_with_copies_together(np.asarray(rows._rows), shuffle, seed or 0)
+        for_training, for_testing = places < train, (train <= places) & (places < train + test)
+        if not for_testing.any():
+            raise DataError("Copies of a row stay in one part, which leaves none to test. Split before repeating rows.")
+        return DatasetDict(
+            train=rows.select(np.flatnonzero(for_training)), test=rows.select(np.flatnonzero(for_testing))
+        )
+
+    def _has_copies(self) -> bool:
+        if isinstance(self._rows, range):
+            return False
+        is_used = np.zeros(len(self._data), bool)
+        is_used[self._rows] = True
+        return bool(np.count_nonzero(is_used) < len(self))
 
     def select_columns(self, column_names: str | Sequence[str]) -> Self:
         schema, stored = self._projection(listed(column_names))
