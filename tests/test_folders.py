@@ -20,6 +20,7 @@ import lm_dataloader as lmdl
 from lm_dataloader import DataError
 from lm_dataloader.cli.corpora import check_listed, open_listed
 from lm_dataloader.cli.main import main
+from lm_dataloader.io import held_out
 from lm_dataloader.tables import layouts
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"4d7a" * 16 + b"\nsize 12345\n"
@@ -450,3 +451,10 @@ def test_other_arrays_are_not_tokens(other, data):
     with pytest.raises(DataError, match="does not hold tokens"):
         lmdl.open_corpus(data, dtype="uint8")
     assert documents_of(lmdl.open_corpus([data / "input_ids.npy", data / other], dtype="uint8")) == [[1, 2]] * 2
+
+
+def test_one_title_among_many_does_not_have_them_all_parsed(monkeypatch):
+    names, parsed, parse = [f"book_{number}.txt" for number in range(1000)], [], held_out._parse
+    monkeypatch.setattr(held_out, "_parse", lambda entry: parsed.append(entry) or parse(entry))
+    assert held_out.mixture_of([*names, "Turing_test.txt"]).held_out is None and set(parsed) == {"Turing_test.txt"}
+    assert held_out.mixture_of([*names, "Turing_test.txt", "Turing.txt"]).held_out == "Turing_test.txt"

@@ -32,10 +32,14 @@ def check_listed(names: list[str], args: Namespace) -> None:
         return
     for run in _sorted_runs(names):
         folder = os.path.commonpath([os.path.dirname(path) for path in run])
-        relative = [
-            os.path.relpath(path, folder).replace(os.sep, "/") + ("/" if os.path.isdir(path) else "") for path in run
-        ]
+        relative = [_name_within(folder, path) for path in run]
         refuse_mixture("The list of inputs", mixture_of(relative), f"A shell's glob may have made it. {_AS_LISTED}")
+
+
+def _name_within(folder: str, path: str) -> str:
+    """As a listing has it: a folder's name ends in a slash, and a store is one file."""
+    name = os.path.relpath(path, folder).replace(os.sep, "/")
+    return f"{name}/" if os.path.isdir(path) and not name.endswith(".lmd") else name
 
 
 def check_listed_files(names: list[str], args: Namespace) -> None:

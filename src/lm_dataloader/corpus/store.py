@@ -60,8 +60,8 @@ class MMapIndexedDataset(Corpus):
         except DataError:
             # A Git LFS pointer in place of any of these looks like damage, but has another remedy.
             side_files = (META, WEIGHTS, KINDS, IMAGES, IMAGE_INDEX) if index.name == INDEX else ()
-            for file in (index, index.with_suffix(".bin"), *map(index.with_name, side_files)):
-                refuse_pointer(file)
+            for name in (index.name, f"{index.stem}.bin", *side_files):
+                refuse_pointer(index.with_name(name))
             raise
 
     def _open_files(self, index: Place) -> None:

@@ -35,6 +35,8 @@ HELD_OUT_WORDS = tuple(word for word, split in SPLIT_WORDS.items() if split != "
 _HELD_OUT_BESIDE_TRAINING = {"tests", "evals", "devtest", "testdev", "testa", "testb", "newstest", "minival", "tst"}
 _SHORT_FOR_TRAINING = ("trn",)
 _HELD_OUT_STEMS = {word[:4] for word in (*HELD_OUT_WORDS, *_HELD_OUT_BESIDE_TRAINING)}
+_SPLIT_STEM = re.compile("|".join([*sorted(_HELD_OUT_STEMS), *TRAINING_WORDS, *_SHORT_FOR_TRAINING]))
+_MAX_SUBJECTS = 64
 _WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _NO_LETTERS = re.compile(r"[\W\d_]+")
 _HOST = re.compile(r"\b(?:dev|test)\.(?:[a-z0-9-]+\.)*(?:to|com|org|net|io)(?![a-z])")
@@ -153,7 +155,7 @@ def _in_folder(paths: Collection[str], is_source_tree: bool) -> Mixture:
     for path in paths:
         entry, slash, rest = path.partition("/")
         entries[entry + slash].append(rest)
-    names = {entry: _parse(entry) for entry in entries}
+    names = _parse_all(entries)
     held_out = _held_out(names)
     if is_source_tree and len(entries) > 1:
         # Code has tests everywhere. It is divided only where a `train` lies at the top.
@@ -203,6 +205,20 @@ def _held_out_beside_training(names: dict[str, _Name]) -> set[str]:
         entry
         for entry, name in names.items()
         if not name.is_training and not _HELD_OUT_BESIDE_TRAINING.isdisjoint(name.other_words)
+    }
+
+
+def _parse_all(entries: Collection[str]) -> dict[str, _Name]:
+    """Parsing is slow, and matters only for names with a split word, or with the subject of such a name."""
+    parsed = {entry: _parse(entry) for entry in entries if _SPLIT_STEM.search(entry.lower())}
+    subjects = {max(name.other_words, key=len, default="") for name in parsed.values() if name.split_words}
+    if len(subjects) > _MAX_SUBJECTS:
+        return {entry: parsed.get(entry) or _parse(entry) for entry in entries}
+    subject = re.compile("|".join(map(re.escape, subjects)))
+    unrelated = _Name([], ("",), is_title=False)
+    return {
+        entry: parsed.get(entry) or (_parse(entry) if subjects and subject.search(entry.lower()) else unrelated)
+        for entry in entries
     }
 
 
