@@ -57,7 +57,15 @@ def learned(tokenizer, store):
         ("loss_mask", [0, 1]),
         ("available", TOOLS),
         ("systemPrompt", "Be brief."),
-        ("context", "A page."),
+        ("question", "A page."),
+        ("model_response", "other"),
+        ("choices", ["other"]),
+        ("train_turn", 1),
+        ("mask_idx", [1]),
+        ("extra_info", {"tools": TOOLS}),
+        ("meta", json.dumps({"run": {"rejected": "bad"}})),
+        ("toolConfig", {"all": [{"toolSpec": SCHEMA}]}),
+        ("offered", [json.dumps(SCHEMA)]),
         ("images", ["a.png"]),
         ("videos", ["a.mp4"]),
         ("audios", ["a.wav"]),
@@ -76,13 +84,100 @@ def test_a_rows_field_that_could_change_training_is_refused(encode, name, value)
 
 
 @pytest.mark.parametrize(
-    "field", [{"mask": 1}, {"use": False}, {"is_target": 0}, {"refusal": "No."}, {"images": ["a"]}]
+    "field",
+    [
+        {"mask": 1},
+        {"use": False},
+        {"is_target": 0},
+        {"refusal": "No."},
+        {"images": ["a"]},
+        {"use": "no"},
+        {"importance": 0.5},
+        {"loss_type": "none"},
+        {"ignore_turn": 1},
+        {"extra": {"use": False}},
+        {"toxic": True},
+    ],
 )
 def test_an_unknown_flag_on_a_message_or_a_part_is_refused(encode, field):
     for reply in (says("assistant", "a", **field), says("assistant", [{"type": "text", "text": "a", **field}])):
         with pytest.raises(DataError, match=f"nothing would use: '{min(field)}'"):
             encode([*chat("q"), reply])
         assert len(encode([*chat("q"), reply], ignore_fields=list(field))) == 1
+
+
+@pytest.mark.parametrize(
+    ("reply", "problem"),
+    [
+        ({"tool_calls": [CALLS[0] | {"loss": False}]}, "a call has fields that nothing would use: 'loss'"),
+        ({"reasoning_content": "one", "reasoning": "two"}, "different reasoning"),
+        ({"value": "other"}, "'content' and 'value' differ"),
+        ({"weight": 0, "loss_weight": 1}, "'weight' and 'loss_weight' differ"),
+        ({"function": False}, "nothing would use: 'function'"),  # The template reads that key, but only in a call.
+    ],
+)
+def test_a_field_that_would_be_overruled_is_refused(encode, reply, problem):
+    with pytest.raises(DataError, match=problem):
+        encode([*chat("q"), says("assistant", "a", **reply)])
+
+
+def test_schemas_on_a_message_are_written_or_refused(encode, tokenizer):
+    template = "{{ messages[0].functions }}" + PLAIN
+    schemas = {"functions": json.dumps(TOOLS)}
+    store = encode([says("user", "q", **schemas), says("assistant", "a")], chat_template=template)
+    assert "tide" in tokenizer.decode(store[0])
+    with pytest.raises(DataError, match="nothing would use: 'functions'"):
+        encode([says("user", "q"), says("assistant", "a", **schemas)], chat_template=template)
+
+
+def test_template_kwargs_are_accounted_for(encode, tokenizer):
+    row = {"messages": chat("q", "a")}
+    store = encode(row | {"chat_template_kwargs": {"tools": json.dumps(TOOLS), "xml_tools": []}})
+    assert documents_of(store) == [tokenizer.apply_chat_template(chat("q", "a"), tools=TOOLS).input_ids]
+    assert store.meta.encoding["counts"] == {}
+    row["chat_template_kwargs"] = {"xml_tools": TOOLS}
+    with pytest.raises(DataError, match=re.escape("ignore_fields=['chat_template_kwargs.xml_tools']")):
+        encode(row)
+    assert len(encode(row, ignore_fields="chat_template_kwargs.xml_tools")) == 1
+
+
+def test_calls_in_two_forms_are_each_trained_once(encode, tokenizer):
+    replies = [says("assistant", "", tool_calls=CALLS, function_call=one) for one in (CALL, CALL | {"name": "wind"})]
+    store = encode(*([*chat("q"), reply] for reply in replies))
+    assert [(text.count("tide"), text.count("wind")) for [text] in learned(tokenizer, store)] == [(1, 0), (1, 1)]
+
+
+@pytest.mark.parametrize(
+    ("on_row", "on_message"),
+    [
+        ({"toxic": False, "moderation": [{"flagged": True}]}, {"toxic": False, "redacted": True, "temperature": 1.0}),
+        ({"skip_prompt_formatting": False, "custom_instruction": True, "system_prompt": None}, {"weight": None}),
+        ({"reasoning": "off", "input_quality": "good", "extra_info": {"split": "train", "answer": "7"}}, {}),
+    ],
+    ids=["WildChat", "OpenHermes", "others"],
+)
+def test_the_metadata_of_popular_datasets_is_accepted(encode, tokenizer, on_row, on_message):
+    store = encode({"messages": [message | on_message for message in chat("q", "a")], **on_row})
+    assert documents_of(store) == [tokenizer.apply_chat_template(chat("q", "a")).input_ids]
+
+
+def test_dollys_context_and_a_system_prompt_are_read(encode, tokenizer):
+    row = {"system_prompt": "s", "instruction": "q", "context": "page", "response": "a"}
+    store = encode(row, prompt_key="instruction", completion_key="response", chat_template="default")
+    right = [says("system", "s"), *chat("q\n\npage", "a")]
+    assert documents_of(store) == [tokenizer.apply_chat_template(right).input_ids]
+    with pytest.raises(DataError, match="--prompt-key instruction --completion-key"):
+        encode(row, messages_key="instruction")
+
+
+@pytest.mark.parametrize("split_special_tokens", [False, True])
+def test_a_sample_that_cannot_be_cut_is_a_bad_row(encode, monkeypatch, split_special_tokens):
+    monkeypatch.setattr("lm_dataloader.tokenize.cuts.UNCUT_BYTES", 2**16)
+    monkeypatch.setattr("lm_dataloader.tokenize.cuts.MAX_PIECE_BYTES", 2**19)
+    rows = [{"prompt": "q", "completion": text} for text in ("a", "a" * 2**20)]
+    with pytest.raises(DataError, match=r"item 2: a text goes on for over 0\.5 MiB"):
+        encode(*rows, **PAIRS, split_special_tokens=split_special_tokens)
+    assert len(encode(*rows, **PAIRS, split_special_tokens=split_special_tokens, skip_bad=True)) == 1
 
 
 def test_metadata_is_named_once_and_nulls_are_not_fields(tokenizer, tmp_path, caplog):

@@ -98,6 +98,38 @@ def test_pairs_and_chats(tmp_path):
     assert fields(write_config(tmp_path, share_gpt, 8, CHAT[0], {"data_keys": keys})) == expected
 
 
+@pytest.mark.parametrize("flag", [{"loss": False}, {"weight": 0}, {"train": False}])
+def test_a_chat_hook_honours_a_messages_flag(tmp_path, flag):
+    messages = chat("11", "21", "12", "22")
+    messages[1] |= flag
+    found = fields(write_config(tmp_path, [{"m": messages}], 11, *CHAT))
+    assert [id for id, mask in zip(found["labels"][0], found["attention_mask"][0], strict=True) if mask] == [22, 2]
+
+
+@pytest.mark.parametrize(
+    ("on_row", "on_reply", "problem"),
+    [
+        ({"rejected": "31"}, {}, "'rejected'.*read_hook of your own"),
+        ({"system": "31"}, {}, "'system'"),
+        ({"tools": [{"name": "tide"}]}, {}, "'tools'"),
+        ({}, {"use": False}, "'use'"),
+        ({}, {"reasoning_content": "31"}, "'reasoning_content'"),
+        ({}, {"function_call": {"name": "tide"}}, "'function_call'"),
+        ({}, {"role": "function_call"}, "tool calls"),
+    ],
+)
+def test_a_built_in_hook_refuses_what_it_would_lose(tmp_path, on_row, on_reply, problem):
+    question, reply = chat("11", "21")
+    with pytest.raises(lmdl.DataError, match=problem):
+        fields(write_config(tmp_path, [{"m": [question, reply | on_reply], **on_row}], 8, *CHAT))
+
+
+def test_a_built_in_hook_names_metadata(tmp_path, caplog):
+    with caplog.at_level(logging.INFO):
+        fields(write_config(tmp_path, [{"p": "11", "c": "21", "row_id": "x"}], 8, *PAIR))
+    assert "'row_id'" in caplog.text
+
+
 def test_a_tokenizer_with_no_template_chats_in_chatml(tmp_path, trained):
     from tokenizers import Tokenizer
 

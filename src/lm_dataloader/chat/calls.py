@@ -63,12 +63,13 @@ def _with_arguments(call: Message, grammar: Grammar, ledger: Ledger) -> Message:
 
 
 def count_calls_with_no_schema(chat: Chat, ledger: Ledger) -> None:
-    """A schema may also be written out in a system message."""
+    """A schema may also be written out in a system message, or be in another variable of the template."""
     names = [function_name(call) for turn in chat.turns for call in turn.fields.get("tool_calls") or ()]
     if not names:
         return
     schemas = {function_name(tool) for tool in chat.variables.get("tools") or ()}
     prompts = [turn for turn in chat.turns if turn.role in ("system", "developer")]
     told = "\n".join(f"{[region.text for region in turn.regions]} {turn.fields}" for turn in prompts)
+    told += str([value for name, value in chat.variables.items() if name != "tools"])
     if missing := sum(name not in schemas and name not in told for name in names):
         ledger.counts["calls_with_no_schema_in_the_prompt"] += missing

@@ -4,10 +4,10 @@ Trainers have many names for one thing, so a field is judged by the words of its
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from ..records.ledger import Ledger
 from ..records.objects import BadRecord
@@ -15,7 +15,7 @@ from ..reports import METADATA
 from .sample import Chat, Sample, regions_of
 from .values import from_cell, is_empty
 
-Holder = Literal["row", "message", "part"]
+Holder = Literal["row", "message", "part", "call"]
 
 _PAIR = "one side of a preference pair"
 _LOSS = "a say in what is trained (a message's 'train' or 'weight' is honoured)"
@@ -31,20 +31,34 @@ _WORDS = {
     _PAIR: "chosen|reject|rejected|preferred|dispreferred|negative",
     _LOSS: "loss|mask|masked|weight|train|training|trainable|trained|learn|supervised?|skip|ignored?|excluded?",
     _LABEL: "label|kto|desirable",
-    _TOOLS: "tool|function",
+    _TOOLS: "tool|function|api|plugin",
     _IMAGES: "image|img",
     _MEDIA: "video|audio",
-    _ANSWER: "answer|response|reply|replie|completion|output|solution|refusal|reasoning|thinking|thought|cot",
-    _PROMPT: "system|prompt|instruction|input|question|query|context|history|document",
+    _ANSWER: "answer|response|reply|replie|completion|output|solution|refusal|reasoning|thinking|thought|cot"
+    "|target|candidate|alternative|generation|choices|rationale",
+    _PROMPT: "system|prompt|preamble|instruction|input|question|query|context|history|document",
 }
 # With one of these words, a field only describes such a thing, as `prompt_id` and `num_tools` do.
 _DESCRIBING = re.compile(
-    r"\b(id|uid|uuid|idx|index|n|num|number|count|len|length|size|width|height|hash|score|rating|reward|quality"
-    r"|model|generator|source|name|type|kind|category|split|lang|language|version|time|date|fingerprint"
-    r"|choice|effort|mode|format|config)s?\b|(?<!loss )(?<!mask )\btokens$|\bturn$"
+    r"\b(id|uid|uuid|identifier|idx|index|n|num|number|count|counter|len|length|size|width|height|hash|score|rating"
+    r"|reward|quality|model|generator|source|name|type|kind|category|split|lang|language|version|time|date|fingerprint"
+    r"|signature|choice|effort|mode|format|formatting|config|temperature|top p)s?\b|\btokens$|\bturn$"
 )
+# Beside a word for the loss, these say where it falls, as in `mask_idx` and `train_turn`.
+_SELECTING = re.compile(r"\b(idx|index|ids|n|num|len|length|type|kind|mode|config|turn|tokens)s?\b")
+# Logs of chats remark on each message. With these values, a remark holds nothing against it.
+_REMARKS = {"redacted": (False, True), "toxic": (False,), "flagged": (False,), "is_error": (False,)}
+_SWITCHES = {"yes": True, "no": False, "on": True, "off": False, "1": 1, "0": 0}
+_SCHEMA_KEYS = frozenset(("parameters", "input_schema", "inputSchema", "arguments"))
 _NUMBERS = (int, float)
-_BAD_LABELS = ("0", "bad", "no", "negative", "rejected", "undesirable")
+_BAD_LABELS = ("bad", "negative", "rejected", "undesirable")
+
+
+class _Name(NamedTuple):
+    """What a field's name says of it."""
+
+    meaning: str | None
+    describes: bool = False  # Whether a number in it is a measure, and so no flag.
 
 
 @dataclass(frozen=True)
@@ -54,6 +68,7 @@ class Fields:
     ignored: frozenset[str] = frozenset()  # The user's `ignore_fields`.
     template_variables: frozenset[str] = frozenset()
     template_keys: frozenset[str] = frozenset()  # What the template looks up in a message.
+    remedy: str = ""  # For a reader that has no `ignore_fields`.
 
     def without_ignored(self, values: Mapping[str, Any], ledger: Ledger) -> Mapping[str, Any]:
         if not self.ignored or self.ignored.isdisjoint(values):
@@ -70,16 +85,29 @@ class Fields:
             if is_empty(value):
                 continue
             name = str(key)
-            if name not in self.ignored and (meaning := _meaning(name, from_cell(value), holder, sample)):
+            if name not in self.ignored and (meaning := meaning_of(name, value, holder, sample)):
                 refused[name[:60]] = meaning
             else:
                 note_metadata(name, ledger)
-        if holder == "row" and list(refused.values()) == [_IMAGES]:
+        if not refused:
+            return
+        if holder == "row" and list(refused.values()) == [_IMAGES] and not self.remedy:
             [name] = refused
             raise BadRecord(f"the row has an image in {name!r}. Pass image_key (--image-key). {ignoring(refused)}")
-        if refused:
-            found = "; ".join(f"{name!r}, which may hold {meaning}" for name, meaning in refused.items())
-            raise BadRecord(f"a {holder} has fields that nothing would use: {found}. {ignoring(refused)}")
+        found = "; ".join(f"{name!r}, which may hold {meaning}" for name, meaning in refused.items())
+        raise BadRecord(f"a {holder} has fields that nothing would use: {found}. {self.remedy or ignoring(refused)}")
+
+
+def unused_fields(values: Mapping[str, Any], used: frozenset[str], path: str = "") -> Iterator[tuple[str, Any]]:
+    """With those beside a nested key, such as `input.tools` beside `input.messages`."""
+    for key, value in values.items():
+        name = f"{path}{key}" if path else key
+        if name in used:
+            continue
+        if isinstance(value, dict) and any(one.startswith(f"{name}.") for one in used):
+            yield from unused_fields(value, used, f"{name}.")
+        else:
+            yield name, value
 
 
 def ignoring(names: Iterable[str]) -> str:
@@ -94,44 +122,73 @@ def note_metadata(name: str, ledger: Ledger) -> None:
 
 
 @lru_cache(4096)
-def _by_name(name: str) -> tuple[str | None, bool]:
-    """What the name says that the field holds, and whether it only describes something."""
+def _by_name(name: str) -> _Name:
     words = " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)).lower()
-    if _DESCRIBING.search(words):
-        return None, True
-    return next((meaning for meaning, known in _WORDS.items() if re.search(rf"\b({known})s?\b", words)), None), False
+    if not _DESCRIBING.search(words):
+        return _Name(_by_words(words))
+    if _by_words(words) == _LOSS and _SELECTING.search(words):
+        return _Name(_LOSS)
+    # The last word says what a thing is: `model_response` is a response, and `response_model` a model.
+    return _Name(_by_words(words.rpartition(" ")[2]), describes=True)
 
 
-def _meaning(name: str, value: Any, holder: Holder, sample: Sample) -> str | None:
-    """How the field could change what is trained. None for metadata."""
+def _by_words(words: str) -> str | None:
+    return next((meaning for meaning, known in _WORDS.items() if re.search(rf"\b({known})s?\b", words)), None)
+
+
+def meaning_of(name: str, value: Any, holder: Holder, sample: Sample = ()) -> str | None:
+    """How a field that is not empty could change what is trained. None for metadata."""
+    meaning = _by_name(name).meaning
+    if meaning is None and holder == "row" and type(value) is str and value[0] not in "[{":
+        return None  # The usual case, such as an id.
+    value = from_cell(value)
+    if isinstance(value, str):
+        value = _SWITCHES.get(value.lower(), value)
+    if isinstance(value, _NUMBERS):
+        return _of_number(name, value, holder)
+    if meaning == _LABEL and isinstance(value, str):
+        return meaning if value.lower() in _BAD_LABELS else None
+    if meaning is None and holder != "row" and name in ("text", "value", "content"):
+        meaning = _ANSWER  # The message's own text is under another of these names.
+    if meaning in (_ANSWER, _PROMPT):
+        return None if _is_copy(value, sample) else meaning
+    return meaning or _within(value, holder, sample)
+
+
+def _of_number(name: str, value: float, holder: Holder) -> str | None:
     meaning, describes = _by_name(name)
-    if meaning is None and holder == "row":
-        meaning = _by_shape(value)
-        return None if meaning == _MESSAGES and _is_copy(value, sample) else meaning
-    is_number = isinstance(value, _NUMBERS)
-    if meaning in (_PAIR, _LOSS):
+    if value in _REMARKS.get(name, ()):
+        return None
+    if meaning == _LOSS or (meaning == _PAIR and not describes):
         return meaning
-    if holder != "row" and is_number and (isinstance(value, bool) or (value in (0, 1) and not describes)):
+    if holder != "row" and (isinstance(value, bool) or (0 <= value <= 1 and not describes)):
         return _LOSS
-    if meaning == _LABEL:
-        is_harmless = value.lower() not in _BAD_LABELS if isinstance(value, str) else is_number and value == 1
-        return None if is_harmless else meaning
-    meaning = meaning or _by_shape(value)
-    if meaning is None or is_number:
-        return None
-    if meaning in (_ANSWER, _PROMPT, _MESSAGES) and _is_copy(value, sample):
-        return None
-    return meaning
+    return meaning if meaning == _LABEL and value != 1 and not describes else None
 
 
-def _by_shape(value: Any) -> str | None:
-    first = value[0] if isinstance(value, list) and value else value
+def _within(value: Any, holder: Holder, sample: Sample) -> str | None:
+    """Messages, tools, flags and rejected replies count at any depth. A list is judged by its first item."""
+    first = from_cell(value[0]) if isinstance(value, list) and value else value
+    if isinstance(first, list):
+        return _within(first, holder, sample)
     if not isinstance(first, dict):
         return None
     if ("role" in first or "from" in first) and ("content" in first or "value" in first):
-        return _MESSAGES
-    if "function" in first or ("name" in first and first.keys() & {"parameters", "input_schema", "arguments"}):
+        return None if _is_copy(value, sample) else _MESSAGES
+    if isinstance(first.get("function"), dict) or ("name" in first and not _SCHEMA_KEYS.isdisjoint(first)):
         return _TOOLS
+    for key, cell in first.items():
+        if is_empty(cell):
+            continue
+        meaning, inner = _by_name(str(key)).meaning, from_cell(cell)
+        if meaning == _LOSS or (holder != "row" and isinstance(inner, bool) and _of_number(str(key), inner, holder)):
+            return _LOSS
+        if meaning == _PAIR and not isinstance(inner, _NUMBERS):
+            return meaning
+        if isinstance(inner, list | dict) and (
+            found := meaning if meaning == _TOOLS else _within(inner, holder, sample)
+        ):
+            return found
     return None
 
 

@@ -1,6 +1,6 @@
 """Records to samples: prompt and completion, `messages`, ShareGPT and Alpaca."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +9,13 @@ from ..cached import cached
 from ..records.ledger import Ledger
 from ..records.objects import BadRecord, MissingField, find_field
 from .calls import wrapped
-from .fields import Fields, ignoring, note_metadata
-from .messages import REASONING_KEYS, TOOL_KEYS, read_turns, scaled
+from .fields import Fields, ignoring, unused_fields
+from .messages import REASONING_KEYS, TOOL_KEYS, WEIGHT_KEYS, read_turns, scaled
 from .sample import ASSISTANT, Chat, Region, Sample, Turn, untrained, with_regions
 from .values import checked_text, checked_weight, from_cell, is_empty, listed, parsed, plain
 
-_WEIGHT_KEYS = ("loss_weight", "weight")
+_SYSTEM_KEYS = ("system", "system_prompt")
+_INPUT_KEYS = ("input", "context")  # What follows an instruction, in Alpaca and in Dolly.
 
 
 @dataclass(frozen=True)
@@ -44,22 +45,26 @@ class Layout:
     def _finished(self, sample: Sample, record: Mapping[str, Any], ledger: Ledger) -> Sample:
         """The sample with its row's weight, once every field of the row is accounted for."""
         used = self._chat_keys if isinstance(sample, Chat) else self._keys
-        if not used.issuperset(record):
-            self.fields.account(_unused(record, used), "row", ledger, sample)
+        if others := [item for item in record.items() if item[0] not in used]:
+            self.fields.account(unused_fields(record, used) if self._is_nested else others, "row", ledger, sample)
         return _with_row_weight(sample, record) if "weight" in record or "loss_weight" in record else sample
 
     @cached
     def _keys(self) -> frozenset[str]:
         keys = {self.messages_key, self.prompt_key, self.completion_key, *self.other_keys}
         if "instruction" in (self.messages_key, self.prompt_key):
-            keys.add("input")
+            keys.update(_INPUT_KEYS)
         if self.messages_key == "instruction":
             keys.add("output")
-        return frozenset((*filter(None, keys), *_WEIGHT_KEYS))
+        return frozenset((*filter(None, keys), *WEIGHT_KEYS))
+
+    @cached
+    def _is_nested(self) -> bool:
+        return any("." in key for key in self._keys)
 
     @cached
     def _chat_keys(self) -> frozenset[str]:
-        return self._keys | self._variable_keys | {"system", "history"}
+        return self._keys | self._variable_keys | {*_SYSTEM_KEYS, "history"}
 
     @cached
     def _variable_keys(self) -> frozenset[str]:
@@ -68,11 +73,17 @@ class Layout:
     @cached
     def _settings(self) -> list[str]:
         """The fields of a row that are variables of the template."""
-        return sorted(self.fields.template_variables - self._keys - {"system", "history", *TOOL_KEYS})
+        return sorted(self.fields.template_variables - self._keys - {*_SYSTEM_KEYS, "history", *TOOL_KEYS})
 
     def _sample(self, record: Mapping[str, Any], ledger: Ledger) -> Sample:
         prompt_weight = float(self.train_on == "all")
         if self.messages_key == "instruction":
+            if "instruction" in record and "output" not in record:
+                raise BadRecord(
+                    f"there is no key 'output'; the keys are: {_key_names(record)}. In place of messages_key, pass"
+                    " prompt_key, completion_key and chat_template (--prompt-key instruction --completion-key KEY"
+                    " --chat-template default)."
+                )
             messages = _history(record) + _exchange(*self._pair(record, "instruction", "output", ledger))
         elif self.messages_key:
             messages = listed(_field(record, self.messages_key, "messages_key"), self.messages_key)
@@ -81,16 +92,16 @@ class Layout:
         else:
             prompt, completion = self._pair(record, str(self.prompt_key), str(self.completion_key), ledger)
             if isinstance(prompt, str) and isinstance(completion, str) and not self.templated:
-                if record.get("system") or _history(record):
+                if self._system(record) or _history(record):
                     raise BadRecord(
-                        "the row has a 'system' or a 'history', which only a chat can hold. Pass chat_template"
-                        " (--chat-template), such as 'default', or remove the field."
+                        "the row has a 'system', a 'system_prompt' or a 'history', which only a chat can hold. Pass"
+                        " chat_template (--chat-template), such as 'default', or remove the field."
                     )
                 return [Region(prompt, prompt_weight), Region(completion, 1.0)] if completion else []
             history = [] if self.prompt_key == "history" else _history(record)
             messages = _after_system(history, _exchange(prompt, completion, prompt_weight))
         turns = read_turns(messages, prompt_weight, self.fields, ledger)
-        if turns and (system := record.get("system")):
+        if turns and (system := self._system(record)):
             [first] = read_turns([{"role": "system", "content": system}], prompt_weight, self.fields, ledger)
             if turns[0].role != "system":
                 turns.insert(0, first)
@@ -100,8 +111,17 @@ class Layout:
             turns = _only_last(turns)
         return Chat(turns, self._variables(record, turns, ledger), prompt_weight)
 
+    def _system(self, record: Mapping[str, Any]) -> Any:
+        if "system" not in record and "system_prompt" not in record:
+            return None
+        given = [record[key] for key in _SYSTEM_KEYS if key not in self._keys and not is_empty(record.get(key))]
+        if given and given[0] != given[-1]:
+            raise BadRecord(f"'system' and 'system_prompt' differ. Remove one. {ignoring(['system_prompt'])}")
+        return given[0] if given else None
+
     def _variables(self, record: Mapping[str, Any], turns: list[Turn], ledger: Ledger) -> dict[str, Any]:
-        variables, tools = dict[str, Any](), list[Any]()
+        variables: dict[str, Any] = {}
+        tools: list[Any] = []
         if not self._variable_keys.isdisjoint(record):
             variables = {name: from_cell(record[name]) for name in self._settings if not is_empty(record.get(name))}
             # Under such a name, text is reasoning and no setting.
@@ -110,10 +130,12 @@ class Layout:
             given = parsed(record.get("chat_template_kwargs"), "chat_template_kwargs") or {}
             if not isinstance(given, dict):
                 raise BadRecord("'chat_template_kwargs' is not an object. Fix the value.")
-            for name in given.keys() - self.fields.template_variables - {"tools"}:
-                note_metadata(f"chat_template_kwargs.{name}", ledger)
-            variables |= given
+            read = self.fields.template_variables | {"tools"}
+            unread = [(f"chat_template_kwargs.{name}", value) for name, value in given.items() if name not in read]
+            self.fields.account(unread, "row", ledger, Chat(turns))
+            variables |= {name: value for name, value in given.items() if name != "tools"}
             tools = _schemas(record, TOOL_KEYS)
+            tools += [tool for tool in _schemas(given, ["tools"]) if tool not in tools]
         for turn in turns:
             if turn.fields:  # A template that looks for schemas on a message gets them there.
                 keys = [key for key in TOOL_KEYS if key not in self.fields.template_keys]
@@ -124,8 +146,13 @@ class Layout:
 
     def _pair(self, record: Mapping[str, Any], prompt_key: str, completion_key: str, ledger: Ledger) -> tuple[Any, Any]:
         prompt = _text_or_messages(record, prompt_key, "prompt_key", ledger)
-        if prompt_key == "instruction" and record.get("input") and isinstance(prompt, str):  # Alpaca's second half.
-            prompt = "\n\n".join(filter(None, [prompt, checked_text(record["input"], "'input'", ledger)]))
+        if prompt_key == "instruction":
+            inputs = {key: record[key] for key in _INPUT_KEYS if key != completion_key and record.get(key)}
+            if isinstance(prompt, str):
+                texts = [checked_text(value, repr(key), ledger) for key, value in inputs.items()]
+                prompt = "\n\n".join(filter(None, [prompt, *texts]))
+            else:
+                self.fields.account(inputs.items(), "row", ledger)
         return prompt, _text_or_messages(record, completion_key, "completion_key", ledger)
 
 
@@ -133,9 +160,12 @@ def _field(record: Mapping[str, Any], key: str, option: str) -> Any:
     try:
         return find_field(record, key)
     except MissingField:
-        keys = ", ".join(repr(str(name)[:60]) for name in list(record)[:30]) or "none"
         remedy = f"Choose one with {option} (--{option.replace('_', '-')})."
-        raise BadRecord(f"there is no key {key!r}; the keys are: {keys}. {remedy}") from None
+        raise BadRecord(f"there is no key {key!r}; the keys are: {_key_names(record)}. {remedy}") from None
+
+
+def _key_names(record: Mapping[str, Any]) -> str:
+    return ", ".join(repr(str(name)[:60]) for name in list(record)[:30]) or "none"
 
 
 def _mapping(record: Any) -> Mapping[str, Any]:
@@ -147,18 +177,6 @@ def _mapping(record: Any) -> Mapping[str, Any]:
 def _text_or_messages(record: Mapping[str, Any], key: str, option: str, ledger: Ledger) -> Any:
     value = _field(record, key, option)
     return value if isinstance(value, list) else checked_text("" if value is None else value, repr(key), ledger)
-
-
-def _unused(values: Mapping[str, Any], used: frozenset[str], path: str = "") -> Iterator[tuple[str, Any]]:
-    """With those beside a nested key, such as `input.tools` beside `input.messages`."""
-    for key, value in values.items():
-        name = f"{path}{key}" if path else key
-        if name in used:
-            continue
-        if isinstance(value, dict) and any(one.startswith(f"{name}.") for one in used):
-            yield from _unused(value, used, f"{name}.")
-        else:
-            yield name, value
 
 
 def _schemas(holder: Mapping[str, Any], keys: Iterable[str]) -> list[Any]:
@@ -186,7 +204,8 @@ def _exchange(prompt: Any, completion: Any, prompt_weight: float | None = None) 
 
 
 def _with_default_weight(message: Any, weight: float | None) -> Any:
-    return message | {"weight": weight} if isinstance(message, dict) and message.get("weight") is None else message
+    needs_one = isinstance(message, dict) and all(message.get(key) is None for key in WEIGHT_KEYS)
+    return message | {"weight": weight} if needs_one else message
 
 
 def _history(record: Mapping[str, Any]) -> list[Any]:
@@ -198,7 +217,7 @@ def _history(record: Mapping[str, Any]) -> list[Any]:
 
 def _with_row_weight(sample: Sample, record: Mapping[str, Any]) -> Sample:
     """A row's own weight multiplies all of those within it."""
-    scale = next((record[key] for key in _WEIGHT_KEYS if record.get(key) not in (None, "")), None)
+    scale = next((record[key] for key in WEIGHT_KEYS if record.get(key) not in (None, "")), None)
     if scale is None:
         return sample
     with suppress(ValueError):

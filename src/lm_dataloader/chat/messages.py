@@ -14,18 +14,20 @@ from .values import checked_text, checked_weight, is_empty, listed, parsed, plai
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 TOOL_KEYS = ("tools", "functions")
-
-_CALL_ROLES = ("function_call", "tool_call")  # The text of such a message is a call, in JSON.
+WEIGHT_KEYS = ("loss_weight", "weight")
+CALL_ROLES = ("function_call", "tool_call")  # The text of such a message is a call, in JSON.
 _ROLES = {name: name for name in ("system", "developer", "user", ASSISTANT, "tool", "ipython", "environment")}
 _ROLES |= {"human": "user"} | dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool")
-_ROLES |= dict.fromkeys(("gpt", "chatgpt", "model", "bot", *_CALL_ROLES), ASSISTANT)
+_ROLES |= dict.fromkeys(("gpt", "chatgpt", "model", "bot", *CALL_ROLES), ASSISTANT)
+_TEXT_ROLES = {name: role for name, role in _ROLES.items() if name not in CALL_ROLES}
 # Each flag, with the value that takes a message or a part out of the loss.
 _FLAGS = {"train": False, "training": False, "loss": False, "masked": True}
-_LOSS_KEYS = frozenset(("weight", "loss_weight", "loss_scale", *_FLAGS))
+LOSS_KEYS = frozenset((*WEIGHT_KEYS, "loss_scale", *_FLAGS))
 _DETAIL_KEYS = ("train_detail", "training_detail")
 # The template is given all of a message's fields but these.
 _WITHHELD_KEYS = frozenset(("role", "from", "content", "value", "weight", "loss_weight", "train", "masked"))
-_READ_KEYS = frozenset(("tool_calls", "function_call", *REASONING_KEYS, *TOOL_KEYS, *_LOSS_KEYS, *_DETAIL_KEYS))
+READ_KEYS = frozenset(("tool_calls", "function_call", *REASONING_KEYS, *TOOL_KEYS, *LOSS_KEYS, *_DETAIL_KEYS))
+_CALL_KEYS = frozenset(("id", "type", "function", "name", "arguments", "parameters", "args", "input"))
 # Each type of part, with the keys that may hold its value.
 _PART_KEYS = {
     "text": ("text", "value", "content"),
@@ -53,6 +55,12 @@ def scaled(regions: Sequence[Region | Image], scale: float) -> list[Region | Ima
 def read_turns(messages: Sequence[Any], prompt_weight: float, known: Fields, ledger: Ledger) -> list[Turn]:
     turns: list[Turn] = []
     for message in messages:
+        if type(message) is dict and len(message) == 2:  # The usual message needs the least work.
+            name, content = message.get("role") or message.get("from"), message.get("content") or message.get("value")
+            if type(name) is str and type(content) is str and (role := _TEXT_ROLES.get(name)):
+                weight = 1.0 if role == ASSISTANT else prompt_weight
+                turns.append(Turn(role, (Region(mended(content, ledger), weight),), weight))
+                continue
         if not isinstance(message, dict):
             raise BadRecord(f"a message is {type(message).__name__}, not an object with a role and content. Fix it.")
         name = message.get("role") or message.get("from")
@@ -64,9 +72,6 @@ def read_turns(messages: Sequence[Any], prompt_weight: float, known: Fields, led
         role, content = role_of(name), message.get("content")
         content = message.get("value") if content is None else content
         weight = 1.0 if role == ASSISTANT else prompt_weight
-        if len(message) == 2 and type(content) is str and name not in _CALL_ROLES:
-            turns.append(Turn(role, (Region(mended(content, ledger), weight),), weight))
-            continue
         turn = _turn(known.without_ignored(message, ledger), name, content, weight, known, ledger)
         if name == "tool_call" and turns and turns[-1].role == ASSISTANT:
             turn = _joined(turns.pop(), turn, message)
@@ -77,7 +82,7 @@ def read_turns(messages: Sequence[Any], prompt_weight: float, known: Fields, led
 def _joined(reply: Turn, call: Turn, message: Mapping[str, Any]) -> Turn:
     """ms-swift writes one reply as several messages: its text, and then each call."""
     earlier = reply.fields.get("tool_calls", [])
-    has_own_weight = any(message.get(key) is not None for key in _LOSS_KEYS)
+    has_own_weight = any(message.get(key) is not None for key in LOSS_KEYS)
     if earlier and has_own_weight and call.weight != reply.weight:
         raise BadRecord("the calls of one reply have different loss weights. Give them the same.")
     regions = [region for region in (*reply.regions, *call.regions) if region.text or isinstance(region, Image)]
@@ -91,8 +96,11 @@ def _turn(message: Mapping[str, Any], name: Any, content: Any, weight: float, kn
     fields = {key: plain(one, ledger) for key, one in message.items() if key not in _WITHHELD_KEYS and one is not None}
     blocks = [checked_text(fields[key], "a reasoning block", ledger) for key in REASONING_KEYS if key in fields]
     reasoning = next(filter(None, blocks), "")
+    if len({block.strip() for block in blocks} - {""}) > 1:
+        keys = [key for key in REASONING_KEYS if fields.get(key)]
+        raise BadRecord(f"a message has different reasoning in {keys}. Keep one. {ignoring(keys[1:])}")
     calls = fields.pop("function_call", None)  # OpenAI's older form of a call.
-    if name in _CALL_ROLES:
+    if name in CALL_ROLES:
         content, calls = ("", calls) if calls else _text_and_calls(content, ledger)
     calls = [] if calls is None else _as_calls(calls, ledger)
 
@@ -114,15 +122,31 @@ def _turn(message: Mapping[str, Any], name: Any, content: Any, weight: float, kn
         if not is_empty(message.get(key)):
             regions = _detailed(regions, listed(message[key], key), key, weight or 1.0)
 
-    unused = [item for item in fields.items() if item[0] not in _READ_KEYS and item[0] not in known.template_keys]
-    known.account(unused, "message", ledger)
+    unused = [item for item in fields.items() if item[0] not in READ_KEYS and item[0] not in known.template_keys]
+    if not is_empty(message.get("value")) and message.get("content") not in (None, message["value"]):
+        raise BadRecord("a message's 'content' and 'value' differ. Keep one.")
+    if role != ASSISTANT:
+        unused += [(key, fields.get(key)) for key in REASONING_KEYS]
+    known.account(unused, "message", ledger, regions)
     if reasoning:  # Templates differ in the key that they read.
         fields |= {"thinking": fields.get("thinking") or reasoning, "reasoning_content": reasoning}
     if calls or "tool_calls" in fields:
-        fields["tool_calls"] = plain(listed(fields.get("tool_calls"), "tool_calls"), ledger) or calls
-        if not all(isinstance(call, dict) for call in fields["tool_calls"]):
-            raise BadRecord("a tool call is not an object with a name and arguments. Fix it.")
+        fields["tool_calls"] = _all_calls(fields.get("tool_calls"), calls, known, ledger)
     return Turn(role, regions if scale == 1 else scaled(regions, scale), weight * scale, fields, in_parts)
+
+
+def _all_calls(tool_calls: Any, others: list[Any], known: Fields, ledger: Ledger) -> list[Any]:
+    """A message's `tool_calls`, and the calls that it has in other forms. Logs may have one call in both."""
+    calls = plain(listed(tool_calls, "tool_calls"), ledger)
+    if not all(isinstance(call, dict) for call in calls):
+        raise BadRecord("a tool call is not an object with a name and arguments. Fix it.")
+    functions = [call.get("function", call) for call in calls]
+    calls += [call for call in others if call["function"] not in functions]
+    for call in calls:
+        for holder in (call, call.get("function")):
+            if isinstance(holder, dict) and not _CALL_KEYS.issuperset(holder):
+                known.account((item for item in holder.items() if item[0] not in _CALL_KEYS), "call", ledger)
+    return list(calls)
 
 
 def _text_and_calls(content: Any, ledger: Ledger) -> tuple[str, Any]:
@@ -159,9 +183,9 @@ def _parts(
         part = known.without_ignored(given, ledger)
         key = next((key for key in _PART_KEYS[kind] if part.get(key) is not None), None)
         value = None if key is None else part[key]
-        read = {"type", key, *_LOSS_KEYS}
+        read = {"type", key, *LOSS_KEYS}
         known.account((item for item in part.items() if item[0] not in read), "part", ledger)
-        own_weight = checked_weight(_weight(part, weight) * _scale(part))
+        own_weight = weight_of(part, weight)
         if kind == "text":
             regions.append(Region(checked_text(value, "a part's text", ledger), own_weight))
         elif kind in ("image", "image_url"):  # One with no source gets the next of `image_key`.
@@ -207,10 +231,16 @@ def _detailed(regions: Sequence[Region | Image], details: list[Any], key: str, w
     return [Region("".join(text[place] for place in places), own) for own, places in runs]
 
 
+def weight_of(holder: Mapping[str, Any], default: float) -> float:
+    """The loss weight that a message's or a part's flags and weights come to."""
+    return checked_weight(_weight(holder, default) * _scale(holder))
+
+
 def _weight(holder: Mapping[str, Any], default: float) -> float:
-    for key in ("loss_weight", "weight"):
-        if holder.get(key) is not None:
-            return checked_weight(holder[key])
+    if weights := {checked_weight(holder[key]) for key in WEIGHT_KEYS if holder.get(key) is not None}:
+        if len(weights) > 1:
+            raise BadRecord(f"'weight' and 'loss_weight' differ. Keep one. {ignoring(['weight'])}")
+        return weights.pop()
     is_asked_for = holder.get("train") or holder.get("training")  # That is how axolotl trains a user's turn.
     return default or (1.0 if is_asked_for else 0.0)
 

@@ -3,19 +3,22 @@
 import json
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ..records.ledger import Ledger
 from ..records.objects import BadRecord
 from .calls import count_calls_with_no_schema, function_name, with_template_calls, wrapped
-from .fields import ignoring
+from .fields import Fields, ignoring, meaning_of
 from .grammar import Grammar, Message
 from .marks import HIDDEN_BRACKET, TAG_CLOSES, TAG_OPENS, Specials, add_images, find_landings, marked
+from .messages import READ_KEYS, TOOL_KEYS
 from .reasoning import samples_of, trains_reasoning
 from .sample import ASSISTANT, Chat, Image, Passage, Region, Turn, untrained
 from .spans import Span, SpanFinder, cut, has_text, unknown_spans
 from .template import TAG_END, TAG_START, Template
+from .values import is_empty
 
 _SLOT = re.compile(r"(Slot\d+text)")
 
@@ -51,7 +54,27 @@ class Renderer:
         if chat.variables or any(map(_has_calls, chat.turns)):
             count_calls_with_no_schema(chat, ledger)
             chat = with_template_calls(chat, grammar, ledger)
+        self._check_fields_read(chat, ledger)
         return samples_of(chat, grammar, lambda sample: self._rendered(sample)[1])
+
+    def _check_fields_read(self, chat: Chat, ledger: Ledger) -> None:
+        """A template may look up a key only in parts, in schemas or in some messages. So where a message's field could
+        change what is trained, see whether the rendering depends on it."""
+        suspects = self.template.keys - READ_KEYS
+        if "tools" not in chat.variables:
+            suspects |= self.template.keys.intersection(TOOL_KEYS)
+        for number, turn in enumerate(chat.turns):
+            for key in sorted(suspects.intersection(turn.fields)):
+                value = turn.fields[key]
+                if is_empty(value) or not meaning_of(key, value, "message", turn.regions):
+                    continue
+                turns = list(chat.turns)
+                turns[number] = turn._replace(fields={name: one for name, one in turn.fields.items() if name != key})
+                text, without = self._rendered(chat)[1], None
+                with suppress(BadRecord):
+                    without = self._rendered(chat._replace(turns=turns))[1]
+                if without == text:
+                    Fields().account([(key, value)], "message", ledger)
 
     def _grammar_for(self, chat: Chat) -> Grammar:
         settings = {name: value for name, value in chat.variables.items() if name not in ("tools", "documents")}
@@ -70,7 +93,9 @@ class Renderer:
         empty = [turn.role == ASSISTANT and _is_empty_reply(turn, text) for turn in chat.turns]
         if any(empty):  # Its end token would teach the model to stop at once.
             ledger.counts["empty_replies_not_trained"] += sum(empty)
-            turns = [untrained(turn) if is_empty else turn for turn, is_empty in zip(chat.turns, empty, strict=True)]
+            turns = [
+                untrained(turn) if says_nothing else turn for turn, says_nothing in zip(chat.turns, empty, strict=True)
+            ]
             chat = chat._replace(turns=turns)
         passage = self._framed(chat, text, ledger) or self._traced(chat, text, ledger)
         if HIDDEN_BRACKET in text:
@@ -78,10 +103,13 @@ class Renderer:
         return passage
 
     def _messages(self, turns: Sequence[Turn]) -> list[Message]:
-        messages = []
+        messages, needs_parts = [], self.grammar.needs_parts
         for role, regions, _, fields, in_parts in turns:
+            if not (fields or in_parts or needs_parts) and len(regions) == 1:  # The usual message.
+                messages.append({"role": role, "content": regions[0].text})
+                continue
             content: Any
-            if self.grammar.needs_parts or (in_parts and self.grammar.takes_parts):
+            if needs_parts or (in_parts and self.grammar.takes_parts):
                 content = [_part(region) for region in regions]
             else:
                 content = regions[0].text if len(regions) == 1 else "".join(region.text for region in regions)
@@ -95,7 +123,8 @@ class Renderer:
         """
         if chat.variables or chat.image_token:
             return None
-        shape, fillings = [], list[str]()
+        shape = []
+        fillings: list[str] = []
         for turn in chat.turns:
             role, regions, weight, fields, _ = turn
             if len(regions) != 1 or (fields and _has_calls(turn)):
@@ -103,10 +132,11 @@ class Renderer:
             number = len(fillings)
             fillings.append(regions[0].text)
             numbers: tuple[tuple[str, int], ...] = ()
-            for name, value in fields.items() if fields else ():
-                if isinstance(value, str) and value.strip():
-                    fillings.append(value)
-                    numbers += ((name, fillings.index(value, number + 1)),)  # Reasoning comes under several names.
+            if fields:
+                for name, value in fields.items():
+                    if isinstance(value, str) and value.strip():
+                        fillings.append(value)
+                        numbers += ((name, fillings.index(value, number + 1)),)  # Reasoning has several names.
             shape.append((role, weight, regions[0].weight, number, numbers))
         frame = self._frame(tuple(shape), chat.weight)
         if frame is None or self.specials.occur_in("\0".join(fillings)):

@@ -212,7 +212,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         def render(variables: dict[str, Any]) -> str:
             _current.budget = budget = _Budget(variables)
             pieces, size = [], 0
-            for piece in template.root_render_func(template.new_context(variables, shared=True)):
+            for piece in template.root_render_func(Context(self, variables, None, template.blocks)):
                 pieces.append(piece)
                 if (size := size + len(piece)) > MAX_SIZE:
                     budget.allow(size)

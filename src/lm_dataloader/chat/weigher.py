@@ -15,6 +15,7 @@ from ..ranges import bounds
 from ..records.chunk import between
 from ..records.ledger import Ledger
 from ..records.objects import BadRecord
+from ..tokenize.cuts import UncuttableError
 from ..tokenize.function import Function
 from ..tokenize.ragged import Ragged, text_array, utf8
 from ..tokenize.reference import Bytes, HuggingFace, Reference, SentencePiece
@@ -151,7 +152,7 @@ class Weigher:
         problems, rows = {}, []
         for number in redone.tolist():
             try:
-                rows.append(self._encode_slowly(passages[number]))
+                rows.append(self._encode_slowly(passages[number], tokenizer))
             except BadRecord as error:
                 problems[number] = str(error)
                 rows.append((np.empty(0, np.int64), np.empty(0, np.float32)))
@@ -164,13 +165,15 @@ class Weigher:
     ) -> tuple[Ragged, Ragged, NDArray[np.bool_]]:
         """Tokens and weights, and the passages for which they are right."""
         if self._spellings is None:
-            sizes = np.zeros(len(passages), np.int64)
-            return Ragged(sizes[:0], sizes), Ragged(np.empty(0, np.float32), sizes), sizes > 0
+            return _none_encoded(len(passages))
         data, piece_edges = utf8(text_array(list(chain.from_iterable(passage.texts for passage in passages))))
         counts = np.array([len(passage.texts) for passage in passages])
         text_edges = piece_edges[bounds(counts)]
         texts = between(data.data, text_edges)
-        tokens = tokenizer.encode(texts)
+        try:
+            tokens = tokenizer.encode(texts)
+        except UncuttableError:  # The slow way finds out which text it is.
+            return _none_encoded(len(passages))
         token_edges, exact = self._spellings.edges(tokens, texts)
         if not isinstance(self._reference, HuggingFace) and self._controls.keys() - self._reference.specials.keys():
             exact &= [not self._specials.occur_in("".join(passage.texts)) for passage in passages]
@@ -185,7 +188,12 @@ class Weigher:
         np.maximum.at(weights, firsts[straddled] - 1, piece_weights[straddled])
         return tokens, Ragged(weights, tokens.sizes), exact
 
-    def _encode_slowly(self, passage: Passage) -> tuple[NDArray[np.int64], Weights]:
+    def _encode_slowly(self, passage: Passage, tokenizer: Tokenizer) -> tuple[NDArray[np.int64], Weights]:
+        try:  # The text is tokenized whole, so first hold it to the limit that any other text has.
+            for _ in tokenizer.cutter().pieces(["".join(passage.texts).encode()]):
+                pass
+        except UncuttableError as error:
+            raise BadRecord(str(error)) from None
         ids, firsts, ends = self._locator.locate(passage)
         weights = np.zeros(len(ids), np.float32)
         for text, weight, first, end in zip(passage.texts, passage.weights, firsts, ends, strict=True):
@@ -203,6 +211,11 @@ class Weigher:
         if isinstance(self._reference, HuggingFace):
             return ByOffsets(self._reference, self._specials)
         return ByPrefixes(self._reference, self._controls, self._specials)
+
+
+def _none_encoded(count: int) -> tuple[Ragged, Ragged, NDArray[np.bool_]]:
+    sizes = np.zeros(count, np.int64)
+    return Ragged(sizes[:0], sizes), Ragged(np.empty(0, np.float32), sizes), sizes > 0
 
 
 def _is_ordinary(chat: Chat) -> bool:

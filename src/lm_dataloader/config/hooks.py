@@ -11,16 +11,19 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..chat.messages import role_of
-from ..chat.sample import ASSISTANT
+from ..chat.fields import Fields, unused_fields
+from ..chat.messages import CALL_ROLES, LOSS_KEYS, role_of, weight_of
+from ..chat.sample import ASSISTANT, Sample
 from ..chat.values import listed
 from ..errors import DataError
+from ..records.ledger import Ledger
 from ..records.objects import BadRecord, MissingField, find_field
 from .read import suggestion
 
 Row = Mapping[str, Any]
 Turns = list[dict[str, Any]]
 _MODULES = ("", "cerebras.modelzoo.data_preparation.data_preprocessing.hooks", __name__)
+_FIELDS = Fields(remedy="Remove them, write a read_hook of your own, or use messages_key without a config.")
 
 
 def _field(row: Row, key: str) -> Any:
@@ -45,9 +48,17 @@ def _messages(row: Row, key: str) -> list[Row]:
     messages = listed(_field(row, key), key)
     if not all(isinstance(message, Mapping) for message in messages):
         raise BadRecord(f"{key!r} should hold a list of objects, each with a role and content. Fix the value.")
-    if any(message.get("tool_calls") for message in messages):
+    if any(one.get("tool_calls") or (one.get("role") or one.get("from")) in CALL_ROLES for one in messages):
         raise BadRecord("this hook would lose the row's tool calls. Use messages_key, without a config.")
     return messages
+
+
+def _weighted(turn: dict[str, Any], message: Row) -> dict[str, Any]:
+    """The turn with the loss weight that its message asks for, where that is not the usual one."""
+    usual = 1.0 if turn["type"] == ASSISTANT else 0.0
+    if LOSS_KEYS.isdisjoint(message) or (weight := weight_of(message, usual)) == usual:
+        return turn
+    return turn | {"semantic_loss_weight": [0.0 if "image" in region else weight for region in turn["content"]]}
 
 
 def text_read_hook(row: Row, text_key: str = "text") -> Turns:
@@ -84,7 +95,7 @@ def chat_read_hook(
         by_position = "system" if number < 0 else ("user", ASSISTANT)[number % 2]
         named = _field(message, multi_turn_role_key) if multi_turn_role_key else None
         role = role_of(named or message.get("role") or message.get("from") or by_position)
-        turns.append(_turn(role, _text(message, multi_turn_content_key).strip()))
+        turns.append(_weighted(_turn(role, _text(message, multi_turn_content_key).strip()), message))
     roles = [turn["type"] for number, turn in enumerate(turns) if number or turn["type"] != "system"]
     in_pairs = len(roles) % 2 == 0 and all(a != b for a, b in zip(roles[::2], roles[1::2], strict=True))
     return turns if in_pairs else []
@@ -106,12 +117,13 @@ def finetuning_llava_hook(
         role, text = role_of(_field(message, multi_turn_role_key)), _text(message, multi_turn_content_key)
         markers += text.count(image_token)
         if image_token not in text:
-            turns.append(_turn(role, text))
+            turns.append(_weighted(_turn(role, text), message))
         elif role != "user" or markers > 1:
             raise BadRecord(f"{image_token!r} may come only once, in a user's message. Remove the others.")
         else:
             rest = "" if phase == 1 else text.replace(image_token, "").strip()
-            turns.append({"type": role, "content": [{"image": _field(row, image_key)}, *[{"text": rest}] * bool(rest)]})
+            regions = [{"image": _field(row, image_key)}, *([{"text": rest}] if rest else [])]
+            turns.append(_weighted({"type": role, "content": regions}, message))
     if image and not markers:
         raise BadRecord(f"the row has an image, but no message has {image_token!r}. Add it, or set image_token.")
     return turns
@@ -136,6 +148,19 @@ _ALL: tuple[Callable[..., Turns], ...] = (
     finetuning_llava_hook_prompt_completion,
 )
 BUILT_IN = {hook.__name__: hook for hook in _ALL}
+
+
+def account_for_fields(hook: "partial[Turns]", row: Row, sample: Sample, ledger: Ledger) -> None:
+    """Name as metadata, or refuse, each field that a built-in hook has not read."""
+    keys = {name: key for name, key in hook.keywords.items() if name.endswith("_key")}
+    role_key = keys.pop("multi_turn_role_key", "role")
+    content_key = keys.pop("multi_turn_content_key", "content" if hook.func is chat_read_hook else "value")
+    _FIELDS.account(unused_fields(row, frozenset(keys.values())), "row", ledger, sample)
+    if "multi_turn_key" in keys:
+        read = LOSS_KEYS | {role_key, content_key, "role", "from"}
+        for message in listed(_field(row, keys["multi_turn_key"]), keys["multi_turn_key"]):
+            if not read.issuperset(message):
+                _FIELDS.account(unused_fields(message, read), "message", ledger, sample)
 
 
 def region_names(hook: Callable[..., Turns]) -> set[str] | None:

@@ -8,8 +8,9 @@ from typing import Any
 from ..chat.messages import role_of
 from ..chat.sample import ASSISTANT, Chat, Document, Image, Markup, Pair, Region, Sample, Turn
 from ..chat.values import checked_weight
+from ..records.ledger import Ledger
 from ..records.objects import BadRecord
-from .hooks import BUILT_IN, Turns
+from .hooks import BUILT_IN, Turns, account_for_fields
 from .read import suggestion
 
 _LISTS = ("semantic_loss_weight", "semantic_drop_mask", "semantic_attention_mask")
@@ -69,6 +70,11 @@ class RegionReader:
         if is_pair:
             return self._joined(kept)
         return Chat([Turn(role, parts, parts[-1].weight if role == ASSISTANT else 0.0) for role, parts in kept])
+
+    def account_for_fields(self, row: Any, sample: Sample, ledger: Ledger) -> None:
+        """Only the user knows what their own hook reads."""
+        if not self.pretraining and self.hook.func in BUILT_IN.values():
+            account_for_fields(self.hook, row, sample, ledger)
 
     def _document(self, parts: list[Part]) -> Sequence[Part]:
         if any(isinstance(part, Image) for part in parts):

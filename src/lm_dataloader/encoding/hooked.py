@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
+from ..cached import cached
 from ..chat.sample import Chat, Document, Image, Pair, Region, Sample, with_regions
 from ..chat.values import checked_weight
 from ..errors import DataError
@@ -12,9 +13,20 @@ from ..records.objects import BadRecord, mended
 from .cleaning import Cleaner
 
 
+@runtime_checkable
+class Accounting(Protocol):
+    """A hook that knows which fields it reads, and so can name or refuse the others."""
+
+    def account_for_fields(self, row: Any, sample: Sample, ledger: Ledger) -> None: ...
+
+
 @dataclass(frozen=True)
 class Hooked:
     hook: Callable[[Any], Sample | None]
+
+    @cached
+    def _accounting(self) -> Accounting | None:
+        return self.hook if isinstance(self.hook, Accounting) else None
 
     def __call__(self, record: Any, ledger: Ledger) -> Sample | None:
         try:
@@ -27,6 +39,8 @@ class Hooked:
             return None
         if not isinstance(sample, Chat | list | tuple):
             raise BadRecord(f"the read hook returned {type(sample).__name__}, not Regions or a Chat. Fix the hook.")
+        if self._accounting:
+            self._accounting.account_for_fields(record, sample, ledger)
         return _each_region(sample, lambda region: _checked(region, ledger))
 
 

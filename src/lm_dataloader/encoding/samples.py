@@ -9,7 +9,7 @@ import numpy as np
 
 from ..chat.fields import Fields
 from ..chat.layouts import Layout
-from ..chat.sample import Chat, Image, Passage, Sample, regions_of
+from ..chat.sample import Chat, Image, Passage, Sample
 from ..chat.weigher import Weigher
 from ..corpus.images import NO_IMAGES, Images
 from ..corpus.kinds import CONVERSATION, FURTHER_SAMPLE, TEXT, Kinds
@@ -177,4 +177,6 @@ class SampleEncoder:
 
 
 def _images_of(sample: Sample) -> list[Image]:
-    return [region for region in regions_of(sample) if isinstance(region, Image)]
+    if isinstance(sample, Chat):
+        return [region for turn in sample.turns for region in turn.regions if isinstance(region, Image)]
+    return [region for region in sample if isinstance(region, Image)]
