@@ -39,7 +39,7 @@ class BatchMaker:
             raise ValueError("model= checks batches of the 'hf' format. Leave it out with any other.")
         from .isolation import format_for  # It imports PyTorch.
 
-        self._format = format_for(model, self._seq_length, self._tokenizer and self._tokenizer.vocab_size)
+        self._format = format_for(model, self._seq_length, self._tokenizer.vocab_size if self._tokenizer else None)
         self._unchecked = False
 
     def __call__(self, rows: Rows) -> Any:
