@@ -12,14 +12,15 @@ def cache_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def hub():
-    """Gives the folder of a Hub tokenizer, or skips the test."""
+    """Gives the folder of a Hub tokenizer, or skips the test. In CI, the test fails instead."""
     from huggingface_hub import snapshot_download
 
     def download(name):
         try:
             return snapshot_download(name, allow_patterns=["tokenizer*", "special*", "config.json", "*.model"])
         except Exception as error:
-            pytest.skip(f"the Hugging Face Hub did not give {name}: {type(error).__name__}")
+            stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+            stop(f"the Hugging Face Hub did not give {name}: {type(error).__name__}")
 
     return download
 
