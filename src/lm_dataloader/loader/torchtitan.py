@@ -1,0 +1,191 @@
+"""A data loader for torchtitan 0.5."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from ..errors import DataError
+from ..rows.base import Dataset
+from ..rows.formats import Convert, pair, position_ids
+from ..rows.plan import Rows
+from ..tokenize.compare import difference
+from .loader import Loader
+
+try:
+    import grain
+    from torchtitan.components.data.collators import TextCollator
+    from torchtitan.components.data.dataset import TextSequence
+    from torchtitan.components.data.loader import BaseDataLoader
+    from torchtitan.components.data.types import DatasetBuildContext, TokenizedTrainingMicrobatch
+    from torchtitan.components.tokenizer import BaseTokenizer, HuggingFaceTokenizer
+except ImportError as error:
+    raise ImportError(
+        f"This loader needs torchtitan 0.5 ({error}). Install lm_dataloader with its torchtitan extra, and then:"
+        " pip install --no-deps torchtitan==0.5.0"
+    ) from error
+
+_STATE_KEY = "lm_dataloader"
+_tokenizer_difference = lru_cache(maxsize=2)(difference)  # The validator builds a new loader for each validation.
+
+
+class TitanLoader(BaseDataLoader):  # type: ignore[misc]
+    """Feeds torchtitan's trainer or validator from a dataset, and resumes on any data-parallel size.
+
+    torchtitan builds it from its `Config`, and supplies the other arguments. `loader` is the `Loader` within.
+
+    Example:
+        config = llama3_8b()
+        config.dataloader = TitanLoader.Config(dataset=lmdl.LMDataset("web.lmd", 8192))
+    """
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(BaseDataLoader.Config):  # type: ignore[misc]
+        """It also has torchtitan's `max_num_documents` and `num_mtp_layers`."""
+
+        dataset: Dataset
+        """An LMDataset, an LMStream or a blend. A microbatch is a whole number of its rows, end to end."""
+        global_batch_size: int | None = None
+        """The rows in one of the trainer's steps. With it, each step has the same rows on any number of ranks."""
+        isolate_documents: bool | None = None
+        """Whether positions restart at each document of a row. By default the dataset's mode decides."""
+        evaluation: bool = False
+        """Give each target once, in the same order every time. For the validator."""
+        repeat: bool = True
+        """Go on from epoch to epoch. Otherwise stop after the first. The validator sets this itself."""
+        check_tokenizer: bool = True
+        """Refuse a trainer whose tokenizer is not the data's."""
+
+        def to_dict(self) -> dict[str, Any]:
+            """The settings as torchtitan logs them, with the dataset as text."""
+            return dict(BaseDataLoader.Config.to_dict(replace(self, dataset=repr(self.dataset))))  # type: ignore[arg-type]
+
+    def __init__(
+        self,
+        config: Config,
+        *,
+        dp_world_size: int,
+        dp_rank: int,
+        tokenizer: BaseTokenizer,
+        max_context_length: int,
+        num_tokens_per_microbatch: int,
+        vision_processor: Any = None,  # It has nothing to do, since data with images is refused.
+        dp_ranks: Sequence[int] | None = None,  # Only loaders whose ranks communicate need these.
+    ) -> None:
+        _check_dataset(config.dataset)
+        rows = _rows_per_microbatch(config.dataset.seq_length, max_context_length, num_tokens_per_microbatch)
+        if config.check_tokenizer:
+            _check_tokenizer(config.dataset, tokenizer)
+        _check_documents(rows, config.max_num_documents)  # Each row holds at least one.
+        self.max_num_documents = config.max_num_documents
+        self._repeat = config.repeat
+        context = DatasetBuildContext(
+            tokenizer=tokenizer,
+            max_context_length=max_context_length,
+            num_tokens_per_microbatch=num_tokens_per_microbatch,
+            read_options=grain.ReadOptions(),
+            max_num_documents=config.max_num_documents,
+            num_mtp_layers=config.num_mtp_layers,
+        )
+        self.loader = Loader(
+            config.dataset,
+            rows,
+            global_batch_size=config.global_batch_size,
+            rank=dp_rank,
+            world_size=dp_world_size,
+            format=_Microbatches(context),
+            isolate_documents=config.isolate_documents,
+            evaluation=config.evaluation,
+        )
+
+    def __iter__(self) -> Iterator[TokenizedTrainingMicrobatch]:
+        """The trainer takes one iterator for its whole run, so this one goes through all the epochs."""
+        if self.loader.evaluation or self.loader.epoch == 0:
+            yield from self.loader
+        while self._repeat:
+            yield from self.loader
+
+    def state_dict(self) -> dict[str, str]:
+        """The position after the last microbatch delivered, which is the same on every rank."""
+        # A distributed checkpoint may take each value from another rank, so a single value keeps the state whole.
+        return {_STATE_KEY: json.dumps(self.loader.state_dict())}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from the row after a saved state's last, whatever the data-parallel size was."""
+        if _STATE_KEY not in state_dict:
+            raise DataError("This is not a TitanLoader's state. Pass what its state_dict() returned.")
+        self.loader.load_state_dict(json.loads(state_dict[_STATE_KEY]))
+
+
+class _Microbatches:
+    """The Loader's format: rows end to end, with all their padding moved to the end.
+
+    Padding between rows could make more segments than torchtitan's variable-length attention has room for.
+    """
+
+    def __init__(self, context: DatasetBuildContext) -> None:
+        self._collate = TextCollator.Config().build(context=context)
+        self._max_num_documents = context.max_num_documents
+
+    def __call__(self, rows: Rows, padded: bool, convert: Convert) -> TokenizedTrainingMicrobatch:
+        inputs, labels = pair(rows, padded, np.asarray)
+        is_real = np.arange(inputs.shape[1]) < rows.lengths[:, None]
+        positions = position_ids(rows)[is_real]
+        _check_documents(int(np.count_nonzero(positions == 0)), self._max_num_documents)
+        return self._collate([TextSequence(input_ids=inputs[is_real], labels=labels[is_real], positions=positions)])
+
+
+def _check_documents(count: int, max_num_documents: int | None) -> None:
+    """torchtitan itself would find too many only by an assertion on the GPU, which names no cause."""
+    if max_num_documents is not None and count > max_num_documents:
+        raise DataError(
+            f"A microbatch has {count:,} documents, and max_num_documents is {max_num_documents:,}. Raise it, with"
+            " room to spare. The order of rows does not depend on it, so a checkpoint still resumes."
+        )
+
+
+def _check_dataset(dataset: Dataset) -> None:
+    if not isinstance(dataset, Dataset):
+        raise TypeError(f"dataset must be an LMDataset, an LMStream or a blend; got {type(dataset).__name__}.")
+    if dataset.image_transform:
+        raise DataError("This data has images, and TitanLoader gives only tokens. Use data with text alone.")
+    if dataset.weight_dtype == np.float32:
+        raise DataError(
+            "This data has loss weights other than 0 and 1, which torchtitan's labels cannot carry."
+            " Encode it with weights of 0 and 1."
+        )
+
+
+def _rows_per_microbatch(seq_length: int, max_context_length: int, num_tokens: int) -> int:
+    if seq_length > max_context_length:
+        raise ValueError(
+            f"The dataset's seq_length, {seq_length:,}, exceeds the model's max_context_length,"
+            f" {max_context_length:,}. Shorten the rows, or lengthen the context."
+        )
+    if num_tokens % seq_length:
+        raise ValueError(
+            f"training.num_tokens_per_microbatch_per_dp_rank, {num_tokens:,}, is not a multiple of the dataset's"
+            f" seq_length, {seq_length:,}. Change one of them, so that a microbatch holds whole rows."
+        )
+    return num_tokens // seq_length
+
+
+def _check_tokenizer(dataset: Dataset, tokenizer: BaseTokenizer) -> None:
+    """Compare as much as the data records. The trainer's tokenizer may add tokens after the data's last id."""
+    if dataset.tokenizer is None:
+        return
+    problem = None
+    data_size, trainer_size = dataset.tokenizer.vocab_size, tokenizer.get_vocab_size()
+    if data_size and data_size > trainer_size:
+        problem = f"the data's has {data_size:,} tokens, and the trainer's only {trainer_size:,}"
+    elif isinstance(tokenizer, HuggingFaceTokenizer) and (file := dataset.tokenizer_file()):
+        problem = _tokenizer_difference(file, ("tokenizer.json", tokenizer.tokenizer.to_str().encode()))
+    if problem:
+        raise DataError(
+            f"The data was made with the tokenizer {dataset.tokenizer.name}, which is not the trainer's: {problem}."
+            " Point hf_assets_path at the data's tokenizer, or encode the data with the trainer's."
+            " If the model does take the data's ids, pass check_tokenizer=False."
+        )
