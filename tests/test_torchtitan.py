@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from chats import chat, chat_tokenizer, says, write_rows
+from PIL import Image
 from servers import HOST, free_port
 from stores import numbered, numbered_corpus, write_store
 from texts import ROOT, prose, write_jsonl
@@ -276,6 +277,15 @@ def test_what_cannot_be_honoured_is_refused(tmp_path, trained):
     )
     with pytest.raises(lmdl.DataError, match="torchtitan's labels cannot carry"):
         build(lmdl.LMDataset(weighted, LENGTH))
+
+
+def test_images_are_refused(tmp_path):
+    Image.new("RGB", (8, 8)).save(tmp_path / "a.png")
+    file = write_rows(tmp_path / "a.jsonl", [{"image": "a.png", "caption": "A kite"}])
+    options = {"image_key": "image", "caption_key": "caption", "image_dir": tmp_path}
+    captions = lmdl.encode(file, tmp_path / "captions", tokenizer="bytes", **options)
+    with pytest.raises(lmdl.DataError, match="has images"):
+        build(lmdl.LMDataset(captions, 1024))
 
 
 def test_another_tokenizer_is_refused(tmp_path, store, text_file, trained, tokenizer):
