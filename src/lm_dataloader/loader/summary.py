@@ -18,6 +18,7 @@ def summarize(feed: Feed) -> dict[str, Any]:
     dataset, pace = feed.dataset, feed.pace
     if not all(isinstance(source, LMDataset) for source, _ in sources(dataset).values()):
         raise TypeError("summary counts the tokens of LMDatasets. Those of a stream or a table are not known ahead.")
+    dataset.check_alignment(feed.isolate)
     steps = pace.steps_for(len(dataset))
     rows = min(len(dataset), steps * pace.step_rows)
     undropped = sources(dataset, len(dataset))
@@ -63,7 +64,7 @@ def _count(dataset: LMDataset, rows: Ints, isolate: bool | None) -> Ints:
     has_weights = np.array([corpus.weight_dtype is not None for corpus in plan.spans.corpora])[plan.spans.corpus]
     if (weighted := np.logical_or.reduceat(has_weights, plan.span_edges[:-1])).any():
         targets[weighted] = dataset.layout.plan(rows[weighted], isolate).targets()
-    return np.array([targets.sum(), (plan.lengths - 1).sum()])
+    return np.array([targets.sum(), (plan.token_counts() - 1).sum()])
 
 
 def summary_table(summary: dict[str, Any]) -> str:

@@ -16,9 +16,12 @@ class Arrangement(NamedTuple):
     mode: str
     stride: int
     overlong: str
+    align: int
 
     @classmethod
-    def of(cls, seq_length: int, mode: str | None, stride: int | None, overlong: str, weighted: bool) -> Self:
+    def of(
+        cls, seq_length: int, mode: str | None, stride: int | None, overlong: str, align: int | None, weighted: bool
+    ) -> Self:
         if mode is None:
             mode = "fit" if weighted else "pack"
         if mode not in MODES:
@@ -29,7 +32,12 @@ class Arrangement(NamedTuple):
             raise ValueError(f"overlong={overlong!r} needs mode='fit' or 'pad': mode='pack' cuts documents anywhere.")
         seq_length = positive("seq_length", seq_length)
         stride = seq_length if stride is None else positive("stride", stride)
-        return cls(seq_length, mode, stride, overlong)
+        if align is not None and mode != "fit":
+            raise ValueError(f"align pads the documents that share a row, and needs mode='fit', not {mode!r}.")
+        align = 1 if align is None else positive("align", align)
+        if seq_length % align:
+            raise ValueError(f"seq_length, {seq_length:,}, must be a multiple of align, {align:,}.")
+        return cls(seq_length, mode, stride, overlong, align)
 
     def fitting(self, corpus: Corpus, guess_kinds: bool = False) -> tuple[Corpus, dict[str, int]]:
         """The corpus after the rule for overlong conversations, and counts of what that did."""
@@ -40,7 +48,8 @@ class Arrangement(NamedTuple):
     def lay_out(self, corpus: Corpus, exact: bool) -> Layout:
         if self.mode == "pack":
             return Pack(corpus, self.seq_length, self.stride, exact)
-        return (Fit if self.mode == "fit" else Pad)(corpus, self.seq_length)
+        return Fit(corpus, self.seq_length, self.align) if self.mode == "fit" else Pad(corpus, self.seq_length)
 
     def describe(self) -> dict[str, Any]:
-        return {"seq_length": self.seq_length, "mode": self.mode, "stride": self.stride}
+        aligned = {"align": self.align} if self.align > 1 else {}
+        return {"seq_length": self.seq_length, "mode": self.mode, "stride": self.stride, **aligned}

@@ -32,6 +32,7 @@ class Dataset(Uncached, ABC):
     padded: bool  # Whether any row can have padding.
     isolated: bool  # Whether any row isolates its documents unless told otherwise.
     shares_rows = False  # Whether a row can hold more than one document.
+    align = 1  # Divides the length of every isolated sequence.
     sized = True  # False where only reading shows where an epoch ends.
     cheap_plans = True  # False where planning reads the data, and so must not run far ahead.
     weight_dtype: np.dtype[Any] | None = None  # As on a corpus.
@@ -75,7 +76,11 @@ class Dataset(Uncached, ABC):
         return None
 
     def read(self, plan: Plan, isolate: bool | None) -> Rows:
-        rows = plan.read(self.seq_length, self.isolated if isolate is None else isolate)
+        if self.align > 1:
+            self.check_alignment(isolate)
+            rows = plan.read(self.seq_length, isolated=True, align=self.align)
+        else:
+            rows = plan.read(self.seq_length, self.isolated if isolate is None else isolate)
         if self.image_transform is None:
             return rows
         images = read_row_images(plan.images(self.seq_length), self.seq_length, self.image_transform)
@@ -112,6 +117,14 @@ class Dataset(Uncached, ABC):
             return Cerebras(pad_id=(self.tokenizer and self.tokenizer.eod_token) or 0)
         return FORMATS[check_format(format, self.weight_dtype)]
 
+    def check_alignment(self, isolate: bool | None) -> None:
+        """Raise if this value of `isolate_documents` would defeat `align`."""
+        if self.align > 1 and isolate is not None and not isolate:
+            raise ValueError(
+                "With isolate_documents=False a row is one sequence, and align would only put padding in the middle"
+                " of it. Leave one of them out."
+            )
+
     def check_filler(self) -> None:
         """Raise if a batch with no row cannot be kept out of the loss."""
         return None
@@ -124,6 +137,7 @@ class Dataset(Uncached, ABC):
         formatted = copy.copy(self)
         vars(formatted).update(vars(self), _format=check_format(format, self.weight_dtype), _isolate=isolate_documents)
         check_isolation(format, isolate_documents, self.isolated)
+        self.check_alignment(isolate_documents)
         return formatted
 
     def __getitem__(self, index: int) -> Any:

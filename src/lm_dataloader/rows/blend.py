@@ -85,6 +85,11 @@ class BlendableDataset(Dataset):
         self.padded = any(source.padded for source in self._sources)
         self.isolated = any(source.isolated for source in self._sources)
         self.shares_rows = any(source.shares_rows for source in self._sources)
+        aligns = {source.align: name for name, source in self.datasets.items() if source.isolated}
+        if len(aligns) > 1:
+            found = ", ".join(f"{name!r} has {align if align > 1 else None}" for align, name in aligns.items())
+            raise DataError(f"The sources of a blend that have mode='fit' need one align, but {found}.")
+        self.align = next(iter(aligns), 1)
         self.num_samples = None if num_samples is None else positive("num_samples", num_samples)
         self.sized = self.num_samples is not None or all(source.sized for source in self._sources)
         self.cheap_plans = all(source.cheap_plans for source in self._sources)
@@ -142,6 +147,16 @@ class BlendableDataset(Dataset):
         blend._order_version = versions.get("blend", 1)
         blend._reseed(self._twins if blend._order_version > 1 else set(), "")
         return blend
+
+    def check_alignment(self, isolate: bool | None) -> None:
+        super().check_alignment(isolate)
+        if self.align > 1 and isolate:
+            for name, source in self._leaves():
+                if source.shares_rows and source.align == 1:
+                    raise ValueError(
+                        f"The documents of {name!r} cannot be both isolated and aligned, since mode='pack' cuts them"
+                        f" anywhere. Give it mode='fit' and align={self.align}, or do not isolate them."
+                    )
 
     def tokenizer_file(self) -> tuple[str, bytes] | None:
         return self._widest.tokenizer_file()

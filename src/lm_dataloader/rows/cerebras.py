@@ -36,6 +36,9 @@ class Cerebras:
         if rows.ignored is not None:
             np.copyto(inputs, self.pad_id, where=padding)
             np.copyto(labels, self.pad_id, where=padding)
+        if rows.gaps is not None:  # They stay in their documents' sequences, so they are no part of `padding`.
+            np.copyto(inputs, self.pad_id, where=rows.gaps[:, :-1])
+            np.copyto(labels, self.pad_id, where=rows.gaps[:, 1:])
         fields = {"input_ids": inputs, "attention_mask": self._loss_mask(rows), "labels": labels}
         if self.slots:
             fields = {"text_input_ids": inputs, "loss_mask": fields["attention_mask"], "labels": labels}

@@ -27,7 +27,7 @@ from .overlong import kept_numbers, kinds_matter
 from .plan import Plan
 
 
-@fixed("corpus", "seq_length", "num_samples", "seed", "mode", "overlong", "stride", "shuffle", "exclude")
+@fixed("corpus", "seq_length", "num_samples", "seed", "mode", "overlong", "stride", "align", "shuffle", "exclude")
 class LMDataset(Dataset):
     """Rows of up to `seq_length + 1` tokens from a corpus, or from anything that `open_corpus` takes.
 
@@ -37,6 +37,8 @@ class LMDataset(Dataset):
 
     The default mode is `"fit"` for a corpus with loss weights, and `"pack"` for plain text. A conversation that is
     longer than a row is dropped, cut at its end (`overlong="truncate"`), or an `"error"`; `counts` says how many.
+
+    In `"fit"`, `align` pads each document to a multiple of that many tokens, as context parallelism needs.
 
     The documents in `exclude` become end tokens with no loss. Every other token stays in its row and place.
     It takes a view such as `store.select(bad)`, or numbers as this dataset's own corpus counts its documents.
@@ -52,6 +54,7 @@ class LMDataset(Dataset):
         mode: str | None = None,
         overlong: str = "drop",
         stride: int | None = None,
+        align: int | None = None,
         shuffle: bool | Literal["block"] = True,
         exclude: Iterable[int] | Corpus = (),
         image_transform: Transform | None = None,
@@ -59,8 +62,9 @@ class LMDataset(Dataset):
     ) -> None:
         self.corpus = open_corpus(data_prefix, **options)
         self.tokenizer, self.weight_dtype = self.corpus.tokenizer, self.corpus.weight_dtype
-        self._arrangement = Arrangement.of(seq_length, mode, stride, overlong, weighted=self.weight_dtype is not None)
-        self.seq_length, mode, self.stride, self.overlong = self._arrangement
+        weighted = self.weight_dtype is not None
+        self._arrangement = Arrangement.of(seq_length, mode, stride, overlong, align, weighted)
+        self.seq_length, mode, self.stride, self.overlong, self.align = self._arrangement
         if isinstance(shuffle, str) and (shuffle != "block" or mode == "fit"):
             raise ValueError(f"shuffle={shuffle!r} is not True, False or, with mode='pack' or 'pad', 'block'.")
         self.num_samples = None if num_samples is None else positive("num_samples", num_samples)
@@ -200,7 +204,8 @@ class LMDataset(Dataset):
     def __repr__(self) -> str:
         overlong = f"; {describe_counts(self.counts)}" if self.counts else ""
         blank = f"; {len(self.exclude):,} documents excluded" if len(self.exclude) else ""
+        align = f", align={self.align}" if self.align > 1 else ""
         return (
-            f"LMDataset({len(self):,} rows of {self.seq_length:,}, mode={self.mode!r}, from {self.corpus};"
+            f"LMDataset({len(self):,} rows of {self.seq_length:,}, mode={self.mode!r}{align}, from {self.corpus};"
             f" each pass drops {self.dropped_tokens:,} tokens and pads {self.padding_tokens:,}{overlong}{blank})"
         )

@@ -63,10 +63,14 @@ def _best_fit(histogram: Ints, width: int) -> list[_Group]:
 
 
 class Fit(Layout):
-    """A long document first fills rows of its own. The last piece of every document is then packed."""
+    """A long document first fills rows of its own. The last piece of every document is then packed.
 
-    def __init__(self, corpus: Corpus, seq_length: int) -> None:
+    With `align`, pieces are packed by their widths, which are their lengths rounded up to a multiple of it.
+    """
+
+    def __init__(self, corpus: Corpus, seq_length: int, align: int = 1) -> None:
         super().__init__(corpus, seq_length)
+        self._align = align
         sizes = corpus.sizes
         self._long = np.flatnonzero(sizes > seq_length + 1)
         full_rows = count_pieces(sizes[self._long], seq_length) - 1
@@ -75,20 +79,34 @@ class Fit(Layout):
         last_pieces[self._long] = sizes[self._long] - full_rows * seq_length
         histogram = np.bincount(last_pieces, minlength=2)
         self.dropped_tokens = int(histogram[1])
+        packed_tokens = int(histogram @ np.arange(len(histogram))) - self.dropped_tokens
+        if align > 1:
+            width_of = self.widths(np.arange(len(histogram))).astype(last_pieces.dtype)
+            width_of[1] = 1  # Such a document is still dropped.
+            last_pieces = width_of[last_pieces]
+            histogram = np.bincount(last_pieces, minlength=2)
         by_length = last_pieces.argsort(kind="stable")[histogram[:2].sum() :]
         self._documents = by_length.astype(np.min_scalar_type(len(corpus)))
         histogram[:2] = 0
         self._length_edges = bounds(histogram)
 
         # A trainer that shifts `labels` itself never scores a full row's last token. In chats that is a reply's end
-        # token, so they leave that place free wherever they can.
-        groups = _best_fit(histogram, seq_length + (corpus.weight_dtype is None))
+        # token, so they leave that place free wherever they can. Aligned pieces must end within the inputs.
+        fills_last_place = corpus.weight_dtype is None and align == 1
+        groups = _best_fit(histogram, seq_length + 1 if fills_last_place else seq_length)
         self._group_edges = bounds(np.array([group.rows for group in groups], np.int64))
         self._placement_edges = bounds(np.array([len(group.placements) for group in groups], np.int64))
         self._placements = np.array([p for group in groups for p in group.placements], np.int64).reshape(-1, 4).T.copy()
         self._packed_rows = int(self._group_edges[-1])
         self.size = self._packed_rows + int(self._long_edges[-1])
-        self.padding_tokens = self._packed_rows * (seq_length + 1) - int(histogram @ np.arange(len(histogram)))
+        self.padding_tokens = self._packed_rows * (seq_length + 1) - packed_tokens
+
+    def widths(self, lengths: Ints) -> Ints:
+        if self._align == 1:
+            return lengths
+        # A piece that fills its row needs no padding: its last token is only a label.
+        widths: Ints = np.minimum(-(-lengths // self._align) * self._align, self.seq_length + 1)
+        return widths
 
     def ranges(self, rows: Ints) -> tuple[Ints, Ints, Ints]:
         packed = rows < self._packed_rows
@@ -105,7 +123,7 @@ class Fit(Layout):
         if size < 2:
             return np.empty(0, np.int64)
         first, end = self._long_edges[self._long.searchsorted([document, document + 1])].tolist()
-        length = size - (end - first) * self.seq_length
+        length = int(self.widths(np.array([size - (end - first) * self.seq_length]))[0])
         piece = bisect_left(self._documents, document, *self._length_edges[length : length + 2].tolist())
         alike = np.flatnonzero(self._placements[0] == length)
         _, copies, bases, steps = self._placements[:, alike]
@@ -119,6 +137,9 @@ class Fit(Layout):
         edges, starts, lengths = self.ranges(rows)
         positions = bounds(lengths)
         plan = Plan.of(self.corpus.locate(starts, lengths), np.diff(positions[edges]))
+        if self._align > 1:
+            widths = self.widths(lengths)
+            plan, positions = plan.with_gaps(lengths, widths), bounds(widths)
         if isolate:
             columns = positions[:-1] - positions[edges[:-1]].repeat(np.diff(edges))
             plan = plan._replace(cuts=columns[columns > 0], cut_edges=edges - np.arange(len(edges)))
@@ -131,7 +152,11 @@ class Fit(Layout):
         lengths, copies, bases, steps = self._placements[:, expand(self._placement_edges[group], counts)]
         copy = expand(np.zeros_like(copies), copies)
         pieces = (bases + rows.repeat(counts)).repeat(copies) + copy * steps.repeat(copies)
-        ends, lengths = self.corpus.offsets(self._documents[pieces].astype(np.int64) + 1), lengths.repeat(copies)
+        documents = self._documents[pieces].astype(np.int64)
+        ends, lengths = self.corpus.offsets(documents + 1), lengths.repeat(copies)
+        if self._align > 1:  # The placements know only the widths.
+            sizes = ends - self.corpus.offsets(documents)
+            lengths = sizes - (count_pieces(sizes, self.seq_length) - 1) * self.seq_length
         return np.diff(bounds(copies)[bounds(counts)]), ends - lengths, lengths
 
     def _full_pieces(self, rows: Ints) -> Ints:

@@ -14,6 +14,7 @@ from .memory import copy_as
 from .plan import Rows
 
 NO_LOSS = -100
+_LONG_SEQUENCE = 256  # Above this mean length, copying each sequence's positions is faster than working them out.
 _NO_FRACTIONS = (
     "This data has loss weights other than 0 and 1, which labels alone cannot carry. Use format='megatron'"
     " (on a dataset, with_format('megatron')), and multiply each token's loss by its loss_mask."
@@ -33,7 +34,7 @@ class Batch(dict[str, Any]):
 
 @lru_cache(maxsize=4)
 def _ramp(length: int) -> Ints:
-    return np.arange(length)
+    return np.arange(length, dtype=np.int64)
 
 
 def _labels(rows: Rows, columns: slice) -> Ints:
@@ -50,9 +51,18 @@ def position_ids(rows: Rows) -> Ints:
     if not rows.sequences:
         return copy_as(np.broadcast_to(_ramp(seq_length), (count, seq_length)), np.int64)
     lengths = rows.sequence_lengths()
-    starts: Ints = (bounds(lengths)[:-1] % seq_length).repeat(lengths).reshape(count, seq_length)
+    if len(lengths) * _LONG_SEQUENCE < count * seq_length:
+        ramp = _ramp(seq_length).data
+        joined = bytearray().join([ramp[:length] for length in lengths.tolist()])
+        return np.frombuffer(joined, np.int64).reshape(count, seq_length)
+    starts: Ints = _first_columns(lengths, seq_length).repeat(lengths).reshape(count, seq_length)
     np.subtract(_ramp(seq_length), starts, out=starts)
     return starts
+
+
+def _first_columns(lengths: Ints, seq_length: int) -> Ints:
+    """Where each sequence begins in its row."""
+    return (np.add.accumulate(lengths) - lengths) % seq_length
 
 
 def sequence_numbers(lengths: Ints, rows: int) -> NDArray[np.int32]:
@@ -131,14 +141,36 @@ def loss_weights(rows: Rows) -> NDArray[np.float32]:
 
 
 def megatron(rows: Rows, padded: bool, convert: Convert) -> Batch:
-    inputs = copy_as(rows.tokens[:, :-1], np.int64)
     return Batch(
-        tokens=convert(inputs),
+        tokens=convert(copy_as(rows.tokens[:, :-1], np.int64)),
         labels=convert(copy_as(rows.tokens[:, 1:], np.int64)),
         loss_mask=convert(loss_weights(rows)),
         position_ids=convert(position_ids(rows)),
+        **_megatron_boundaries(rows, convert),
         **image_fields(rows, convert),
     )
+
+
+def _megatron_boundaries(rows: Rows, convert: Convert) -> dict[str, Any]:
+    """With isolation, where each row's sequences begin, and the length of its longest.
+
+    A row of `cu_seqlens` is filled out with `seq_length` to a fixed size, so that rows stack.
+    """
+    if not rows.sequences:
+        return {}
+    seq_length, lengths, edges = rows.tokens.shape[1] - 1, rows.sequence_lengths(), rows.sequences[1]
+    firsts, counts = edges[:-1] - edges[0], edges[1:] - edges[:-1]  # Each row's first sequence, and how many it has.
+    cu_seqlens = np.empty(rows.tokens.shape, np.int32)
+    cu_seqlens[:] = _only_ends(seq_length)  # Copying a row is twice as fast as filling it.
+    most = max(counts.tolist())
+    cu_seqlens[:, :most][_ramp(seq_length)[:most] < counts[:, None]] = _first_columns(lengths, seq_length)
+    longest = np.maximum.reduceat(lengths, firsts).astype(np.int32)
+    return {"cu_seqlens": convert(cu_seqlens), "max_seqlen": convert(longest)}
+
+
+@lru_cache(maxsize=4)
+def _only_ends(seq_length: int) -> NDArray[np.int32]:
+    return np.full(seq_length + 1, seq_length, np.int32)
 
 
 def segments(rows: Rows, padded: bool, convert: Convert) -> Batch:

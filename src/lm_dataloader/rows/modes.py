@@ -30,6 +30,10 @@ class Layout(ABC):
     def rows_of(self, document: int) -> Ints:
         """The rows that hold any of a document."""
 
+    def widths(self, lengths: Ints) -> Ints:
+        """The columns that ranges of these lengths take in a row."""
+        return lengths
+
 
 class Pack(Layout):
     """A window every `stride` tokens. `exact` keeps the tail, and makes each token a target only once."""

@@ -1,5 +1,6 @@
 """Rows as spans of corpora, and the one gather that turns spans into tokens and masks."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -24,6 +25,8 @@ class Rows(NamedTuple):
     sequences: tuple[Ints, Ints] | None
     weights: Weights | None = None  # Of the tokens that are not ignored. None for plain text.
     images: RowImages | None = None  # None for a dataset that has none.
+    align: int = 1  # Divides the length of every sequence.
+    gaps: NDArray[np.bool_] | None = None  # The padding that aligns documents. It counts in `lengths` and `sequences`.
 
     def between(self, first: int, end: int) -> "Rows":
         return Rows(
@@ -33,11 +36,13 @@ class Rows(NamedTuple):
             self.sequences and (self.sequences[0], self.sequences[1][first : end + 1]),
             None if self.weights is None else self.weights[first:end],
             self.images and self.images.between(first, end),
+            self.align,
+            None if self.gaps is None else self.gaps[first:end],
         )
 
     def trimmed(self, multiple: int) -> "Rows":
         """These rows with no more padding than their longest needs, to a width that is a multiple of `multiple`."""
-        old = self.tokens.shape[1] - 1
+        old, multiple = self.tokens.shape[1] - 1, math.lcm(multiple, self.align)
         new = -(-max(int(self.lengths.max()), 1) // multiple) * multiple
         if new >= old:
             return self
@@ -50,6 +55,7 @@ class Rows(NamedTuple):
             tokens=self.tokens[:, : new + 1],
             ignored=None if self.ignored is None else self.ignored[:, : new + 1],
             weights=None if self.weights is None else self.weights[:, : new + 1],
+            gaps=None if self.gaps is None else self.gaps[:, : new + 1],
             sequences=sequences,
         )
 
@@ -62,12 +68,13 @@ class Rows(NamedTuple):
 class Plan(NamedTuple):
     """What some rows hold. Making one reads no token."""
 
-    lengths: Ints  # Tokens in each row: none in a filler row.
+    lengths: Ints  # Tokens in each row, with its gaps: none in a filler row.
     context: Ints  # How many of each row's first targets an earlier row has scored already.
     spans: Spans
     span_edges: Ints  # Row i has the spans from span_edges[i] to span_edges[i + 1].
     cuts: Ints  # The columns, after the first, at which an isolated document begins.
     cut_edges: Ints
+    gaps: Ints | None = None  # With `align`: the padding after each span.
 
     @staticmethod
     def of(spans: Spans, lengths: Ints) -> "Plan":
@@ -94,6 +101,9 @@ class Plan(NamedTuple):
 
         span_order, span_edges = regroup([plan.span_edges for plan in plans])
         cut_order, cut_edges = regroup([plan.cut_edges for plan in plans])
+        gaps = None
+        if any(plan.gaps is not None for plan in plans):
+            gaps = np.concatenate([plan.span_widths() - plan.spans.lengths for plan in plans])[span_order]
         return Plan(
             spread([plan.lengths for plan in plans]),
             spread([plan.context for plan in plans]),
@@ -101,14 +111,24 @@ class Plan(NamedTuple):
             span_edges,
             np.concatenate([plan.cuts for plan in plans])[cut_order],
             cut_edges,
+            gaps,
         )
+
+    def with_gaps(self, lengths: Ints, widths: Ints) -> "Plan":
+        """These rows, which hold documents of these `lengths`, with each document padded to its width."""
+        last_spans = bounds(self.spans.lengths).searchsorted(bounds(lengths)[1:]) - 1
+        gaps = np.zeros(len(self.spans.lengths), np.int64)
+        gaps[last_spans] = widths - lengths
+        return self._replace(lengths=self.lengths + np.diff(bounds(gaps)[self.span_edges]), gaps=gaps)
 
     def with_filler(self, is_filler: NDArray[np.bool_]) -> "Plan":
         """These rows, in the places that are not marked."""
         lengths, context = np.zeros((2, len(is_filler)), np.int64)
         lengths[~is_filler], context[~is_filler] = self.lengths, self.context
         before = bounds(~is_filler)
-        return Plan(lengths, context, self.spans, self.span_edges[before], self.cuts, self.cut_edges[before])
+        return self._replace(
+            lengths=lengths, context=context, span_edges=self.span_edges[before], cut_edges=self.cut_edges[before]
+        )
 
     def between(self, first: int, end: int) -> "Plan":
         spans, cuts = self.span_edges[first : end + 1], self.cut_edges[first : end + 1]
@@ -119,18 +139,28 @@ class Plan(NamedTuple):
             spans - spans[0],
             self.cuts[cuts[0] : cuts[-1]],
             cuts - cuts[0],
+            None if self.gaps is None else self.gaps[spans[0] : spans[-1]],
         )
+
+    def span_widths(self) -> Ints:
+        """The columns that each span takes, with the gap after it."""
+        return self.spans.lengths if self.gaps is None else self.spans.lengths + self.gaps
+
+    def token_counts(self) -> Ints:
+        """How many tokens of each row are not padding."""
+        return self.lengths if self.gaps is None else np.diff(bounds(self.spans.lengths)[self.span_edges])
 
     def targets(self) -> Ints:
         """How many targets each row has. That takes a look at the loss weights, if there are any."""
         width = int(self.lengths.max(initial=1))
         if (weights := self._weights(width)) is not None:
-            return width - np.array([np.count_nonzero(row) for row in self._ignored(width, weights)], np.int64)
+            ignored = self._ignored(width, weights)  # Gaps have no weight.
+            return width - np.array([np.count_nonzero(row) for row in ignored], np.int64)
         scored_cuts = bounds(self.cuts > self.context.repeat(np.diff(self.cut_edges)))
-        targets: Ints = np.maximum(self.lengths - 1 - self.context, 0) - np.diff(scored_cuts[self.cut_edges])
+        targets: Ints = np.maximum(self.token_counts() - 1 - self.context, 0) - np.diff(scored_cuts[self.cut_edges])
         return targets
 
-    def read(self, seq_length: int, isolated: bool) -> Rows:
+    def read(self, seq_length: int, isolated: bool, align: int = 1) -> Rows:
         width, count = seq_length + 1, len(self.lengths)
         weights = self._weights(width)
         if self.lengths.min() == width:
@@ -140,8 +170,11 @@ class Plan(NamedTuple):
         else:
             tokens = np.zeros(count * width, self.spans.dtype)
             self.spans.read_into(tokens, self._places(width))
-        sequences = self._sequences(seq_length) if isolated else None
-        return Rows(tokens.reshape(count, width), self.lengths, self._ignored(width, weights), sequences, weights)
+        sequences = self._sequences(seq_length, align) if isolated else None
+        ignored, gaps = self._ignored(width, weights), self._gap_mask(width)
+        if gaps is not None:
+            ignored |= gaps
+        return Rows(tokens.reshape(count, width), self.lengths, ignored, sequences, weights, align=align, gaps=gaps)
 
     def images(self, seq_length: int) -> Images:
         """At their positions in padded rows laid end to end."""
@@ -150,7 +183,14 @@ class Plan(NamedTuple):
     def _places(self, width: int) -> Ints:
         """Where each span starts, in padded rows laid end to end."""
         padding_before = bounds(width - self.lengths)[:-1].repeat(self.span_edges[1:] - self.span_edges[:-1])
-        return bounds(self.spans.lengths)[:-1] + padding_before
+        return bounds(self.span_widths())[:-1] + padding_before
+
+    def _gap_mask(self, width: int) -> NDArray[np.bool_] | None:
+        if self.gaps is None:
+            return None
+        mask = np.zeros(len(self.lengths) * width, bool)
+        mask[expand(self._places(width) + self.spans.lengths, self.gaps)] = True
+        return mask.reshape(-1, width)
 
     def _cut_rows(self) -> Ints:
         return np.arange(len(self.lengths)).repeat(self.cut_edges[1:] - self.cut_edges[:-1])
@@ -175,9 +215,11 @@ class Plan(NamedTuple):
             ignored |= np.logical_not(weights)
         return ignored
 
-    def _sequences(self, seq_length: int) -> tuple[Ints, Ints]:
+    def _sequences(self, seq_length: int, align: int) -> tuple[Ints, Ints]:
         rows = np.arange(len(self.lengths) + 1) * seq_length
-        padding = rows[:-1] + np.minimum(self.lengths, seq_length)  # It forms a sequence of its own.
+        # In a blend, a row of another mode than `fit` may end anywhere.
+        ends = self.lengths if align == 1 else -(-self.lengths // align) * align
+        padding = rows[:-1] + np.minimum(ends, seq_length)  # It forms a sequence of its own.
         starts = np.concatenate([rows, rows[self._cut_rows()] + self.cuts, padding])
         starts.sort()
         lengths = starts[1:] - starts[:-1]

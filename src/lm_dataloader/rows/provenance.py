@@ -55,7 +55,7 @@ def _pieces(dataset: Dataset, positions: Ints, rows: Ints, name: str) -> Iterato
     name = name or ONLY_SOURCE
     if isinstance(dataset, LMDataset):
         edges, starts, lengths = dataset.layout.ranges(dataset.rows_at(positions))
-        fields = _by_document(dataset.fitting, *_placed(rows, edges, lengths), starts, lengths)
+        fields = _by_document(dataset.fitting, *_placed(rows, edges, dataset.layout.widths(lengths)), starts, lengths)
         fields[2] = original_numbers(dataset.fitting, fields[2])
         yield from (Piece(row, column, name, dataset.corpus, *rest) for row, column, *rest in fields.T.tolist())
         return
@@ -63,16 +63,16 @@ def _pieces(dataset: Dataset, positions: Ints, rows: Ints, name: str) -> Iterato
     if not isinstance(plan, Plan):
         raise TypeError("The rows of a table are its records, and have no documents. Use loader.batch(step).")
     spans = plan.spans
-    ranges = np.stack([*_placed(rows, plan.span_edges, spans.lengths), spans.starts, spans.lengths])
+    ranges = np.stack([*_placed(rows, plan.span_edges, plan.span_widths()), spans.starts, spans.lengths])
     for number, chosen in groups(spans.corpus):
         pool = spans.corpora[number]
         fields = _by_document(pool, *ranges[:, chosen])
         yield from (Piece(row, column, name, pool, *rest) for row, column, *rest in fields.T.tolist())
 
 
-def _placed(rows: Ints, edges: Ints, lengths: Ints) -> tuple[Ints, Ints]:
+def _placed(rows: Ints, edges: Ints, widths: Ints) -> tuple[Ints, Ints]:
     """The row and the column of each range, where row i has the ranges from `edges[i]` to `edges[i + 1]`."""
-    counts, before = np.diff(edges), bounds(lengths)
+    counts, before = np.diff(edges), bounds(widths)
     return rows.repeat(counts), before[:-1] - before[edges[:-1]].repeat(counts)
 
 

@@ -94,6 +94,7 @@ class LMStream(Streamed, IterableForTorch):
         tokenizer: Any = None,
         mode: str | None = None,
         stride: int | None = None,
+        align: int | None = None,
         overlong: str = "drop",
         shuffle: bool = True,
         seed: int = 0,
@@ -113,8 +114,9 @@ class LMStream(Streamed, IterableForTorch):
         self._encoder = encoder = Encoder(tokenizer, settings, self._workers, storage_options)
         if encoder.tokenizer:
             encoder.tokenizer.allow_for(_POOLS_OF_MEMORY * pool_bytes)
-        self._arrangement = Arrangement.of(seq_length, mode, stride, overlong, weighted=encoder.samples is not None)
+        self._arrangement = Arrangement.of(seq_length, mode, stride, overlong, align, encoder.samples is not None)
         self.seq_length, self.tokenizer = self._arrangement.seq_length, encoder.info
+        self.align = self._arrangement.align
         self.padded, self.isolated = self._arrangement.mode != "pack", self._arrangement.mode == "fit"
         self.shares_rows = self._arrangement.mode != "pad"
         self.weight_dtype = np.dtype(bool) if encoder.samples else None  # Fractions show only in a pool that has some.
@@ -366,4 +368,7 @@ class LMStream(Streamed, IterableForTorch):
 
     def __repr__(self) -> str:
         counts = describe_counts(self.counts)
-        return f"LMStream(rows of {self.seq_length:,}, mode={self._arrangement.mode!r}{counts and '; ' + counts})"
+        align = f", align={self.align}" if self.align > 1 else ""
+        return (
+            f"LMStream(rows of {self.seq_length:,}, mode={self._arrangement.mode!r}{align}{counts and '; ' + counts})"
+        )
