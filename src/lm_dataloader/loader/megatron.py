@@ -1,0 +1,235 @@
+"""Datasets for Megatron-LM's `pretrain`.
+
+Megatron's sampler asks for sample numbers from `consumed_train_samples` on. Sample n is the dataset's row at position
+n, in whatever epoch that falls, so a run resumes on any number of GPUs with no state of ours.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from ..corpus.base import item_number
+from ..reports import log
+from ..rows.base import Dataset, check_unchanged_items
+from ..rows.formats import megatron
+
+_OWN_DATA = "The provider's datasets say what is read"
+_ISOLATE = "To keep documents apart, pass --dataloader-inter-document-masking"
+# Settings that only Megatron's own datasets heed or can serve, and what to do in their place.
+_REFUSED = {
+    "data_path": _OWN_DATA,
+    "train_data_path": _OWN_DATA,
+    "valid_data_path": _OWN_DATA,
+    "test_data_path": _OWN_DATA,
+    "data_args_path": _OWN_DATA,
+    "per_split_data_args_path": _OWN_DATA,
+    "mock_data": _OWN_DATA,
+    "fim_data": _OWN_DATA,
+    "split": "Divide the corpus with corpus.split, and give the provider a dataset of each part",
+    "reset_position_ids": _ISOLATE,
+    "reset_attention_mask": _ISOLATE,
+    "eod_mask_loss": "With isolated documents, no end token has to predict the next document",
+    "phase_transition_iterations": "Each phase would start again at the first row. Give a blend a schedule",
+    "hybrid_context_parallel": "Use a fixed --context-parallel-size",
+}
+
+
+def dataset_provider(
+    train: Dataset,
+    valid: Dataset | list[Dataset] | None = None,
+    test: Dataset | None = None,
+    *,
+    isolate_documents: bool | None = None,
+    args: Any = None,
+) -> Callable[..., tuple[Any, Any, Any]]:
+    """A function to pass to `pretrain`, in the place of `train_valid_test_datasets_provider`.
+
+    When Megatron calls it, it refuses the settings under which these datasets would be trained wrongly.
+
+    Args:
+        train: An `LMDataset`, or a blend of them. It goes on into as many epochs as the run needs.
+        valid: The same, for validation. With `--multiple-validation-sets`, a list.
+        test: The same, for the test at the end of the run.
+        isolate_documents: `False` lets the documents of `fit` rows see each other. Otherwise they are kept apart,
+            which takes `--sft` or `--dataloader-inter-document-masking`.
+        args: Megatron's settings, for a loop of your own. By default, `megatron.training.get_args()`.
+
+    Example:
+        train, valid, test = (lmdl.LMDataset(part, 4096) for part in corpus.split([0.98, 0.01, 0.01]))
+        pretrain(full_config, dataset_provider(train, valid, test), ModelType.encoder_or_decoder, forward_step)
+    """
+    valid_sets = _listed(valid)
+    for dataset in [train, *valid_sets, *_listed(test)]:
+        _check_dataset(dataset)
+
+    # Megatron looks for a parameter called `vp_stage`. Every stage of a pipeline gets the same rows.
+    def provide(num_samples: Sequence[int | None], vp_stage: int | None = None) -> tuple[Any, Any, Any]:
+        settings = import_module("megatron.training").get_args() if args is None else args
+        _check_settings(settings)
+        _check_evaluation(settings, len(valid_sets))
+        _turn_off_attention_mask(settings)
+        splits = import_module("megatron.core.datasets.utils").Split
+        train_count, valid_count, test_count = (count or 0 for count in num_samples)
+
+        def samples(dataset: Dataset, split: Any, count: int, filler: int = 0) -> _Samples:
+            _check_model(dataset, settings)
+            return _Samples(dataset, _isolation(dataset, settings, isolate_documents), split, count, filler)
+
+        # Megatron's counts fall short once a run has changed its batch size or had extra evaluations.
+        for_training = samples(train, splits.train, settings.consumed_train_samples + train_count)
+        for_validation = []
+        for dataset in valid_sets:
+            if _is_set(settings, "full_validation"):
+                whole = dataset.for_evaluation()
+                missing = -len(whole) % (_eval_size(settings, "micro_batch_size") * settings.data_parallel_size)
+                # With --sft, Megatron averages the batches' losses, which a batch of filler would pull down.
+                filler = 0 if _is_set(settings, "sft") else missing
+                for_validation.append(samples(whole, splits.valid, len(whole) + missing, filler))
+                # It then runs the test for as many steps as the validation.
+                test_count = max(test_count, (len(whole) + missing) * _eval_size(settings, "global_batch_size"))
+            elif valid_count:
+                for_validation.append(samples(dataset, splits.valid, settings.consumed_valid_samples + valid_count))
+        for_test = samples(test, splits.test, test_count) if test is not None and test_count else None
+        if _is_set(settings, "multiple_validation_sets"):
+            return for_training, for_validation, for_test
+        return for_training, for_validation[0] if for_validation else None, for_test
+
+    vars(provide)["is_distributed"] = True  # So every rank calls it, and all refuse or mend a setting alike.
+    return provide
+
+
+@dataclass(frozen=True)
+class _Samples:
+    """The first `count` rows of a dataset, over any number of epochs, as the items that Megatron collates."""
+
+    dataset: Dataset
+    isolate: bool | None
+    split: Any  # By this, Megatron chooses the sampler and the batch size.
+    count: int
+    filler: int  # So many of the last samples have no token, and only complete a batch.
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+        positions = np.array([item_number(index, self.count) for index in indices], np.int64)
+        is_filler = positions >= self.count - self.filler
+        plan = self.dataset.plan(positions[~is_filler], self.isolate).with_filler(is_filler)
+        batch = megatron(self.dataset.read(plan, self.isolate), self.dataset.padded, np.asarray)
+        return [{name: values[row] for name, values in batch.items()} for row in range(len(positions))]
+
+
+def _listed(datasets: Dataset | list[Dataset] | None) -> list[Dataset]:
+    if datasets is None:
+        return []
+    return datasets if isinstance(datasets, list) else [datasets]
+
+
+def _is_set(args: Any, name: str) -> bool:
+    """Not every release of Megatron has every setting."""
+    return bool(getattr(args, name, None))
+
+
+def _eval_size(args: Any, name: str) -> int:
+    size: int = getattr(args, f"eval_{name}", None) or getattr(args, name)
+    return size
+
+
+def _check_dataset(dataset: Any) -> None:
+    if not isinstance(dataset, Dataset):
+        raise TypeError(f"dataset_provider takes an LMDataset or a blend, not a {type(dataset).__name__}.")
+    check_unchanged_items(dataset)
+    if not dataset.cheap_plans:
+        raise TypeError("Megatron reads samples by their numbers, which a stream cannot give. Use an LMDataset.")
+    if dataset.image_transform is not None:
+        raise ValueError("This dataset has images, which pretrain_gpt.py would leave out. Read it with a Loader.")
+
+
+def _check_settings(args: Any) -> None:
+    for name, remedy in _REFUSED.items():
+        if _is_set(args, name):
+            raise ValueError(f"Leave out --{name.replace('_', '-')}: it does not work with dataset_provider. {remedy}.")
+    if args.dataloader_type != "single":
+        raise ValueError(
+            f"Pass --dataloader-type single, not {args.dataloader_type}. The dataset shuffles each epoch itself, and"
+            " only that sampler resumes exactly on another number of GPUs."
+        )
+
+
+def _check_evaluation(args: Any, valid_sets: int) -> None:
+    """Megatron would fail only at its first evaluation, which may be hours away."""
+    if not valid_sets and (_is_set(args, "eval_iters") or _is_set(args, "full_validation")):
+        raise ValueError(
+            "Megatron is set to validate, but the provider has no validation dataset. Give it one, or pass"
+            " --eval-iters 0 and no --full-validation."
+        )
+    if valid_sets > 1 and not (_is_set(args, "multiple_validation_sets") and _is_set(args, "full_validation")):
+        raise ValueError("Several validation datasets need --multiple-validation-sets and --full-validation.")
+
+
+def _turn_off_attention_mask(args: Any) -> None:
+    """With no mask in a batch, tensor-parallel rank 0 would skip a broadcast that the other ranks wait for."""
+    if args.create_attention_mask_in_dataloader:
+        args.create_attention_mask_in_dataloader = False
+        log.warning("These batches have no attention mask, so --no-create-attention-mask-in-dataloader is now set.")
+
+
+def _check_model(dataset: Dataset, args: Any) -> None:
+    if dataset.seq_length != args.seq_length:
+        raise ValueError(
+            f"The dataset's seq_length is {dataset.seq_length:,}, but --seq-length is {args.seq_length:,}."
+            " Make them equal."
+        )
+    tokenizer, embeddings = dataset.tokenizer, getattr(args, "padded_vocab_size", None)
+    # Tensor-parallel embeddings take an id that is out of range for another rank's, and raise nothing.
+    if tokenizer and tokenizer.vocab_size and embeddings and tokenizer.vocab_size > embeddings:
+        raise ValueError(
+            f"The data's tokenizer, {tokenizer.name}, has {tokenizer.vocab_size:,} ids, but Megatron's model has"
+            f" {embeddings:,}. Give Megatron the same tokenizer."
+        )
+
+
+def _isolation(dataset: Dataset, args: Any, asked: bool | None) -> bool | None:
+    """How to read `dataset`, so that its rows have `cu_seqlens` exactly when Megatron heeds them."""
+    sft, masking = _is_set(args, "sft"), _is_set(args, "dataloader_inter_document_masking")
+    if not (sft or masking or (dataset.isolated if asked is None else asked)):
+        dataset.check_alignment(False)
+        return False
+    if not hasattr(args, "dataloader_inter_document_masking"):  # It came with the layout of cu_seqlens that we give.
+        raise ValueError(
+            "Before release 0.19, Megatron-LM cannot take these rows' document boundaries. Upgrade it, or leave out"
+            " --sft and use mode='pad' or 'pack' with no isolation."
+        )
+    if not (sft or masking):
+        raise ValueError(
+            "Megatron would ignore the boundaries of these packed documents, and they would see each other. Pass"
+            " --sft or --dataloader-inter-document-masking; or, to allow that, give the provider"
+            " isolate_documents=False."
+        )
+    if asked is not None and not asked:
+        raise ValueError("--sft and --dataloader-inter-document-masking contradict isolate_documents=False.")
+    # Under --sft alone, each source of a blend keeps to its mode.
+    isolate = True if asked or masking or not dataset.isolated else None
+    dataset.check_alignment(isolate)
+    if args.context_parallel_size > 1:
+        _check_context_parallel(dataset, sft, chunks=2 * args.context_parallel_size)
+    return isolate
+
+
+def _check_context_parallel(dataset: Dataset, sft: bool, chunks: int) -> None:
+    if not sft:
+        raise ValueError(
+            "With context parallelism, pass --sft to keep documents apart. Without it Megatron cuts whole rows among"
+            " the ranks, though its rotary embedding takes each document to be cut, so positions would be wrong."
+        )
+    if dataset.align % chunks:
+        raise ValueError(
+            f"Context parallelism cuts each document into {chunks} equal chunks. Give the dataset mode='fit' and"
+            f" align={chunks}, or a multiple of that."
+        )
