@@ -1,6 +1,6 @@
-"""Lightning, which saves and restores the Loader by itself.
+"""Lightning on two processes, with gradient accumulation, a schedule and resume. It runs under torchrun too.
 
-torchrun --nproc-per-node 2 examples/with_lightning.py STORE CHECKPOINT
+python examples/with_lightning.py STORE CHECKPOINT
 """
 
 import lightning
@@ -9,6 +9,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from tiny import SEQ_LENGTH, arguments, tiny_model
 
 import lm_dataloader as lmdl
+from lm_dataloader.loader.lightning import LoaderCallback
 
 args = arguments()
 dataset = lmdl.LMDataset(args.store, SEQ_LENGTH, mode="fit")
@@ -25,17 +26,23 @@ class Module(lightning.LightningModule):
         batch["num_items_in_batch"] = loader.num_targets() / (loader.world_size * loader.accumulation_steps)
         return self.model(**batch).loss
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), lr=1e-2)
+    def configure_optimizers(self) -> dict:
+        optimizer = torch.optim.AdamW(self.parameters(), lr=1e-2)
+        steps = self.trainer.estimated_stepping_batches
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
 
 trainer = lightning.Trainer(
     accelerator="cpu",
-    devices=loader.world_size,
-    accumulate_grad_batches=loader.accumulation_steps,
+    devices=2,
+    max_epochs=100,
     max_steps=args.steps,
     logger=False,
-    callbacks=[ModelCheckpoint(args.checkpoint, "last", every_n_train_steps=1, enable_version_counter=False)],
+    callbacks=[
+        LoaderCallback(),  # It also sets accumulate_grad_batches, and has the Loader try the model.
+        ModelCheckpoint(args.checkpoint, "last", every_n_train_steps=1, enable_version_counter=False),
+    ],
 )
 file = args.checkpoint / "last.ckpt"
 trainer.fit(Module(), loader, ckpt_path=file if file.exists() else None)

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -20,9 +21,9 @@ TESTS = Path(__file__).parent
 EXAMPLES = TESTS.parent / "examples"
 
 
-def run(*command):
+def run(*command, **variables):
     loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
-    environment = {**os.environ, **loopback, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    environment = {**os.environ, **loopback, **variables, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
     done = subprocess.run([sys.executable, *command], env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0 and "lm_dataloader/loader" not in done.stderr, done.stderr[-4000:]
     return done.stdout
@@ -31,6 +32,10 @@ def run(*command):
 def torchrun(*command):
     address = [f"--master-addr={HOST}", f"--master-port={free_port()}"]
     run("-m", "torch.distributed.run", "--nproc-per-node=2", *address, *command)
+
+
+def own_launcher(*command):
+    run(*command, MASTER_ADDR=HOST, MASTER_PORT=str(free_port()))
 
 
 @pytest.fixture
@@ -52,8 +57,9 @@ def test_the_tiny_model_learns(tmp_path):
 @pytest.mark.parametrize("framework", ["torchrun", "accelerate", "trainer", "lightning", "torchdata"])
 def test_no_row_is_repeated_lost_or_sharded_twice(tmp_path, store, framework):
     example, log = EXAMPLES / f"with_{framework}.py", tmp_path / "rank"
-    for steps in (3, 10):
-        torchrun(TESTS / "record_rows.py", log, example, store.path, tmp_path / "run", f"--steps={steps}")
+    # Lightning's run is resumed under its own launcher, which gives no ranks before `fit`.
+    for steps, launch in ((3, torchrun), (10, own_launcher if framework == "lightning" else torchrun)):
+        launch(TESTS / "record_rows.py", log, example, store.path, tmp_path / "run", f"--steps={steps}")
         batches = [map(json.loads, Path(f"{log}{rank}").read_text().splitlines()) for rank in range(2)]
         rows = [row for pair in zip(*batches, strict=True) for batch in pair for row in batch]
         assert len(rows) == 8 * steps
@@ -113,3 +119,30 @@ def test_wrappers_that_would_repeat_or_lose_batches_are_refused(store):
         next(iter(torch.utils.data.DataLoader(batches, batch_size=None, num_workers=1)))
     with pytest.raises(ValueError, match="a second time"):
         next(iter(Accelerator(cpu=True).prepare(torch.utils.data.DataLoader(batches, batch_size=None))))
+
+
+@pytest.mark.parametrize(("configured", "expected"), [("auto", 3), (5, 5)])
+def test_accelerate_gives_deepspeed_the_batch_size(store, monkeypatch, configured, expected):
+    """DeepSpeed itself is a stand-in, which stops the run once accelerate has given it a complete configuration."""
+    import accelerate.utils.deepspeed
+    from accelerate.state import AcceleratorState
+
+    def initialize(config_params, **_):
+        raise InterruptedError(config_params)
+
+    accelerator = accelerate.Accelerator(cpu=True)
+    config = {
+        "train_micro_batch_size_per_gpu": configured,
+        "train_batch_size": "auto",
+        "zero_optimization": {"stage": 2},
+    }
+    monkeypatch.setattr(AcceleratorState, "deepspeed_plugin", accelerate.DeepSpeedPlugin(hf_ds_config=config))
+    monkeypatch.setattr(accelerate.Accelerator, "distributed_type", accelerate.DistributedType.DEEPSPEED)
+    monkeypatch.setitem(sys.modules, "deepspeed", MagicMock(initialize=initialize))
+    for name in ("DummyOptim", "DummyScheduler"):  # accelerate imports these only if DeepSpeed is installed.
+        monkeypatch.setattr(accelerate.accelerator, name, getattr(accelerate.utils.deepspeed, name), raising=False)
+    lmdl.Loader(lmdl.LMDataset(store, 64), 7, evaluation=True)
+    with pytest.raises(InterruptedError) as stop:
+        accelerator.prepare(torch.nn.Linear(2, 2), lmdl.Loader(lmdl.LMDataset(store, 64), 3))
+    given = stop.value.args[0]
+    assert given["train_micro_batch_size_per_gpu"] == given["train_batch_size"] == expected

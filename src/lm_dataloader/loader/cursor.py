@@ -128,6 +128,11 @@ class Cursor:
             batch = 0
         self.batch, self.batches_per_step = batch, batches_per_step
 
+    def return_to_step_start(self) -> None:
+        """Deliver this step's batches again, if streams can still give them."""
+        if self.earliest_row <= self.paces[-1].rows_of(self.step)[0]:
+            self.batch = 0
+
     def reopen(self) -> None:
         """Once a stream's epoch is over, begin one whose end is not known."""
         if self.row >= self.paces[-1].epoch_rows:

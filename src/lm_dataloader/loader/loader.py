@@ -16,9 +16,11 @@ from ..rows.formats import Format
 from ..rows.plan import Rows
 from .batches import BatchMaker, trim_multiple
 from .cursor import OPEN, Cursor, Pace
+from .deepspeed import fill_auto_batch_size
 from .feed import Feed
 from .ranks import find_rank
 from .state import load_state, save_state
+from .under_lightning import watched
 
 if TYPE_CHECKING:
     from .explain import Explanation, Run
@@ -33,7 +35,7 @@ class Loader:
 
     With `global_batch_size`, a step is `accumulation_steps` batches. With `evaluation=True`, every `for` gives
     the same batches, and each target comes once. Rank and world size come from the arguments, from `group`
-    (a process group or a DeviceMesh), from `set_mpu`, from `torch.distributed`, or from the launcher.
+    (a process group or a DeviceMesh), from `set_mpu`, from `torch.distributed`, from JAX, or from the launcher.
 
     `model` is tried on a few tokens, to find a layout in which it keeps packed documents apart.
     `pad_to="longest"` cuts each batch to its longest row.
@@ -91,12 +93,16 @@ class Loader:
         self._ahead: tuple[tuple[int, Feed, int], Iterator[Rows]] | None = None
         self._counted: tuple[Pace, int, list[int]] | None = None
         self._cursor = self._current()[0]
+        self._has_model = False
         if model is not None:
             self.use_model(model)
+        if not evaluation:
+            fill_auto_batch_size(self.batch_size)
 
     def use_model(self, model: Any) -> None:
         """Do what `model=` does, for a model that is ready only after the Loader is made."""
         self._make_batch.use_model(model)
+        self._has_model = True
 
     def _start(self) -> Cursor:
         return Cursor([Pace(0, 0, 1, len(self.dataset) if self.dataset.sized else OPEN, False)], 1)
@@ -179,6 +185,9 @@ class Loader:
         return feed.pace.steps_for(len(self.dataset)) * feed.batches_per_step
 
     def __iter__(self) -> Iterator[Any]:
+        return watched(self, self._loop())
+
+    def _loop(self) -> Iterator[Any]:
         if self.evaluation:
             self._cursor = self._start()
         if self._skip_next_loop:

@@ -1,0 +1,215 @@
+"""The callback that makes Lightning follow a Loader.
+
+Lightning has no public way to set its counts of epochs and batches, so this module edits them: in the checkpoint where
+it can, since that layout is kept from release to release.
+"""
+
+import importlib
+import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..reports import log
+from .loader import Loader
+from .under_lightning import PACKAGES, FollowsLoader, delivered_in_epoch, report_lost_gradients, states_to_load
+
+# A Trainer takes only the callbacks of its own package.
+_CALLBACKS = [
+    importlib.import_module(package).Callback
+    for package in PACKAGES
+    if importlib.util.find_spec(package.partition(".")[0])
+]
+if not _CALLBACKS:
+    raise ImportError("lm_dataloader.loader.lightning needs Lightning: pip install lightning")
+
+_COUNTS = ("ready", "started", "processed", "completed")  # The stages of a batch or an epoch, which Lightning counts.
+
+
+@dataclass(frozen=True)
+class _StepEnd:
+    """Where the run stood when it last had no gradients waiting."""
+
+    global_step: int
+    total_batches: int
+    loader_state: dict[str, Any]
+
+
+class LoaderCallback(FollowsLoader, *_CALLBACKS):  # type: ignore[misc]
+    """Resumes a Loader exactly, sets `accumulate_grad_batches` from its `global_batch_size`, and gives it the model.
+
+    Args:
+        model: The name of the LightningModule's submodule that takes the batches, such as `"student"`. By default it
+            is the only submodule that has weights, or else the LightningModule itself.
+        check_model: False leaves the model untried, for one that cannot be called as `model(**batch)`.
+
+    Example:
+        trainer = lightning.Trainer(max_steps=1000, callbacks=[LoaderCallback()])
+        trainer.fit(module, lmdl.Loader(dataset, 8, global_batch_size=512), ckpt_path=checkpoint)
+    """
+
+    def __init__(self, model: str | None = None, *, check_model: bool = True) -> None:
+        if not isinstance(model, str | None):
+            raise TypeError(f"model is the name of a submodule, such as 'model'; got a {type(model).__name__}.")
+        self._model_name, self._check_model = model, check_model
+        self._step_end: _StepEnd | None = None
+        self._resumes_between_epochs: bool | None = None  # None if this run is no resume.
+
+    def set_accumulation(self, trainer: Any, loader: Loader) -> None:
+        """The Loader calls this once the ranks are up, and before `estimated_stepping_batches` is worked out."""
+        can_set = trainer.lightning_module.automatic_optimization and not trainer.strategy.handles_gradient_accumulation
+        if can_set and trainer.accumulate_grad_batches == 1:
+            trainer.accumulate_grad_batches = loader.accumulation_steps
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "fit":
+            self._step_end = self._resumes_between_epochs = None
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        """Put the run either inside an epoch or before one. Lightning mistakes several of the moments in between."""
+        if trainer.state.fn != "fit" or "loops" not in checkpoint:
+            return
+        loop = checkpoint["loops"]["fit_loop"]
+        if not loop["state_dict"].get("combined_loader"):
+            log.warning("The checkpoint holds no Loader's state, so the data does not resume from it.")
+        batches, epochs = loop["epoch_loop.batch_progress"], loop["epoch_progress"]
+        begun = epochs["current"]["started"]
+        is_before_epoch = epochs["current"]["processed"] == begun and not batches["current"]["ready"]
+        self._resumes_between_epochs = batches["is_last_batch"] or is_before_epoch
+        ended = begun if self._resumes_between_epochs else begun - 1
+        for counts in (epochs["current"], epochs["total"]):
+            counts.update(ready=begun, started=begun, processed=ended, completed=ended)
+        if self._resumes_between_epochs:
+            _set_batches(batches, in_epoch=0, total=batches["total"]["ready"])
+            if pl_module.automatic_optimization:  # The loggers' step, which is counted after a checkpoint is saved.
+                loop["epoch_loop.state_dict"]["_batches_that_stepped"] = checkpoint["global_step"]
+        # An evaluation that was interrupted starts again from its first batch.
+        loop["epoch_loop.val_loop.batch_progress"]["current"] = dict.fromkeys(_COUNTS, 0)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        loader = _training_loader(trainer)
+        if self._resumes_between_epochs is not None:
+            _load_state(trainer, loader)
+        if self._resumes_between_epochs:
+            epoch_loop = trainer.fit_loop.epoch_loop
+            for loop in (trainer.fit_loop, epoch_loop, epoch_loop.val_loop):
+                loop._restarting = False
+        elif self._resumes_between_epochs is not None:
+            _count_as_the_loader_does(trainer, loader)
+        self.on_train_epoch_start(trainer, pl_module)  # Lightning leaves that out in a resumed epoch.
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._give_model(trainer, _training_loader(trainer))
+        self._note_step_end(trainer)
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if trainer.is_last_batch or self._has_stepped(trainer):
+            self._note_step_end(trainer)
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        """Save the position after the last whole step: a checkpoint does not hold the gradients of an open one."""
+        loop = checkpoint["loops"]["fit_loop"]
+        if states_to_load(trainer):  # The run had nothing left to do, and never started.
+            loop["state_dict"]["combined_loader"] = states_to_load(trainer)
+        elif self._step_end and not self._has_stepped(trainer):
+            loop["state_dict"]["combined_loader"] = [self._step_end.loader_state]
+            batches, total = loop["epoch_loop.batch_progress"], self._step_end.total_batches
+            if waiting := batches["total"]["ready"] - total:
+                _set_batches(batches, in_epoch=batches["current"]["ready"] - waiting, total=total)
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._give_model(trainer, trainer.val_dataloaders)
+
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        self._give_model(trainer, trainer.test_dataloaders)
+
+    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+        self._give_model(trainer, trainer.predict_dataloaders)
+
+    def _has_stepped(self, trainer: Any) -> bool:
+        return self._step_end is None or self._step_end.global_step != trainer.global_step
+
+    def _note_step_end(self, trainer: Any) -> None:
+        total_batches = trainer.fit_loop.epoch_loop.batch_progress.total.ready
+        self._step_end = _StepEnd(trainer.global_step, total_batches, _training_loader(trainer).state_dict())
+
+    def _give_model(self, trainer: Any, dataloaders: Any) -> None:
+        for loader in _loaders_in(dataloaders):
+            if self._check_model and loader.format == "hf" and not loader._has_model:
+                with _callable_model(trainer, self._model_name) as model, trainer.precision_plugin.forward_context():
+                    try:
+                        loader.use_model(model)
+                    except ValueError as error:
+                        error.add_note("If that is not what takes the batches, name it: LoaderCallback(model='name').")
+                        raise
+
+
+def _loaders_in(dataloaders: Any) -> list[Loader]:
+    if isinstance(dataloaders, dict):
+        dataloaders = list(dataloaders.values())
+    if isinstance(dataloaders, list | tuple):
+        return [loader for part in dataloaders for loader in _loaders_in(part)]
+    return [dataloaders] if isinstance(dataloaders, Loader) else []
+
+
+def _training_loader(trainer: Any) -> Loader:
+    loader, *others = trainer.fit_loop._combined_loader.flattened
+    if others or not isinstance(loader, Loader):
+        raise TypeError(
+            "LoaderCallback needs the training data to be one Loader, with nothing around it. To mix several datasets,"
+            " give it a BlendableDataset."
+        )
+    return loader
+
+
+def _set_batches(progress: dict[str, Any], in_epoch: int, total: int) -> None:
+    progress.update(current=dict.fromkeys(_COUNTS, in_epoch), total=dict.fromkeys(_COUNTS, total), is_last_batch=False)
+
+
+def _load_state(trainer: Any, loader: Loader) -> None:
+    # Lightning leaves this out after an epoch's end, and if `estimated_stepping_batches` has set the data up early.
+    if states_to_load(trainer):
+        trainer.fit_loop._combined_loader._load_state_dicts(states_to_load(trainer))
+        trainer.fit_loop._combined_loader_states_to_load = []
+    if trainer.lightning_module.automatic_optimization:  # A run without this callback may have saved inside a step.
+        loader._cursor.return_to_step_start()
+
+
+def _count_as_the_loader_does(trainer: Any, loader: Loader) -> None:
+    """Lightning ends steps and epochs by its count of batches, which a new batch size or world size makes wrong."""
+    counts = trainer.fit_loop.epoch_loop.batch_progress.current
+    delivered = delivered_in_epoch(trainer, loader)
+    if delivered is None and loader.global_batch_size is not None:
+        delivered = counts.ready - counts.ready % trainer.accumulate_grad_batches
+    if delivered is not None:
+        change = delivered - counts.ready
+        for name in _COUNTS:
+            setattr(counts, name, getattr(counts, name) + change)
+    report_lost_gradients(trainer)
+
+
+@contextmanager
+def _callable_model(trainer: Any, name: str | None) -> Iterator[torch.nn.Module]:
+    """The part of the LightningModule that takes the batches, in a form that can be called."""
+    module = trainer.lightning_module
+    if name is None:
+        parts = [part for part in module.children() if list(part.parameters())]
+        model = parts[0] if len(parts) == 1 else module
+    else:
+        model = module.get_submodule(name)
+    is_wrapped = trainer.model is not module and not isinstance(
+        trainer.model, torch.nn.parallel.DistributedDataParallel
+    )
+    if not is_wrapped and not hasattr(module, "reshard"):
+        yield model
+    elif model is module:
+        yield trainer.model
+    else:  # FSDP and DeepSpeed gather the weights only in a call to the outermost module.
+        module.forward = model.__call__
+        try:
+            yield trainer.model
+        finally:
+            del module.forward
