@@ -12,10 +12,9 @@ import lm_dataloader as lmdl
 
 train, validation = lmdl.open_corpus(sys.argv[1]).split([0.9, 0.1])
 dataset = lmdl.LMDataset(train, SEQ_LENGTH, num_samples=60 * 8)
-loader = lmdl.Loader(dataset, batch_size=8)
-validation_loader = lmdl.Loader(lmdl.LMDataset(validation, SEQ_LENGTH), batch_size=8, evaluation=True)
-
 model = tiny_model(dataset)
+loader = lmdl.Loader(dataset, batch_size=8, model=model)
+validation_loader = lmdl.Loader(lmdl.LMDataset(validation, SEQ_LENGTH), batch_size=8, evaluation=True, model=model)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
 
 

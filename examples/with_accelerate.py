@@ -13,8 +13,10 @@ args = arguments()
 accelerator = Accelerator(cpu=True)
 
 dataset = lmdl.LMDataset(args.store, SEQ_LENGTH, mode="fit")
-loader = lmdl.Loader(dataset, 2, global_batch_size=8, group=accelerator.torch_device_mesh, device=accelerator.device)
-model = tiny_model(dataset)
+model = tiny_model(dataset).to(accelerator.device)
+loader = lmdl.Loader(
+    dataset, 2, global_batch_size=8, group=accelerator.torch_device_mesh, device=accelerator.device, model=model
+)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
 
 model, optimizer, loader = accelerator.prepare(model, optimizer, loader)

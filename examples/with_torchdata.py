@@ -15,9 +15,9 @@ args = arguments()
 dist.init_process_group("gloo")
 
 dataset = lmdl.LMDataset(args.store, SEQ_LENGTH, mode="fit")
-loader = lmdl.Loader(dataset, batch_size=4)
-batches = StatefulDataLoader(loader.as_dataset(), batch_size=None)
 model = DistributedDataParallel(tiny_model(dataset))
+loader = lmdl.Loader(dataset, batch_size=4, model=model)
+batches = StatefulDataLoader(loader.as_dataset(), batch_size=None)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
 
 parts, file = {"model": model, "optimizer": optimizer, "batches": batches}, args.checkpoint / "state.pt"

@@ -14,8 +14,8 @@ args = arguments()
 dist.init_process_group("gloo")
 
 dataset = lmdl.LMDataset(args.store, SEQ_LENGTH, mode="fit")
-loader = lmdl.Loader(dataset, batch_size=2, global_batch_size=8)
 model = DistributedDataParallel(tiny_model(dataset))
+loader = lmdl.Loader(dataset, batch_size=2, global_batch_size=8, model=model)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
 
 parts, file = {"model": model, "optimizer": optimizer, "loader": loader}, args.checkpoint / "state.pt"

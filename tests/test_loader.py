@@ -1,5 +1,6 @@
 import gc
 import multiprocessing
+import os
 import subprocess
 import sys
 import threading
@@ -244,6 +245,40 @@ def test_ranks_come_from_the_most_specific_source(monkeypatch):
         lmdl.set_mpu(None)
 
 
+def test_a_rank_from_the_environment_is_logged_once(monkeypatch, caplog):
+    monkeypatch.setenv("OMPI_COMM_WORLD_RANK", "4")
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "13")
+    dataset = lmdl.LMDataset(numbered_corpus([99]), 4)
+    assert list(lmdl.Loader(dataset, 1, rank=4, world_size=13)) and not caplog.messages
+    assert list(lmdl.Loader(dataset, 1)) and list(lmdl.Loader(dataset, 2))
+    (message,) = caplog.messages
+    assert "OMPI_COMM_WORLD_RANK" in message and "rank 4 of 13" in message
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs terminals")
+def test_a_slurm_shell_is_one_rank_and_a_job_started_in_it_is_not(monkeypatch):
+    loader = lmdl.Loader(lmdl.LMDataset(numbered_corpus([99]), 4), 1)
+    for name, value in {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "8", "SLURM_PTY_PORT": "40001"}.items():
+        monkeypatch.setenv(name, value)
+    assert loader.world_size == 1
+    terminal = os.openpty()
+    for opens, world_size in ((os.ttyname(terminal[1]), 1), (os.devnull, 8)):
+        # The first terminal that a session's leader opens becomes its own.
+        script = "import os, sys; os.open(sys.argv[1], os.O_RDWR); print(flush=True); sys.stdin.read()"
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen([sys.executable, "-c", script, opens], start_new_session=True, **pipes) as task:
+            task.stdout.readline()
+            monkeypatch.setenv("SLURM_TASK_PID", str(task.pid))
+            assert loader.world_size == world_size
+    for descriptor in terminal:
+        os.close(descriptor)
+    monkeypatch.setenv("SLURM_TASK_PID", str(os.getpid()))  # srun --pty python train.py
+    assert loader.world_size == 8
+    monkeypatch.delenv("SLURM_TASK_PID")
+    monkeypatch.setenv("SLURM_PROCID", "3")
+    assert (loader.rank, loader.world_size) == (3, 8)
+
+
 def test_model_parallel_peers_share_a_rank():
     script = """
 import importlib.util, pytest, torch.distributed as dist
@@ -258,6 +293,8 @@ mesh = init_device_mesh("cpu", (2, 2, 3, 2, 2), mesh_dim_names=names)  # Rank 29
 assert find_rank(None, None, mesh) == (1, 6)
 assert find_rank(None, None, mesh["dp_shard"]) == find_rank(None, None, mesh.get_group("dp_shard")) == (1, 3)
 assert find_rank(None, None, mesh["tp"]) == (0, 1)
+of_transformers = init_device_mesh("cpu", (2, 2, 3, 4), mesh_dim_names=("pp", "dp_replicate", "fsdp", "tp"))
+assert find_rank(None, None, of_transformers) == (1, 6)
 with pytest.raises(ValueError, match="'experts' divides the data"):
     find_rank(None, None, init_device_mesh("cpu", (6, 8), mesh_dim_names=("dp", "experts")))
 if importlib.util.find_spec("megatron"):

@@ -3,9 +3,23 @@
 import operator
 import os
 import sys
+from functools import cache
 from typing import Any
 
-_DATA_DIMENSIONS = {"dp", "ddp", "data", "batch", "data_parallel", "dp_replicate", "dp_shard", "replicate", "shard"}
+from ..reports import log
+
+_DATA_DIMENSIONS = {
+    "dp",
+    "ddp",
+    "data",
+    "batch",
+    "data_parallel",
+    "dp_replicate",
+    "dp_shard",
+    "fsdp",
+    "replicate",
+    "shard",
+}
 _MODEL_DIMENSIONS = {"tp", "pp", "cp", "sp", "tensor_parallel", "pipeline_parallel", "context_parallel"}
 # Slurm sets SLURM_NTASKS in a batch script too, where only one process runs; the size of a step comes from srun.
 _LAUNCHERS = [
@@ -46,10 +60,59 @@ def _discover(group: Any) -> tuple[int, int]:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
-    for rank, size in _LAUNCHERS:
-        if rank in os.environ and size in os.environ:
-            return int(os.environ[rank]), int(os.environ[size])
+    return _from_jax() or _from_environment()
+
+
+def _from_jax() -> tuple[int, int] | None:
+    """JAX is asked only once the program has started it, since `jax.distributed.initialize` must come before that."""
+    jax = sys.modules.get("jax")
+    # Other libraries import JAX, so it may be a release that lacks these. TPU hosts connect when their backend starts.
+    signs = [("jax.distributed", "is_initialized"), ("jax._src.xla_bridge", "backends_are_initialized")]
+    if jax and any(getattr(sys.modules.get(module), name, lambda: False)() for module, name in signs):
+        return (jax.process_index(), jax.process_count()) if jax.process_count() > 1 else None
+    return None
+
+
+def _from_environment() -> tuple[int, int]:
+    for rank_name, size_name in _LAUNCHERS:
+        if rank_name not in os.environ or size_name not in os.environ:
+            continue
+        rank, size = int(os.environ[rank_name]), int(os.environ[size_name])
+        if size == 1:
+            return rank, size
+        if rank_name == "SLURM_PROCID" and rank == 0 and _is_in_slurm_shell():
+            _log_once(f"This is a shell from srun --pty, so the Loader reads all the data, not one part in {size}.")
+            return 0, 1
+        _log_once(
+            f"No process group has started, so the Loader goes by {rank_name} and {size_name}: it is rank {rank} of"
+            f" {size}, and reads that part of the data. For a job that runs alone, pass rank=0, world_size=1."
+        )
+        return rank, size
     return 0, 1
+
+
+def _is_in_slurm_shell() -> bool:
+    """Whether this program was started by hand from `srun --pty bash`, whose other tasks do not run it."""
+    if "SLURM_PTY_PORT" not in os.environ:
+        return False
+    # The tasks of an `srun` that was typed in such a shell inherit that variable, but have no terminal.
+    task = os.environ.get("SLURM_TASK_PID")
+    return task is None or (int(task) != os.getpid() and not _lacks_terminal(int(task)))
+
+
+@cache
+def _lacks_terminal(process_id: int) -> bool:
+    import psutil
+
+    try:
+        return psutil.Process(process_id).terminal() is None
+    except psutil.Error:
+        return False
+
+
+@cache
+def _log_once(message: str) -> None:
+    log.warning("%s", message)
 
 
 def _from_mesh(mesh: Any) -> tuple[int, int]:
