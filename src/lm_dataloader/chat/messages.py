@@ -56,7 +56,8 @@ def read_turns(messages: Sequence[Any], prompt_weight: float, known: Fields, led
     turns: list[Turn] = []
     for message in messages:
         if type(message) is dict and len(message) == 2:  # The usual message needs the least work.
-            name, content = message.get("role") or message.get("from"), message.get("content") or message.get("value")
+            name, content = message.get("role") or message.get("from"), message.get("content")
+            content = message.get("value") if content is None else content
             if type(name) is str and type(content) is str and (role := _TEXT_ROLES.get(name)):
                 weight = 1.0 if role == ASSISTANT else prompt_weight
                 turns.append(Turn(role, (Region(mended(content, ledger), weight),), weight))

@@ -25,6 +25,7 @@ class BatchMaker:
     ) -> None:
         self._format = dataset.formatter(format)
         check_isolation(format, isolate_documents, dataset.isolated)
+        dataset.check_alignment(isolate_documents)
         self._convert = converter(tensors, device)
         self._padded, self._trim_to_multiple = dataset.padded, trim_to_multiple
         self._seq_length, self._tokenizer = dataset.seq_length, dataset.tokenizer

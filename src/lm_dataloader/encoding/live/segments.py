@@ -159,7 +159,10 @@ class Segments:
         return self._source.is_whole_in_workers
 
     def contents(self, record: Any) -> bytes:
-        """What is read of a Python record, so that its other fields decide nothing."""
+        """What is read of a Python record, so that its other fields decide nothing.
+
+        Saved states hold hashes of this, so the `repr` of an ordinary chat's sample may never change.
+        """
         if self._encoder.samples:
             with suppress(BadRecord):
                 record = self._encoder.samples.read(record, Ledger(skip_bad=True))
