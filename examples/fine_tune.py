@@ -1,4 +1,4 @@
-"""Fine-tunes a tiny model on a few chats, with the stock Trainer. It downloads nothing.
+"""Fine-tunes a tiny model on a few chats. It downloads nothing.
 
 python examples/fine_tune.py
 """
@@ -6,9 +6,10 @@ python examples/fine_tune.py
 import tempfile
 
 from tiny import SEQ_LENGTH, tiny_model
-from transformers import Trainer, TrainingArguments
+from transformers import TrainingArguments
 
 import lm_dataloader as lmdl
+from lm_dataloader.loader.trainer import Trainer
 
 # A real model's tokenizer brings its own template. Neither needs generation tags.
 TEMPLATE = "{% for message in messages %}{{ message.role[0] }}: {{ message.content }}{{ eos_token }}{% endfor %}"

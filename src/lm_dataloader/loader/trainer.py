@@ -1,76 +1,115 @@
-"""The `transformers` Trainer, fed by a Loader."""
+"""The `Trainer` of transformers and the `SFTTrainer` of TRL, fed by a Loader."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
-import transformers
+import torch
+from transformers.models.auto import modeling_auto
+from transformers.trainer_utils import unwrap_peft_model
 
-from ..errors import DataError
-from ..rows.base import Dataset
+from ..io.extras import require
 from .loader import Loader
+from .model_loss import LossRules, count_targets, has_last_target, loss_of, loss_rules
+from .trainer_losses import WithLastTarget, longer_labels, summed_cross_entropy
+from .trainer_mixin import LoaderMixin
 
-_KEY = "lm_dataloader"
+if TYPE_CHECKING:
+    from .trl_trainers import SFTTrainer as SFTTrainer
+
+_LOSS_FIELDS = ("labels", "shift_labels", "num_items_in_batch")
 
 
-class Trainer(transformers.Trainer):
-    """Trains on one of our datasets in its own order, and keeps the data position in each checkpoint.
+class Trainer(LoaderMixin):
+    """The Trainer of transformers, for an `LMDataset`, an `LMStream` or a `BlendableDataset`.
 
-    The stock class would shuffle the rows again, repeat some to fill the last step, and resume by counting batches.
+    It takes the stock class's arguments. It trains in the dataset's own order, resumes at the next row on any number
+    of GPUs, checks that the model keeps packed documents apart, and reports an `eval_loss` that weighs each target
+    alike. A setting that it cannot honour is an error.
+
+        trainer = Trainer(model, args, train_dataset=lmdl.LMDataset("chats.lmd", 4096))
+        trainer.train(resume_from_checkpoint=checkpoint)
     """
 
-    def get_train_dataloader(self) -> Any:
-        if not isinstance(self.train_dataset, Dataset):
-            raise TypeError("This Trainer takes an LMDataset or a BlendableDataset as train_dataset.")
-        self.loader = Loader(
-            self.train_dataset,
-            self._train_batch_size,
-            global_batch_size=self.get_total_train_batch_size(self.args),
-            group=self.accelerator.torch_device_mesh,
-            drop_last=self.args.dataloader_drop_last,
-        )
-        if self.loader.accumulation_steps != self.args.gradient_accumulation_steps:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._loss_rules: LossRules | None = None
+        self._replaces_loss = False  # With one made from the logits, which has all the targets.
+        self._takes_count = self.model_accepts_loss_kwargs
+        self.model_accepts_loss_kwargs = True  # So the step's targets are counted, whatever the model does with that.
+
+    def _try_model(self, loader: Loader, model: Any) -> None:
+        rules = self._loss_rules = loss_rules(model)
+        if rules.copies_input and not (self._is_stock_causal_model() or self.compute_loss_func):
             raise ValueError(
-                f"The Trainer's number of data-parallel ranks is not the Loader's, {self.loader.world_size}."
-                " Say which ranks share their data, with parallelism_config or set_mpu."
+                f"{type(self._inner_model()).__name__} does not predict the next token, so these rows would teach it"
+                " to copy its input. Use a causal language model, or the stock Trainer with a collator that makes"
+                " this model's labels."
             )
-        self.pop_callback(_Position)
-        self.add_callback(_Position(self.loader))
-        return _Endless(self.loader)
+        self._replaces_loss = not rules.uses_shift_labels and (rules.is_cross_entropy or self._is_stock_causal_model())
+        super()._try_model(loader, model)
 
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        return dataloader  # The Loader's state has put it there already.
+    def _inner_model(self) -> Any:
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        return unwrap_peft_model(model)  # type: ignore[no-untyped-call]
 
-    def _get_dataloader(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        """Evaluation goes the Trainer's own way."""
-        formatted: Any = dataset.with_format("hf") if isinstance(dataset, Dataset) else dataset
-        return super()._get_dataloader(formatted, *args, **kwargs)
+    def _is_stock_causal_model(self) -> bool:
+        """The loss of such a class is known to be the cross-entropy of its logits, so it can be made here instead."""
+        model = self._inner_model()
+        names = (
+            *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values(),
+            *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values(),
+        )
+        return type(model).__name__.removeprefix("FSDP") in names and not model.config.is_encoder_decoder
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """This batch's share of the mean over all of the step's targets; with no count of those, its own mean."""
+        if "shift_labels" not in inputs or self._loss_rules is None:  # The batch is not a Loader's.
+            count = num_items_in_batch if self._takes_count or self.compute_loss_func else None
+            return super().compute_loss(model, inputs, return_outputs, count)
+        own_targets = count_targets(inputs)
+        count = own_targets.clamp(min=1) if num_items_in_batch is None else num_items_in_batch
+        rules, fields = self._loss_rules, {name: inputs[name] for name in inputs if name not in _LOSS_FIELDS}
+        if self.compute_loss_func:
+            outputs = model(**fields)
+            loss = WithLastTarget(self.compute_loss_func)(outputs, longer_labels(inputs), num_items_in_batch=count)
+        elif self.label_smoother or self._replaces_loss:
+            outputs = model(**fields)
+            loss = summed_cross_entropy(outputs, inputs["shift_labels"], self.args.label_smoothing_factor)
+            loss = (loss + self._router_loss(outputs) * own_targets.to(loss.device)) / count.to(loss.device)
+        elif rules.gives_loss and not rules.uses_shift_labels and has_last_target(inputs):
+            raise ValueError(
+                "This model's loss would miss the last target of each full row. Make it use shift_labels, or pass a"
+                " compute_loss_func."
+            )
+        elif rules.uses_count:
+            outputs = model(**{**inputs, "num_items_in_batch": count})
+            loss = loss_of(outputs)
+        else:
+            outputs = model(**fields, labels=inputs["labels"], shift_labels=inputs["shift_labels"])
+            share = (own_targets / count).to(loss_of(outputs).device)
+            loss = torch.where(share > 0, loss_of(outputs) * share, 0)  # A mean over no targets is NaN.
+        if num_items_in_batch is not None and self.args.average_tokens_across_devices:
+            loss = loss * (self.accelerator.num_processes // self.get_tp_size())  # Their gradients will be averaged.
+        if not return_outputs:
+            return loss
+        # Evaluation takes all that follows the loss in a tuple for predictions.
+        has_no_loss = isinstance(outputs, tuple) and outputs[0].ndim > 0
+        return loss, (loss, *outputs) if has_no_loss else outputs
+
+    def _router_loss(self, outputs: Any) -> Any:
+        """What a mixture of experts would have added to its own loss."""
+        if not isinstance(outputs, Mapping) or outputs.get("aux_loss") is None:
+            return 0
+        return getattr(self._inner_model().config.get_text_config(), "router_aux_loss_coef", 0) * outputs["aux_loss"]
 
 
-class _Endless:
-    """Hides the Loader's epochs. The Trainer works its own out from the step, which is wrong after a resize."""
+def __getattr__(name: str) -> Any:
+    """TRL is imported only for its own trainers."""
+    if name != "SFTTrainer":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    require("trl", name)
+    from . import trl_trainers
 
-    def __init__(self, loader: Loader) -> None:
-        self._loader, self.dataset = loader, loader.dataset
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __iter__(self) -> Iterator[Any]:
-        while True:
-            yield from self._loader
-
-
-class _Position(transformers.TrainerCallback):
-    """Keeps the Loader's state inside `trainer_state.json`, so that neither is ever saved without the other."""
-
-    def __init__(self, loader: Loader) -> None:
-        self._loader = loader
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if state.global_step and not args.ignore_data_skip:
-            if _KEY not in state.stateful_callbacks:
-                raise DataError("The checkpoint has no data position. Set ignore_data_skip to start the data afresh.")
-            self._loader.load_state_dict(state.stateful_callbacks[_KEY])
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        state.stateful_callbacks[_KEY] = self._loader.state_dict()
+    return getattr(trl_trainers, name)

@@ -1,0 +1,86 @@
+"""Tries a model on a few tokens, to find how it makes a loss of its labels.
+
+Most causal models of transformers take `shift_labels` and `num_items_in_batch`. Others accept both and use neither.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..rows.formats import NO_LOSS
+from .isolation import _device, _probe_rows, _undisturbed, _unwrapped, _vocab_size
+from .trainer_losses import summed_cross_entropy
+
+_PROBE_LENGTH = 8
+
+
+@dataclass(frozen=True)
+class LossRules:
+    """What a model's own loss does."""
+
+    gives_loss: bool  # If not, a subclass of the Trainer must be making the loss.
+    uses_shift_labels: bool = False  # Without them, a full row loses its last target.
+    uses_count: bool = False  # It divides a sum by `num_items_in_batch`, rather than taking the batch's mean.
+    is_cross_entropy: bool = False  # It is that of the logits and the next tokens, with no other term.
+    copies_input: bool = False  # It does not shift `labels`, so each position's target is its own token.
+
+
+def loss_rules(model: torch.nn.Module) -> LossRules:
+    """A sharded model communicates as it runs, so every rank must call this at the same point."""
+    model = _unwrapped(model)
+    rows = _probe_rows(_PROBE_LENGTH, _vocab_size(model) or 64)
+    inputs = torch.from_numpy(rows.tokens[:, :-1].copy()).to(_device(model))
+    no_labels = torch.full_like(inputs, NO_LOSS)
+    first_only = no_labels.clone()
+    first_only[:, 0] = inputs[:, 0]
+
+    def loss(labels: torch.Tensor = inputs, **fields: torch.Tensor) -> float | None:
+        try:
+            return float(loss_of(model(input_ids=inputs, labels=labels, **fields)).nan_to_num())
+        except Exception:  # A model can refuse its arguments in any way, and need not give a loss at all.
+            return None
+
+    with _undisturbed(model):
+        plain = loss()
+        if plain is None:
+            return LossRules(gives_loss=False)
+
+        def differ(one: float | None, other: float | None) -> bool:
+            return one is not None and other is not None and abs(one - other) > 0.01 * abs(plain)
+
+        return LossRules(
+            gives_loss=True,
+            uses_shift_labels=differ(plain, loss(shift_labels=no_labels)),
+            uses_count=differ(plain, loss(num_items_in_batch=inputs.new_tensor(1))),
+            is_cross_entropy=_is_cross_entropy(model, inputs),
+            copies_input=differ(loss(no_labels), loss(first_only)),  # Nothing predicts a row's first token.
+        )
+
+
+def _is_cross_entropy(model: torch.nn.Module, inputs: torch.Tensor) -> bool:
+    targets = torch.nn.functional.pad(inputs[:, 1:], (0, 1), value=NO_LOSS)
+    own = loss_of(model(input_ids=inputs, labels=inputs))
+    try:
+        plain = summed_cross_entropy(model(input_ids=inputs), targets, smoothing=0) / inputs[:, 1:].numel()
+    except Exception:  # It needs labels, or gives no logits.
+        return False
+    return math.isclose(float(own), float(plain), rel_tol=max(2 * torch.finfo(own.dtype).eps, 1e-5))
+
+
+def loss_of(outputs: Any) -> torch.Tensor:
+    """The loss among a model's outputs, found as the Trainer finds it."""
+    loss: torch.Tensor = outputs["loss"] if isinstance(outputs, Mapping) else outputs[0]
+    return loss
+
+
+def has_last_target(batch: Mapping[str, Any]) -> bool:
+    """Whether a row has a target that is in `shift_labels` alone."""
+    return bool((batch["shift_labels"][:, -1] != NO_LOSS).any())
+
+
+def count_targets(batch: Mapping[str, Any]) -> torch.Tensor:
+    count: torch.Tensor = (batch["shift_labels"] != NO_LOSS).sum()
+    return count

@@ -1,0 +1,299 @@
+"""What every trainer of ours shares: batches from a Loader, its position in checkpoints, and exact evaluation."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from accelerate.data_loader import DataLoaderStateMixin  # type: ignore[import-untyped]
+from accelerate.state import GradientState  # type: ignore[import-untyped]
+from accelerate.utils import recursively_apply  # type: ignore[import-untyped]
+from transformers.trainer import TRAINER_STATE_NAME
+
+from ..errors import DataError
+from ..rows.base import Dataset
+from ..rows.formats import NO_LOSS
+from .loader import Loader
+from .model_loss import count_targets
+from .trainer_settings import check_collator, check_parallelism, check_release, check_training_arguments
+
+check_release(transformers)
+
+_KEY = "lm_dataloader"
+
+
+class LoaderMixin(transformers.Trainer):
+    """Feeds a trainer from Loaders. Name it before the trainer among a class's bases."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        given = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
+        dataset = given.get("train_dataset")
+        if isinstance(dataset, Dataset):
+            check_collator(given.get("data_collator"), dataset)
+        elif dataset is not None:
+            raise TypeError(_wrong_dataset(dataset))
+        self._checkpoint: str | None = None
+        self._extra_steps = 0
+        self._evaluation: _Evaluation | None = None
+        super().__init__(**self._base_arguments(given))
+        self.train_dataset = dataset
+        if dataset is not None:
+            self._check_settings(dataset, training=True)
+
+    # What each trainer may override
+
+    def _base_arguments(self, given: dict[str, Any]) -> dict[str, Any]:
+        """The arguments for the constructor of the trainer that is fed."""
+        return given
+
+    def _check_settings(self, dataset: Dataset, training: bool) -> None:
+        check_parallelism(self, dataset)
+        if training:
+            check_training_arguments(self.args, dataset)
+
+    def _try_model(self, loader: Loader, model: Any) -> None:
+        loader.use_model(model)
+
+    # Loaders
+
+    def _make_loader(self, dataset: Dataset, batch_size: int, **options: Any) -> Loader:
+        self._check_settings(dataset, training=not options.get("evaluation"))
+        if not dataset.shares_rows and not self._needs_one_shape():
+            options.update(pad_to="longest", pad_to_multiple_of=getattr(self.args, "pad_to_multiple_of", None) or 1)
+        loader = Loader(dataset, batch_size, group=self.accelerator.torch_device_mesh, **options)
+        ranks = self.args.world_size // self.get_tp_size() // self.get_cp_size()
+        if loader.world_size != ranks:
+            raise ValueError(
+                f"The Trainer has {ranks} data-parallel ranks, and the Loader {loader.world_size}."
+                " Say which ranks share their data, with parallelism_config or set_mpu."
+            )
+        return loader
+
+    def _needs_one_shape(self) -> bool:
+        """A compiled model is compiled again for each width, and context parallelism must divide the width evenly."""
+        model: Any = self.model
+        return (
+            self.accelerator.state.dynamo_plugin.backend != "NO"
+            or self.args.device.type in ("xla", "neuron")
+            or self.get_cp_size() > 1
+            or any("_orig_mod" in part._modules or part._compiled_call_impl for part in model.modules())
+        )
+
+    def _before_first_batch(self, loader: Loader) -> None:
+        """Only by then has the trainer made the model, sharded it, and loaded its weights."""
+        with self.accelerator.autocast():
+            self._try_model(loader, self.model_wrapped if self.is_deepspeed_enabled else self.model)
+
+    # Training
+
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        self._checkpoint = kwargs.get("resume_from_checkpoint")
+        self._undo_preparation_for_evaluation()
+        try:
+            return super()._inner_training_loop(*args, **kwargs)
+        finally:
+            self._checkpoint = None
+
+    def _undo_preparation_for_evaluation(self) -> None:
+        """After `evaluate()`, accelerate counts the model as prepared and adds no DDP, so ranks would train apart."""
+        wrapped: Any = self.model_wrapped
+        if self.args.world_size == 1 or self.is_deepspeed_enabled or self.is_fsdp_enabled:
+            return
+        if not any(isinstance(part, torch.nn.parallel.DistributedDataParallel) for part in wrapped.modules()):
+            for part in wrapped.modules():
+                vars(part).pop("_is_accelerate_prepared", None)
+            self.model_wrapped = self.model  # type: ignore[assignment]
+
+    def get_train_dataloader(self) -> Any:
+        if not isinstance(self.train_dataset, Dataset):
+            raise TypeError(_wrong_dataset(self.train_dataset))
+        loader = self._make_loader(
+            self.train_dataset,
+            self._train_batch_size,
+            global_batch_size=self.get_total_train_batch_size(self.args),
+            drop_last=self.args.dataloader_drop_last,
+        )
+        if self._checkpoint and not self.args.ignore_data_skip:
+            _restore(loader, self._checkpoint)
+        return _Training(loader, self._before_first_batch)
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        """The trainer counts epochs in steps of today's size, but a resumed run may have taken steps of another."""
+        self.loader: Loader = dataloader.loader
+        self.pop_callback(_Position)
+        # It goes first, as another callback may save a checkpoint when a step ends.
+        self.callback_handler.callbacks.insert(0, _Position(self.loader))
+        epochs, steps_per_epoch, *others, max_steps = super().set_initial_training_values(args, dataloader)
+        self._steps_per_epoch, self._extra_steps = steps_per_epoch, _extra_steps(self.loader, steps_per_epoch)
+        if args.max_steps < 0:
+            max_steps += self._extra_steps
+        elif self._extra_steps:
+            epochs = math.ceil((max_steps - self._extra_steps) / steps_per_epoch)
+        return epochs, steps_per_epoch, *others, max_steps
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        done = super()._init_training_state(*args, **kwargs)
+        if not self._extra_steps:
+            return done
+        epochs, steps = divmod(self.state.global_step - self._extra_steps, self._steps_per_epoch)
+        return epochs, steps * self.args.gradient_accumulation_steps
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        return dataloader  # The Loader's state has put it there already.
+
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
+        if self._evaluation:  # Each batch then gives its own mean, which `prediction_step` weighs.
+            return None
+        count: Any = super()._get_num_items_in_batch(batch_samples, device)
+        return None if count is None else count.clamp(min=1)  # A step may have no target.
+
+    # Evaluation
+
+    def _get_dataloader(self, dataset: Any, description: str, batch_size: int, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(dataset, Dataset):
+            return super()._get_dataloader(dataset, description, batch_size, *args, **kwargs)
+        return _Evaluation(self._make_loader(dataset, batch_size, evaluation=True), self._before_first_batch)
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        """The stock loss is a mean of batch means. This one weighs every target alike."""
+        self._evaluation = dataloader if isinstance(dataloader, _Evaluation) else None
+        try:
+            output = super().evaluation_loop(
+                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+            )
+        finally:
+            evaluation, self._evaluation = self._evaluation, None
+        if evaluation is None:
+            return output
+        if output.metrics and f"{metric_key_prefix}_loss" in output.metrics:
+            output.metrics[f"{metric_key_prefix}_loss"] = evaluation.mean_loss()
+        return output._replace(num_samples=evaluation.rows // self.get_tp_size() // self.get_cp_size())
+
+    def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None) -> Any:
+        if self._evaluation is None:
+            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys=ignore_keys)
+        inputs.update(self._prepare_inputs(inputs))
+        loss, logits, labels = super().prediction_step(model, inputs, prediction_loss_only, ignore_keys=ignore_keys)
+
+        # Metrics get the dataset's rows, even if the model took them as one flat row, and they get no filler.
+        as_rows = partial(_as_rows, shape=inputs["input_ids"].shape, rows=self._evaluation.loader.batch_size)
+        inputs["input_ids"] = as_rows(inputs["input_ids"])
+        has_targets = self.accelerator.gather((as_rows(inputs["shift_labels"]) != NO_LOSS).sum(dim=1)) > 0
+        self.gather_function = lambda values: _kept_rows(self.accelerator.gather(values), has_targets)
+        self._evaluation.rows += int(has_targets.sum())
+        if loss is not None:
+            losses, targets = self.accelerator.gather((loss.float().reshape(1), count_targets(inputs).reshape(1)))
+            self._evaluation.add(losses.tolist(), targets.tolist())
+        return loss, recursively_apply(as_rows, logits), recursively_apply(as_rows, labels)
+
+
+def _wrong_dataset(dataset: Any) -> str:
+    return (
+        f"This trainer takes an LMDataset, an LMStream or a BlendableDataset as train_dataset, not"
+        f" {type(dataset).__name__}. Use the stock trainer for other data."
+    )
+
+
+def _restore(loader: Loader, checkpoint: str) -> None:
+    state = transformers.TrainerState.load_from_json(str(Path(checkpoint, TRAINER_STATE_NAME)))
+    if _KEY in state.stateful_callbacks:
+        loader.load_state_dict(state.stateful_callbacks[_KEY])
+    elif state.global_step:
+        raise DataError("The checkpoint has no data position. Set ignore_data_skip to start the data afresh.")
+
+
+def _extra_steps(loader: Loader, steps_per_epoch: int) -> int:
+    """How many more steps the run has taken than steps of today's size would need to get this far."""
+    if not loader.step or not loader.dataset.sized or not loader.global_batch_size:
+        return 0
+    epoch, row = divmod(int(loader.state_dict()["row"]), len(loader.dataset))
+    steps_left = (len(loader.dataset) - row) / loader.global_batch_size
+    whole_steps_left = math.floor(steps_left) if loader.drop_last else math.ceil(steps_left)
+    return loader.step - ((epoch + 1) * steps_per_epoch - whole_steps_left)
+
+
+def _as_rows(values: torch.Tensor, shape: torch.Size, rows: int) -> torch.Tensor:
+    """Values that have the `shape` of a batch's tokens, in so many rows."""
+    return values.reshape(rows, -1, *values.shape[2:]) if values.shape[:2] == shape else values
+
+
+def _kept_rows(values: Any, kept: torch.Tensor) -> Any:
+    return recursively_apply(lambda tensor: tensor[kept] if tensor.shape[:1] == kept.shape else tensor, values)
+
+
+class _Batches:
+    """A Loader in the place of a trainer's DataLoader. It has the model tried when the first batch is asked for."""
+
+    def __init__(self, loader: Loader, try_model: Callable[[Loader], None]) -> None:
+        self.loader, self.dataset = loader, loader.dataset
+        self._try_model: Callable[[Loader], None] | None = try_model
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def _epoch(self) -> Iterator[Any]:
+        if self._try_model:
+            self._try_model(self.loader)
+            self._try_model = None
+        return iter(self.loader)
+
+
+class _Training(_Batches):
+    """Goes on over the ends of epochs. The trainer counts its own steps, and takes a stream for one long epoch."""
+
+    def __iter__(self) -> Iterator[Any]:
+        while True:
+            yield from self._epoch()
+
+
+class _Evaluation(_Batches, DataLoaderStateMixin):  # type: ignore[misc]
+    """Gives each target once, and holds the sums over all ranks."""
+
+    def __init__(self, loader: Loader, try_model: Callable[[Loader], None]) -> None:
+        super().__init__(loader, try_model)
+        self.gradient_state = GradientState()
+        self.rows, self._targets, self._summed_loss = 0, 0, 0.0
+
+    def __bool__(self) -> bool:
+        return True  # A stream has no length to decide that.
+
+    def __iter__(self) -> Iterator[Any]:
+        self.rows, self._targets, self._summed_loss = 0, 0, 0.0
+        batches = self._epoch()
+        self.begin()
+        try:
+            following = next(batches, None)
+            while following is not None:
+                batch, following = following, next(batches, None)
+                self.end_of_dataloader = following is None  # `batch_eval_metrics` asks accelerate for this.
+                yield batch
+        finally:
+            self.end()
+
+    def add(self, mean_losses: list[float], targets: list[int]) -> None:
+        self._summed_loss += sum(loss * count for loss, count in zip(mean_losses, targets, strict=True) if count)
+        self._targets += sum(targets)
+
+    def mean_loss(self) -> float:
+        return self._summed_loss / self._targets if self._targets else math.nan
+
+
+class _Position(transformers.TrainerCallback):
+    """Keeps the Loader's state inside `trainer_state.json`, so that neither is ever saved without the other."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        state.stateful_callbacks[_KEY] = self._loader.state_dict()

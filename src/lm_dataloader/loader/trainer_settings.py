@@ -1,0 +1,78 @@
+"""The releases and the settings with which a trainer can be fed by a Loader."""
+
+from typing import Any
+
+import transformers
+from packaging.specifiers import SpecifierSet
+
+from ..rows.base import Dataset
+from ..rows.items import collate_images
+
+# Earlier, the Trainer has no `get_resumed_dataloader`, and TRL counts the tokens of only one row of a batch.
+RELEASES = {"transformers": ">=5.25.1,<6", "trl": ">=1.20,<2"}
+
+
+def check_release(library: Any) -> None:
+    name, wanted = library.__name__, RELEASES[library.__name__]
+    if not SpecifierSet(wanted).contains(library.__version__, prereleases=True):
+        raise ImportError(
+            f"lm_dataloader's trainers need {name}{wanted}, and this is {library.__version__}:"
+            f" pip install '{name}{wanted}'"
+        )
+
+
+def check_parallelism(trainer: Any, dataset: Dataset) -> None:
+    if trainer.args.n_gpu > 1:
+        raise ValueError(
+            f"One process sees {trainer.args.n_gpu} GPUs, and DataParallel would cut each batch's boundaries apart."
+            f" Start a process for each, with torchrun --nproc-per-node {trainer.args.n_gpu}, or choose one GPU with"
+            " CUDA_VISIBLE_DEVICES."
+        )
+    if trainer.get_sp_size() > 1:
+        raise ValueError("Sequence parallelism (sp_size) deals out batches in its own way. Use cp_size instead.")
+    if dataset.shares_rows and dataset.isolated:
+        check_no_context_parallelism(trainer)
+
+
+def splits_rows(trainer: Any) -> bool:
+    """Whether each rank gets only a part of a row."""
+    config = trainer.accelerator.parallelism_config
+    return config is not None and (config.cp_size > 1 or config.sp_size > 1)
+
+
+def check_no_context_parallelism(trainer: Any) -> None:
+    if splits_rows(trainer):
+        raise ValueError(
+            "Context parallelism drops the mask that keeps the documents of a packed row apart. Turn it off, or use"
+            " mode='pad' or mode='pack'."
+        )
+
+
+def check_training_arguments(args: Any, dataset: Dataset) -> None:
+    if args.train_sampling_strategy not in ("random", "sequential"):
+        raise ValueError(
+            f"train_sampling_strategy={args.train_sampling_strategy!r} would change the dataset's own order."
+            " Leave it out; mode='fit' is the way to save padding."
+        )
+    if args.data_seed not in (None, getattr(dataset, "seed", None)):
+        raise ValueError(f"data_seed has no say in the order of rows. Give the dataset seed={args.data_seed} instead.")
+    if args.accelerator_config.split_batches:
+        raise ValueError(
+            "split_batches is not supported. Leave it out, and divide per_device_train_batch_size by the number of"
+            " processes."
+        )
+
+
+def check_collator(collator: Any, dataset: Dataset) -> None:
+    """A Loader makes whole batches, so the only collators it can stand in for are those that just stack and pad."""
+    if collator in (None, transformers.default_data_collator, collate_images):
+        return
+    kind = type(collator)
+    if kind in (transformers.DefaultDataCollator, transformers.DataCollatorWithPadding):
+        return
+    if kind is transformers.DataCollatorForLanguageModeling and not collator.mlm and dataset.weight_dtype is None:
+        return
+    raise ValueError(
+        f"The data_collator, {getattr(collator, '__name__', kind.__name__)}, would never be called, since a Loader"
+        " makes whole batches. Leave it out, or use the stock Trainer with mode='pad'."
+    )

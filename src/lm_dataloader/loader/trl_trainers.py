@@ -1,0 +1,152 @@
+"""TRL's trainers, fed by a Loader. Users import them from `loader.trainer`."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import datasets
+import numpy as np
+import torch
+import trl
+from trl.trainer import sft_config, sft_trainer
+
+from ..reports import log
+from ..rows.base import Dataset
+from ..rows.formats import NO_LOSS
+from .model_loss import count_targets
+from .trainer_losses import WithLastTarget, longer_labels
+from .trainer_mixin import LoaderMixin
+from .trainer_settings import check_release
+
+check_release(trl)
+
+# With these, TRL makes tokens and labels of text. Ours are made already, so each must keep its default.
+_PREPARATION = {
+    "assistant_only_loss": "encode's train_on, which by default trains only the replies",
+    "completion_only_loss": "encode's train_on, which by default trains only the completion",
+    "chat_template_path": "encode's chat_template",
+    "dataset_text_field": "encode's choice of field",
+    "shuffle_dataset": "the dataset's shuffle, which is on by default",
+    "truncation_mode": "the dataset's overlong",
+}
+_TOKEN_MEANS = ("entropy", "mean_token_accuracy")
+
+
+class SFTTrainer(LoaderMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
+    """TRL's SFTTrainer, for an `LMDataset`, an `LMStream` or a `BlendableDataset`.
+
+    It takes the stock class's arguments, and gives what our `Trainer` does. The losses and metrics are TRL's. The
+    dataset decides the tokens, the labels and the packing, and an `SFTConfig` that says otherwise is an error.
+
+        dataset = lmdl.LMDataset("chats.lmd", 4096)
+        SFTTrainer(model, SFTConfig("run"), train_dataset=dataset, peft_config=LoraConfig()).train()
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.model_accepts_loss_kwargs = True  # TRL makes the loss itself, and can use the step's count with any model.
+        self._batch_targets: dict[str, list[int]] = defaultdict(list)
+        if self.label_smoother:
+            self.label_smoother = WithLastTarget(self.label_smoother)  # type: ignore[assignment]
+        if self.compute_loss_func:
+            self.compute_loss_func = WithLastTarget(self.compute_loss_func)
+
+    def _base_arguments(self, given: dict[str, Any]) -> dict[str, Any]:
+        if given.get("formatting_func"):
+            raise ValueError("formatting_func would never be called, as the dataset holds tokens. Format, then encode.")
+        for name, instead in _PREPARATION.items():
+            default = getattr(sft_config.SFTConfig, name)
+            if (value := getattr(given.get("args"), name, default)) != default:
+                raise ValueError(f"{name}={value!r} cannot act on tokens. Leave it out: that is up to {instead}.")
+        if given.get("train_dataset") is None:
+            return given
+        # TRL insists on its own kind of dataset, and looks at one row of it.
+        self._stand_in = datasets.Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})
+        return given | {"train_dataset": self._stand_in}
+
+    def _prepare_dataset(
+        self, dataset: Any, processing_class: Any, args: Any, packing: bool, formatting_func: Any, dataset_name: str
+    ) -> Any:
+        if isinstance(dataset, Dataset) or dataset is self._stand_in:
+            return dataset
+        return super()._prepare_dataset(dataset, processing_class, args, packing, formatting_func, dataset_name)
+
+    def _reject_skip_prepare_without_labels(self, datasets: dict[str, Any], data_collator: Any) -> None:
+        others = {name: dataset for name, dataset in datasets.items() if not isinstance(dataset, Dataset)}
+        super()._reject_skip_prepare_without_labels(others, data_collator)
+
+    def _check_settings(self, dataset: Dataset, training: bool) -> None:
+        super()._check_settings(dataset, training)
+        args: Any = self.args
+        _check_packing(args, dataset, training)
+        if args.max_length not in (None, sft_config.SFTConfig.max_length) and args.max_length < dataset.seq_length:
+            raise ValueError(
+                f"max_length is {args.max_length:,}, and the dataset's rows have {dataset.seq_length:,} tokens."
+                " Leave it out, and set the dataset's seq_length."
+            )
+        end_token = dataset.tokenizer and dataset.tokenizer.eod_token
+        if args.eos_token is not None and self._tokenizer.eos_token_id != end_token:
+            raise ValueError(
+                f"eos_token={args.eos_token!r} is not the end token with which the data was encoded. Leave it out, and"
+                " set it on the tokenizer that you give to encode."
+            )
+
+    def get_train_dataloader(self) -> Any:
+        batches = super().get_train_dataloader()
+        max_length, seq_length = getattr(self.args, "max_length", None), batches.dataset.seq_length
+        if max_length and max_length < seq_length:  # It is TRL's default, which the user may not have chosen.
+            log.warning(
+                "Rows keep the dataset's %d tokens. SFTConfig's max_length, %d, is unused.", seq_length, max_length
+            )
+        return batches
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        if "shift_labels" not in inputs:  # The batch is not a Loader's.
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        inputs = dict(inputs)
+        if "position_ids" not in inputs:  # TRL counts tokens by one or the other.
+            inputs.setdefault("attention_mask", torch.ones_like(inputs["input_ids"]))
+        if self.label_smoother or self.compute_loss_func:
+            inputs["labels"] = longer_labels(inputs)
+        counts = torch.stack([count_targets(inputs), _count_packed_padding(inputs)])
+        targets, padding = self.accelerator.gather(counts[None]).sum(dim=0).tolist()
+        self._batch_targets[self._mode()].append(targets)
+        if self._mode() == "train":
+            self._total_train_tokens -= padding // self.get_tp_size()
+        return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """TRL would take a mean of batch means, in which a batch of filler counts as a 0."""
+        metrics, targets = self._metrics[self._mode()], self._batch_targets.pop(self._mode(), [])
+        for name in _TOKEN_MEANS:
+            if any(targets) and len(metrics.get(name, ())) == len(targets):
+                metrics[name] = [float(np.average(metrics[name], weights=targets))]
+        super().log(logs, start_time)
+
+    def _mode(self) -> str:
+        model: Any = self.model
+        return "train" if model.training else "eval"
+
+
+def _check_packing(args: Any, dataset: Dataset, training: bool) -> None:
+    """`packing=False` is TRL's default, and so says nothing. Any other choice must be what the dataset does."""
+    name = "packing" if training or args.eval_packing is None else "eval_packing"
+    if getattr(args, name):
+        wants_isolation = args.packing_strategy != "wrapped"
+        if not dataset.shares_rows or dataset.isolated != wants_isolation:
+            mode = "fit" if wants_isolation else "pack"
+            raise ValueError(f"{name}=True is not what this dataset does. Leave it out, or give it mode={mode!r}.")
+    elif name == "eval_packing" and dataset.shares_rows:
+        raise ValueError("eval_packing=False is not what this dataset does. Leave it out, or give it mode='pad'.")
+
+
+def _count_packed_padding(batch: Mapping[str, Any]) -> torch.Tensor:
+    """Packed rows have no mask. Their padding is the sequences that have no target."""
+    has_target: torch.Tensor = (batch["shift_labels"] != NO_LOSS).flatten()
+    if "attention_mask" in batch:
+        return has_target.new_zeros((), dtype=torch.int64)
+    sequences = (batch["position_ids"].flatten() == 0).cumsum(0)
+    is_padding: torch.Tensor = ~torch.isin(sequences, sequences[has_target])
+    return is_padding.sum()
