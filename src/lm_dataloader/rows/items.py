@@ -9,7 +9,10 @@ import numpy as np
 from .formats import Batch, Format, hf_fields, image_fields, isolation_arguments
 from .images import joined
 from .plan import Rows
+from .stock_trainer import HfItem, watch_for_trainer
 from .tokenizer_pad import as_packed
+
+watch_for_trainer()
 
 _TOKEN_FIELDS = {
     *("input_ids", "labels", "shift_labels", "position_ids", "attention_mask"),
@@ -20,7 +23,7 @@ _TOKEN_FIELDS = {
 def dict_items(rows: Rows, padded: bool, format: Format | None) -> list[Any]:
     """A dict for each row, by default in the `hf` format."""
     fields = (format or hf_fields)(rows._replace(images=None), padded, np.asarray)
-    kind: type[dict[str, Any]] = Batch
+    kind: type[dict[str, Any]] = Batch if format else HfItem
     if format is None and rows.sequences:
         kind, fields["position_ids"] = _isolated_item_class(), as_packed(fields["position_ids"])
     items = [kind(zip(fields, values, strict=True)) for values in zip(*fields.values(), strict=True)]
@@ -43,14 +46,20 @@ def _isolated_item_class() -> type[IsolatedItem]:
 
 
 def _collate_isolated(items: Sequence[dict[str, Any]], *, collate_fn_map: object = None) -> Batch:
-    import torch
     from torch.utils.data import default_collate
 
     batch = Batch(default_collate([dict(item) for item in items]))
-    positions = batch["position_ids"].numpy().ravel()
-    lengths = np.diff(np.flatnonzero(positions == 0), append=len(positions))
-    batch.update(isolation_arguments(lengths, len(items), torch.from_numpy))
+    batch.update(boundaries(batch["position_ids"]))
     return batch
+
+
+def boundaries(position_ids: Any) -> dict[str, Any]:
+    """The arguments that keep a batch's documents apart, from the tensor of their positions."""
+    import torch
+
+    positions = position_ids.cpu().numpy().ravel()
+    lengths = np.diff(np.flatnonzero(positions == 0), append=len(positions))
+    return isolation_arguments(lengths, len(position_ids), torch.from_numpy)
 
 
 def collate_images(items: Sequence[dict[str, Any]]) -> Batch:

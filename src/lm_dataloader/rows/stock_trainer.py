@@ -1,0 +1,113 @@
+"""Carries our items through the stock Trainer of transformers.
+
+That class strips `shift_labels`, passes no cumulative lengths, and never shows a dataset its model. It has no hook for
+any of this, so two of its methods are wrapped. Both leave all other data as it is.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache, wraps
+from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder
+from typing import Any
+
+import numpy as np
+
+from .formats import NO_LOSS, Batch
+from .tokenizer_pad import is_packed
+
+_MODULE = "transformers.trainer"
+# This key marks a batch as ours, and says whether its rows are packed. It has a value for each row, since accelerate
+# rebuilds, joins and slices batches.
+MARK = "lm_dataloader_packed"
+
+
+class HfItem(Batch):
+    """An `hf` item whose row is one sequence."""
+
+
+def watch_for_trainer() -> None:
+    """Wrap the Trainer now, or when it is imported. Reading an item is too late: that may happen in a worker."""
+    if hasattr(sys.modules.get(_MODULE), "Trainer"):
+        _wrap(sys.modules[_MODULE].Trainer)
+    else:
+        sys.meta_path.insert(0, _Finder())
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name == _MODULE else None
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_wrap(module: Any) -> None:
+                execute(module)
+                _wrap(module.Trainer)
+
+            spec.loader.exec_module = execute_and_wrap  # type: ignore[method-assign]
+        return spec
+
+
+@cache
+def _wrap(trainer: Any) -> None:
+    get_collator, prepare_inputs = trainer._get_collator_with_removed_columns, trainer._prepare_inputs
+
+    @wraps(get_collator)
+    def get_our_collator(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return _Collator(get_collator(self, *args, **kwargs))
+
+    @wraps(prepare_inputs)
+    def prepare_our_inputs(self: Any, inputs: Any) -> Any:
+        if hasattr(inputs, "keys") and MARK in inputs:  # Trying a model needs PyTorch, so that part is loaded late.
+            inputs = import_module("..loader.stock_batches", __package__).for_model(self, inputs)
+        return prepare_inputs(self, inputs)
+
+    trainer._get_collator_with_removed_columns, trainer._prepare_inputs = get_our_collator, prepare_our_inputs
+
+
+class _Collator:
+    """Runs the Trainer's collator, checks what it did to our items, and puts back what it stripped."""
+
+    def __init__(self, collator: Callable[[Any], Any]) -> None:
+        self._collator = collator
+
+    def __call__(self, items: Any) -> Any:
+        first = items[0] if isinstance(items, list) and items else None
+        packed = is_packed(first)
+        if not (packed or isinstance(first, HfItem)) or not {"input_ids", "labels"} <= items[0].keys():
+            return self._collator(items)
+        import torch
+
+        ids, labels = _stack(items, "input_ids"), _stack(items, "labels")
+        last = _stack(items, "shift_labels")[:, -1:] if "shift_labels" in items[0] else np.full((len(ids), 1), NO_LOSS)
+        positions = _stack(items, "position_ids") if packed else None
+        batch = self._collator(items)
+        if not (np.array_equal(batch.get("input_ids"), ids) and np.array_equal(batch.get("labels", labels), labels)):
+            _check_own_objective(batch, labels, packed)
+            return batch
+        batch = dict(batch, labels=torch.from_numpy(labels))
+        batch["shift_labels"] = torch.from_numpy(np.hstack([labels[:, 1:], last]))
+        batch[MARK] = torch.full((len(ids),), packed)
+        if positions is not None:
+            batch.pop("attention_mask", None)
+            batch["position_ids"] = torch.from_numpy(positions)
+        return batch
+
+
+def _stack(items: Sequence[Any], name: str) -> Any:
+    return np.stack([np.asarray(item[name]) for item in items])
+
+
+def _check_own_objective(batch: Any, labels: Any, packed: bool) -> None:
+    """A collator may make labels of its own, as for a masked model, where that undoes nothing of the dataset's."""
+    if packed:
+        raise ValueError(
+            "The data_collator changes the tokens or labels of packed rows, and does not know where their documents"
+            " end. Leave it out, or give each document its own row, with mode='pad'."
+        )
+    made = np.asarray(batch.get("labels", ()))
+    if made.shape == labels.shape and ((made != NO_LOSS) & (labels == NO_LOSS))[:, 1:].any():
+        raise ValueError(
+            "The data_collator puts a loss on tokens that the dataset leaves out, such as prompts or padding. Leave it"
+            " out: the dataset's items have their labels."
+        )
