@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from stores import numbered_corpus, write_store
+from stores import ListCorpus, numbered_corpus, write_store
 from test_frameworks import torchrun
 
 import lm_dataloader as lmdl
+from lm_dataloader.corpus.meta import TokenizerInfo
 from lm_dataloader.rows.families import UNSAFE_FAMILIES
 
 SIZES = {"vocab_size": 128, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -172,6 +173,15 @@ def test_a_family_that_leaks_gets_no_batch_until_its_model_is_given(tmp_path, hu
     assert "seq_idx" in lmdl.Loader(dataset, 2, model=model_of("llama")).batch(0)
     assert "attention_mask" in lmdl.Loader(lmdl.LMDataset(store, 16, mode="pad"), 2).batch(0)
     assert lmdl.Loader(dataset, 2).explain(0)
+
+
+def test_a_family_that_was_mended_is_refused_only_under_an_older_transformers(monkeypatch):
+    dataset = lmdl.LMDataset(ListCorpus(documents(), TokenizerInfo("a", model_type="gpt_oss")), 32, mode="fit")
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.27.0")
+    assert "seq_idx" in lmdl.Loader(dataset, 2).batch(0)
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.25.1")
+    with pytest.raises(ValueError, match="came with a gpt_oss model"):
+        lmdl.Loader(dataset, 2).batch(0)
 
 
 def test_the_listed_families_exist():

@@ -3,6 +3,8 @@
 This guards only a loop that does not give its model. A model that is given is tried, whatever its family.
 """
 
+import sys
+
 from ..corpus.meta import TokenizerInfo
 
 # As transformers names them. Their layers are recurrent or convolutional, take no positions, or need one flat row.
@@ -15,11 +17,19 @@ _NAMES = """
     zamba zamba2
 """
 UNSAFE_FAMILIES = frozenset(_NAMES.split())
+# These leak in some releases of transformers before that one.
+_MENDED_FAMILIES, _MENDED_IN = frozenset(("falcon", "gpt_oss", "opt")), (5, 27)
+
+
+def _is_unsafe(model_type: str | None) -> bool:
+    if model_type in _MENDED_FAMILIES and (transformers := sys.modules.get("transformers")):
+        return tuple(map(int, transformers.__version__.split(".")[:2])) < _MENDED_IN
+    return model_type in UNSAFE_FAMILIES
 
 
 def check_family(tokenizer: TokenizerInfo | None) -> None:
     """Refuse packed rows for a tokenizer that came with a model of such a family."""
-    if tokenizer and tokenizer.model_type in UNSAFE_FAMILIES:
+    if tokenizer and _is_unsafe(tokenizer.model_type):
         raise ValueError(
             f"The tokenizer {tokenizer.name} came with a {tokenizer.model_type} model, in which the documents of a"
             " packed row may see each other. Give your model to a Loader, as model=, or use lm_dataloader's Trainer:"

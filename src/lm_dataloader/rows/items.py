@@ -16,7 +16,7 @@ watch_for_trainer()
 
 _TOKEN_FIELDS = {
     *("input_ids", "labels", "shift_labels", "position_ids", "attention_mask"),
-    *("tokens", "loss_mask", "image_mask"),
+    *("tokens", "loss_mask", "image_mask", "cu_seqlens", "max_seqlen"),
 }
 
 
