@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import lm_dataloader as lmdl
-from lm_dataloader.io.parallel import cpu_count
+from lm_dataloader.util.parallel import cpu_count
 from tests.ray_cluster import ray_cluster
 
 from .harness import Result, best_of

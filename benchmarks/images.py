@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 from tokenizers import Tokenizer
 
 import lm_dataloader as lmdl
-from lm_dataloader.io.parallel import cpu_count
+from lm_dataloader.util.parallel import cpu_count
 
 from .harness import Result, best_of
 

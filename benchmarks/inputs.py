@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 from huggingface_hub import hf_hub_download
 
 import lm_dataloader as lmdl
-from lm_dataloader.io.compression import zstd
+from lm_dataloader.storage.compression import zstd
 
 from .harness import Result, best_of
 

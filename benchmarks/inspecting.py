@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 import lm_dataloader as lmdl
-from lm_dataloader.corpus.damage import find_damage
-from lm_dataloader.corpus.meta import TokenizerInfo
-from lm_dataloader.corpus.writer import create_store
+from lm_dataloader.corpus.info import TokenizerInfo
+from lm_dataloader.store.verify import find_damage
+from lm_dataloader.store.writer import create_store
 
 from .harness import Result, best_of
 

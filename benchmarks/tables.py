@@ -19,9 +19,9 @@ from torch.utils.data import DataLoader
 from transformers import AutoTokenizer
 
 import lm_dataloader as lmdl
-from lm_dataloader.io.compression import zstd
-from lm_dataloader.io.parallel import cpu_count
+from lm_dataloader.storage.compression import zstd
 from lm_dataloader.tables.splits import DatasetDict
+from lm_dataloader.util.parallel import cpu_count
 
 from .harness import Result, best_of
 

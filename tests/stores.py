@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 import lm_dataloader as lmdl
-from lm_dataloader.corpus.layout import HEADER, MAGIC
-from lm_dataloader.corpus.meta import TokenizerInfo
-from lm_dataloader.corpus.writer import create_store
+from lm_dataloader.corpus.info import TokenizerInfo
+from lm_dataloader.store.format import HEADER, MAGIC
+from lm_dataloader.store.writer import create_store
 
 
 def numbered(sizes, first=1) -> list[list[int]]:

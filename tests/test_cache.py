@@ -11,8 +11,8 @@ from servers import FileServer
 from texts import decoded, prose
 
 import lm_dataloader as lmdl
-from lm_dataloader.corpus.writer import StoreWriter
-from lm_dataloader.io.cache import Cache
+from lm_dataloader.storage.cache import Cache
+from lm_dataloader.store.writer import StoreWriter
 
 TEXTS = [prose(60, seed) for seed in range(300)]
 
@@ -77,7 +77,7 @@ def test_an_unfinished_upload_is_counted_and_never_evicted(tmp_path, cache, allo
     gc.collect()
     arguments = {"out_file": f"{bucket.url}/a.lmd", "storage_options": bucket.options}
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("lm_dataloader.io.publish.BucketFolder.publish", lambda *arguments: 1 / 0)
+        patch.setattr("lm_dataloader.storage.remote.publish.BucketFolder.publish", lambda *arguments: 1 / 0)
         lmdl.merge_datasets(tmp_path / "one.lmd", **arguments)
     assert not evicted.exists()
     with pytest.raises(lmdl.DataError, match="unfinished work in"):
@@ -87,7 +87,7 @@ def test_an_unfinished_upload_is_counted_and_never_evicted(tmp_path, cache, allo
 
 
 def test_a_scratch_folder_ends_with_its_pin_or_its_process(cache):
-    script = "import os; from lm_dataloader.io.cache import Cache; pin = Cache().scratch(); os._exit(0)"
+    script = "import os; from lm_dataloader.storage.cache import Cache; pin = Cache().scratch(); os._exit(0)"
     first = Cache().scratch()
     subprocess.run([sys.executable, "-c", script], check=True)
     assert len(list(cache.glob("scratch/*"))) == 2

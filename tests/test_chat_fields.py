@@ -13,11 +13,11 @@ from stores import documents_of
 
 import lm_dataloader as lmdl
 from lm_dataloader.cli.info import describe
-from lm_dataloader.corpus.writer import StoreWriter
 from lm_dataloader.encoding import encoder
 from lm_dataloader.encoding.compare import compare, source_names
-from lm_dataloader.encoding.live.open import open_raw
 from lm_dataloader.errors import DataError
+from lm_dataloader.raw.cache import open_raw
+from lm_dataloader.store.writer import StoreWriter
 
 SCHEMA = {"name": "tide", "parameters": {"type": "object"}}
 TOOLS = [{"type": "function", "function": SCHEMA}]

@@ -13,9 +13,9 @@ from chats import chat
 from configs import HOOKS, PUBLISHED_TEXT, fields, published, write_config
 
 import lm_dataloader as lmdl
+from lm_dataloader.cerebras.read import read_config
 from lm_dataloader.chat.sample import Region
 from lm_dataloader.cli.main import main
-from lm_dataloader.config.read import read_config
 
 DOCUMENTS = [{"text": "11 12 13"}, {"text": "21 22 23 24 25 26 27"}]
 PAIR = "prompt_completion_text_read_hook", {"prompt_key": "p", "completion_key": "c"}

@@ -12,8 +12,8 @@ import pytest
 from stores import ListCorpus, documents_of, numbered, tokens_of, write_megatron, write_store
 
 import lm_dataloader as lmdl
-from lm_dataloader.corpus import mapped
-from lm_dataloader.corpus.meta import TokenizerInfo
+from lm_dataloader.corpus.info import TokenizerInfo
+from lm_dataloader.storage import mapped
 
 STORES = Path(__file__).parent / "data" / "stores"
 EXPECTED = json.loads((STORES / "expected.json").read_text())

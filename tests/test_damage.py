@@ -20,7 +20,7 @@ from stores import documents_of, tokens_of
 from texts import prose, write_jsonl
 
 import lm_dataloader as lmdl
-from lm_dataloader.config.read import read_config
+from lm_dataloader.cerebras.read import read_config
 from lm_dataloader.encoding.decoding import own_decoder
 
 CONFIG = Path(__file__).parents[1] / "examples" / "pretraining.yaml"

@@ -14,7 +14,7 @@ from texts import ROOT, prose, write_jsonl
 
 import lm_dataloader as lmdl
 from lm_dataloader.cli.main import main
-from lm_dataloader.io.compression import zstd
+from lm_dataloader.storage.compression import zstd
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 # Examples that need a server, a GPU, images, a framework or another tool's files have tests of their own.

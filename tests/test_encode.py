@@ -20,8 +20,8 @@ from lm_dataloader.cli.main import main
 @pytest.mark.parametrize("size", [257, 70_000])
 def test_megatron_opens_what_we_write(tmp_path, monkeypatch, size):
     megatron = pytest.importorskip("megatron.core.datasets.indexed_dataset")
-    monkeypatch.setattr("lm_dataloader.corpus.writer.MAX_SEQUENCE", 150)
-    monkeypatch.setattr("lm_dataloader.corpus.writer._INDEX_STEP", 5)
+    monkeypatch.setattr("lm_dataloader.store.writer.MAX_SEQUENCE", 150)
+    monkeypatch.setattr("lm_dataloader.store.writer._INDEX_STEP", 5)
     store = lmdl.encode(SAMPLE_FILE, tmp_path / "a.lmd", tokenizer="bytes", tokenizer_vocab_size=size)
     theirs = megatron.IndexedDataset(str(tmp_path / "a.lmd" / "dset"))
     edges = theirs.document_indices
@@ -32,7 +32,7 @@ def test_megatron_opens_what_we_write(tmp_path, monkeypatch, size):
 
 
 def test_checksums_cover_each_piece_of_each_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("lm_dataloader.corpus.meta.CHECKSUM_BYTES", 64)
+    monkeypatch.setattr("lm_dataloader.store.meta.CHECKSUM_BYTES", 64)
     store = lmdl.encode(SAMPLE_FILE, tmp_path / "a", tokenizer="bytes")
     for name in ("dset.bin", "dset.idx", "origins.bin"):
         data = (store.path / name).read_bytes()

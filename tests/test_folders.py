@@ -20,7 +20,7 @@ import lm_dataloader as lmdl
 from lm_dataloader import DataError
 from lm_dataloader.cli.corpora import check_listed, open_listed
 from lm_dataloader.cli.main import main
-from lm_dataloader.io import held_out
+from lm_dataloader.storage import held_out
 from lm_dataloader.tables import layouts
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"4d7a" * 16 + b"\nsize 12345\n"

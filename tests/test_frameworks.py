@@ -15,7 +15,7 @@ from servers import HOST, free_port
 from stores import numbered, write_store
 
 import lm_dataloader as lmdl
-from lm_dataloader.corpus.meta import TokenizerInfo
+from lm_dataloader.corpus.info import TokenizerInfo
 
 TESTS = Path(__file__).parent
 EXAMPLES = TESTS.parent / "examples"

@@ -12,9 +12,9 @@ from configs import fields, numbers, write_config
 from PIL import Image
 
 import lm_dataloader as lmdl
+from lm_dataloader.cerebras import stores
+from lm_dataloader.cerebras.load import encode_config
 from lm_dataloader.cli.main import main
-from lm_dataloader.config import stores
-from lm_dataloader.config.load import encode_config
 
 ROWS = [{"text": f"{10 + number} 11 12"} for number in range(50)]
 PAIRS = (

@@ -14,7 +14,7 @@ from texts import prose
 from transformers import AutoTokenizer
 
 from lm_dataloader import DataError, load_dataset
-from lm_dataloader.io.compression import zstd
+from lm_dataloader.storage.compression import zstd
 
 SIZES = {"train": 70, "validation": 9, "test": 5}
 

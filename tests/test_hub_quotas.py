@@ -10,7 +10,7 @@ from stores import documents_of, numbered, write_store
 from test_hub_datasets import run
 
 import lm_dataloader as lmdl
-from lm_dataloader.io.remote import list_files, look_up, read_ranges
+from lm_dataloader.storage.remote.files import list_files, look_up, read_ranges
 
 ROOT = "hf://datasets/org/data"
 

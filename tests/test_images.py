@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import lm_dataloader as lmdl
 from lm_dataloader.cli.main import main
-from lm_dataloader.corpus.writer import StoreWriter
+from lm_dataloader.store.writer import StoreWriter
 
 PLAIN = lmdl.ImageTransform(8, mean=(0, 0, 0), std=(1 / 255,) * 3)
 END, PATCH, COUNT = 256, 259, 40

@@ -13,7 +13,7 @@ from stores import ListCorpus, numbered_corpus, write_store
 from test_frameworks import torchrun
 
 import lm_dataloader as lmdl
-from lm_dataloader.corpus.meta import TokenizerInfo
+from lm_dataloader.corpus.info import TokenizerInfo
 from lm_dataloader.rows.families import UNSAFE_FAMILIES
 
 SIZES = {"vocab_size": 128, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}

@@ -16,7 +16,7 @@ from servers import HOST, free_port
 from stores import numbered, numbered_corpus, write_store
 
 import lm_dataloader as lmdl
-from lm_dataloader.corpus.meta import TokenizerInfo
+from lm_dataloader.corpus.info import TokenizerInfo
 
 TESTS = Path(__file__).parent
 NAMES = [f"{side}{part}" for side in ("inputs", "targets") for part in ("", "_segmentation", "_position")]

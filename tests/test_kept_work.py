@@ -18,10 +18,10 @@ from texts import decoded, prose, write_jsonl
 
 import lm_dataloader as lmdl
 from lm_dataloader.cli.main import main
-from lm_dataloader.corpus.writer import StoreWriter, create_store, read_checkpoint, rewound
 from lm_dataloader.encoding import progress
 from lm_dataloader.encoding.encoder import Encoder
-from lm_dataloader.io import atomic, locks
+from lm_dataloader.storage import atomic, locks
+from lm_dataloader.store.writer import StoreWriter, create_store, read_checkpoint, rewound
 
 TEXTS = [f"{number} {prose(30, number)}" for number in range(600)]
 
@@ -99,7 +99,7 @@ def test_a_change_to_what_was_read_is_not_missed(tmp_path, written, caplog):
 
 
 def test_a_writer_goes_back_past_whole_checksums_and_a_change_of_weights(tmp_path, monkeypatch):
-    monkeypatch.setattr("lm_dataloader.corpus.meta.CHECKSUM_BYTES", 64)
+    monkeypatch.setattr("lm_dataloader.store.meta.CHECKSUM_BYTES", 64)
     masked, dtype = (np.arange(100), [100], None, np.arange(100) % 2), np.dtype("u2")
     with create_store(tmp_path / "fresh", dtype) as writer:
         writer.append(*masked)
@@ -257,7 +257,7 @@ import errno, fcntl, os, pathlib, socket, sys
 def flock(*arguments):
     raise OSError(errno.ENOSYS, "Not implemented")
 fcntl.flock, socket.gethostname = flock, lambda: "elsewhere"
-from lm_dataloader.io import atomic, locks
+from lm_dataloader.storage import atomic, locks
 locks.LEASE_SECONDS = 1.5
 with atomic.locked(pathlib.Path(sys.argv[1])):
     os.kill(os.getpid(), 9)

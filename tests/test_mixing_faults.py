@@ -13,8 +13,8 @@ from tokenizers import Tokenizer, normalizers, pre_tokenizers
 
 import lm_dataloader as lmdl
 from lm_dataloader.chat.sample import Document, Pair, Region
-from lm_dataloader.corpus.writer import create_store
-from lm_dataloader.io.checksum import checksum_of
+from lm_dataloader.store.writer import create_store
+from lm_dataloader.util.checksum import checksum_of
 
 
 def store_of(path, sizes):

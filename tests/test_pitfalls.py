@@ -17,7 +17,7 @@ from texts import byte_level, decoded, expected, library_encoder, prose, write_j
 from tokenizers import Regex, pre_tokenizers
 
 import lm_dataloader as lmdl
-from lm_dataloader.io.compression import zstd
+from lm_dataloader.storage.compression import zstd
 
 ROWS = b'{"text": "oak"}\n{"text": "elm"}\n'
 
@@ -213,7 +213,7 @@ def test_ranks_take_as_many_steps_on_uneven_files(tmp_path):
 
 
 NEW_WORDS = """
-import sys, numpy as np, lm_dataloader.tokenize.giga as giga, lm_dataloader as lmdl
+import sys, numpy as np, lm_dataloader.tokenize.engines.gigatoken as giga, lm_dataloader as lmdl
 giga.CACHE_BYTES_PER_CORE, giga.cpu_count = 2**23, lambda: 2
 rng, memory = np.random.default_rng(0), []
 def texts():

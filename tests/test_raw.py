@@ -15,8 +15,8 @@ from texts import SAMPLE, library_encoder, odd_texts, prose, write_jsonl
 
 import lm_dataloader as lmdl
 from lm_dataloader.cli.main import main
-from lm_dataloader.encoding.live import open as live
-from lm_dataloader.encoding.live.raw import RawCorpus
+from lm_dataloader.raw import cache as live
+from lm_dataloader.raw.corpus import RawCorpus
 from lm_dataloader.tokenize.tokenizer import Tokenizer
 
 BOOK = prose(30_000)
@@ -124,7 +124,7 @@ def test_compressed_input_has_its_tokens_cached(tmp_path, caplog):
 
 def test_many_ranks_start_at_once(folder):
     script = """
-import sys, lm_dataloader as lmdl, lm_dataloader.encoding.live.open as live
+import sys, lm_dataloader as lmdl, lm_dataloader.raw.cache as live
 count = live.count
 live.count = lambda *arguments: print("counted") or count(*arguments)
 print(lmdl.open_corpus(sys.argv[1], tokenizer="bytes").fingerprint)

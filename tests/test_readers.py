@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from texts import SAMPLE, decoded
 
 import lm_dataloader as lmdl
-from lm_dataloader.io.compression import decompress, zstd
+from lm_dataloader.storage.compression import decompress, zstd
 
 TEXTS = [*SAMPLE, "oak\u2028\u2029\x85elm", "\ufeffkept", "007", "null", "2024-01-02", "1e5", 'a "b", c;\td\\', "]},{"]
 BOM = b"\xef\xbb\xbf"
@@ -384,7 +384,7 @@ def test_small_texts_are_read_alike_with_or_without_a_mark(tmp_path):
 @pytest.mark.parametrize("suffix", ["xz", "bz2"])
 def test_files_unpacked_side_by_side_keep_their_order(tmp_path, chunk_bytes, monkeypatch, suffix):
     chunk_bytes(100)
-    monkeypatch.setattr("lm_dataloader.io.compression._PIECE_BYTES", 100)
+    monkeypatch.setattr("lm_dataloader.storage.compression._PIECE_BYTES", 100)
     parts = [[f"{file} {row}" for row in range(size)] for file, size in enumerate([900, 3, 200, 1, 50, 700, 8])]
     for number, texts in enumerate(parts):
         data = tar({"a.jsonl": jsonl(texts), f".stray{number}": b""})

@@ -19,10 +19,10 @@ from test_remote_input import LINES, TEXTS, read_all, texts_from
 import lm_dataloader as lmdl
 from lm_dataloader.encoding.merge import write_corpora
 from lm_dataloader.encoding.output import output_at
-from lm_dataloader.io import publish
-from lm_dataloader.io.clients import client_for
-from lm_dataloader.io.remote import RemoteFile, look_up
-from lm_dataloader.io.retry import Denied, Outage
+from lm_dataloader.storage.remote import publish
+from lm_dataloader.storage.remote.clients import client_for
+from lm_dataloader.storage.remote.files import RemoteFile, look_up
+from lm_dataloader.storage.remote.retry import Denied, Outage
 
 
 @pytest.fixture

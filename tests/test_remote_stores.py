@@ -19,9 +19,9 @@ from stores import documents_of, numbered, tokens_of, write_megatron, write_stor
 
 import lm_dataloader as lmdl
 from lm_dataloader.cli.main import main
-from lm_dataloader.corpus.writer import create_store
-from lm_dataloader.io import publish
 from lm_dataloader.rows import blocks
+from lm_dataloader.storage.remote import publish
+from lm_dataloader.store.writer import create_store
 
 
 @pytest.fixture(autouse=True)

@@ -16,8 +16,8 @@ from servers import Fault, FileServer
 from texts import decoded, prose, write_jsonl
 
 import lm_dataloader as lmdl
-from lm_dataloader.corpus.writer import StoreWriter, create_store, read_checkpoint
 from lm_dataloader.encoding.encoder import Encoder
+from lm_dataloader.store.writer import StoreWriter, create_store, read_checkpoint
 
 TEXTS = [f"{number} {prose(30, number)}" for number in range(600)]
 
@@ -84,7 +84,7 @@ def test_one_huge_document_is_not_tokenized_again(tmp_path, stopped, trained, mo
 
 def test_an_outage_keeps_the_work_and_the_next_run_seeks(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("LMD_RETRY_SECONDS", "0.1")
-    monkeypatch.setattr("lm_dataloader.io.streams._REQUEST_BYTES", 5000)
+    monkeypatch.setattr("lm_dataloader.storage.remote.streams._REQUEST_BYTES", 5000)
     size = write_jsonl(tmp_path / "a.jsonl", TEXTS).stat().st_size
     with FileServer(tmp_path) as server:
         server.fault = lambda request: Fault(status=503) if request.first > size * 0.7 else None
@@ -133,7 +133,7 @@ def test_a_replacement_carries_on_beside_the_old_store(tmp_path, stopped, caplog
 
 
 def test_weights_resume_across_their_change_of_type(tmp_path, monkeypatch):
-    monkeypatch.setattr("lm_dataloader.corpus.meta.CHECKSUM_BYTES", 64)
+    monkeypatch.setattr("lm_dataloader.store.meta.CHECKSUM_BYTES", 64)
     mask, fractions = (np.arange(100), [100], None, np.arange(100) % 2), (np.arange(9), [9], None, np.full(9, 0.5))
     with create_store(tmp_path / "whole", np.dtype("u2")) as writer:
         writer.append(*mask)
@@ -153,7 +153,7 @@ def test_a_store_for_a_bucket_resumes_its_writing_and_its_upload(tmp_path, bucke
     options = {"tokenizer": "bytes", "storage_options": bucket.options}
     assert stopped(5, source, url, **options)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("lm_dataloader.io.publish.BucketFolder.publish", lambda *arguments: 1 / 0)
+        patch.setattr("lm_dataloader.storage.remote.publish.BucketFolder.publish", lambda *arguments: 1 / 0)
         lmdl.encode(source, url, **options)
     assert "carries on after" in caplog.text and "carries on with the upload" in caplog.text
     assert not stopped(0, source, url, **options)

@@ -10,10 +10,10 @@ from stores import ListCorpus, documents_of, numbered, numbered_corpus, tokens_o
 
 import lm_dataloader as lmdl
 from lm_dataloader.cli.main import main
-from lm_dataloader.corpus import writer
-from lm_dataloader.corpus.meta import ORIGIN, Origins, TokenizerInfo
-from lm_dataloader.corpus.writer import create_store
+from lm_dataloader.corpus.info import ORIGIN, Origins, TokenizerInfo
 from lm_dataloader.encoding import merge
+from lm_dataloader.store import writer
+from lm_dataloader.store.writer import create_store
 
 
 @settings(derandomize=True, deadline=None, max_examples=150)

@@ -20,8 +20,8 @@ from texts import LLAMA_SPLIT, SAMPLE, expected, library_encoder, odd_texts, pro
 from transformers import AutoTokenizer, ByT5Tokenizer
 
 import lm_dataloader as lmdl
-from lm_dataloader.tokenize import giga
-from lm_dataloader.tokenize.ranks import BYTE_SPELLING
+from lm_dataloader.tokenize.engines.base import gigatoken as giga
+from lm_dataloader.tokenize.tiktoken import BYTE_SPELLING
 
 TEXTS = [*SAMPLE, *odd_texts(1500)]
 ENGINES = {
@@ -276,7 +276,7 @@ print(ids)
 FORK_IN_MID_CALL = """
 import os, signal, sys, threading
 from lm_dataloader.tokenize.load import load_reference
-from lm_dataloader.tokenize.ragged import text_array
+from lm_dataloader.util.ragged import text_array
 from lm_dataloader.tokenize.tokenizer import Tokenizer
 tokenizer = Tokenizer(load_reference(sys.argv[1]))
 texts = text_array(["one word, and then " * count for count in [9000] * 30 + [0, 150_000, 0]])

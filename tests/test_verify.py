@@ -11,7 +11,9 @@ from texts import prose, write_jsonl
 
 import lm_dataloader as lmdl
 from lm_dataloader.cli.main import main
-from lm_dataloader.corpus import damage, fetched, meta
+from lm_dataloader.store import meta
+from lm_dataloader.store import verify as damage
+from lm_dataloader.store.files import fetched
 
 TEXTS = [f"document number {number:03}" for number in range(300)]  # 20 tokens each, with the end token.
 

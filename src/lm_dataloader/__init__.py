@@ -4,20 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .config.load import from_config as from_config
+    from .cerebras.load import from_config as from_config
     from .corpus.base import Corpus as Corpus
-    from .corpus.store import MMapIndexedDataset as MMapIndexedDataset
     from .encoding.encode import encode as encode
     from .encoding.merge import merge_datasets as merge_datasets
-    from .encoding.open import open_corpus as open_corpus
     from .errors import DataError as DataError
     from .images.transform import ImageTransform as ImageTransform
     from .loader.loader import Loader as Loader
     from .loader.ranks import set_mpu as set_mpu
+    from .raw.open import open_corpus as open_corpus
     from .rows.blend import BlendableDataset as BlendableDataset
     from .rows.dataset import LMDataset as LMDataset
     from .rows.items import collate_images as collate_images
-    from .rows.stream import LMStream as LMStream
+    from .store.reader import MMapIndexedDataset as MMapIndexedDataset
+    from .stream.stream import LMStream as LMStream
     from .tables.load import load_dataset as load_dataset
     from .tables.load import load_from_disk as load_from_disk
     from .tables.splits import DatasetDict as DatasetDict
@@ -36,16 +36,16 @@ _HOMES = {
     "IterableDataset": "tables.stream",
     "ImageTransform": "images.transform",
     "LMDataset": "rows.dataset",
-    "LMStream": "rows.stream",
+    "LMStream": "stream.stream",
     "Loader": "loader.loader",
-    "MMapIndexedDataset": "corpus.store",
+    "MMapIndexedDataset": "store.reader",
     "collate_images": "rows.items",
     "encode": "encoding.encode",
-    "from_config": "config.load",
+    "from_config": "cerebras.load",
     "load_dataset": "tables.load",
     "load_from_disk": "tables.load",
     "merge_datasets": "encoding.merge",
-    "open_corpus": "encoding.open",
+    "open_corpus": "raw.open",
     "set_mpu": "loader.ranks",
 }
 __all__ = list(_HOMES)

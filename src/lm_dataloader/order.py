@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .ranges import Ints
+from .util.ranges import Ints
 
 ORDER_VERSION = 1
 

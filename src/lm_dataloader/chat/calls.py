@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from ..records.ledger import Ledger
 from ..records.objects import BadRecord
-from .grammar import Grammar, Message
+from ..records.skip_log import Ledger
 from .sample import Chat
+from .template_probe import Grammar, Message
 from .values import plain
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
-from ..records.ledger import Ledger
 from ..records.objects import BadRecord
-from ..reports import METADATA
+from ..records.skip_log import Ledger
+from ..util.reports import METADATA
 from .sample import Chat, Sample, regions_of
 from .values import from_cell, is_empty
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from ..records.ledger import Ledger
 from ..records.objects import BadRecord, mended
+from ..records.skip_log import Ledger
 from .fields import Fields, ignoring
 from .sample import ASSISTANT, Image, Region, Turn
 from .values import checked_text, checked_weight, is_empty, listed, parsed, plain

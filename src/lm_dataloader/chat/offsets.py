@@ -9,15 +9,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ..ranges import Ints, bounds
 from ..records.chunk import between
 from ..records.objects import BadRecord
 from ..tokenize.function import Function
-from ..tokenize.ragged import Ragged, utf8
-from ..tokenize.ranks import BYTE_SPELLING, BYTE_TOKEN, Tiktoken
 from ..tokenize.reference import HuggingFace, Reference
-from .marks import Specials
+from ..tokenize.tiktoken import BYTE_SPELLING, BYTE_TOKEN, Tiktoken
+from ..util.ragged import Ragged, utf8
+from ..util.ranges import Ints, bounds
 from .sample import Passage
+from .sentinels import Specials
 
 _BYTES_OF_SPELLING = {spelling: byte for byte, spelling in BYTE_SPELLING.items()}
 _STAYS_SPECIAL = "it quotes a special token, which this tokenizer cannot keep as text. Remove it, or change it."

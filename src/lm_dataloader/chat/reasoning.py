@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 
 from ..records.objects import BadRecord
 from .fields import ignoring
-from .grammar import Grammar
-from .marks import HIDDEN_BRACKET, REASONING_TAGS
 from .messages import REASONING_KEYS
 from .sample import ASSISTANT, Chat, Region, Turn, untrained
+from .sentinels import HIDDEN_BRACKET, REASONING_TAGS
+from .template_probe import Grammar
 
 _OPEN, _CLOSE = REASONING_TAGS
 

@@ -7,17 +7,17 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from ..records.ledger import Ledger
 from ..records.objects import BadRecord
+from ..records.skip_log import Ledger
 from .calls import count_calls_with_no_schema, function_name, with_template_calls, wrapped
 from .fields import Fields, ignoring, meaning_of
-from .grammar import Grammar, Message
-from .marks import HIDDEN_BRACKET, TAG_CLOSES, TAG_OPENS, Specials, add_images, find_landings, marked
 from .messages import READ_KEYS, TOOL_KEYS
 from .reasoning import samples_of, trains_reasoning
 from .sample import ASSISTANT, Chat, Image, Passage, Region, Turn, untrained
+from .sentinels import HIDDEN_BRACKET, TAG_CLOSES, TAG_OPENS, Specials, add_images, find_landings, marked
 from .spans import Span, SpanFinder, cut, has_text, unknown_spans
 from .template import TAG_END, TAG_START, Template
+from .template_probe import Grammar, Message
 from .values import is_empty
 
 _SLOT = re.compile(r"(Slot\d+text)")

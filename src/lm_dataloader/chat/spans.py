@@ -5,9 +5,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from ..records.objects import BadRecord
-from .grammar import CALL_ID, TOOL_NAME, Grammar
-from .marks import Landings
 from .sample import ASSISTANT, Chat, Turn
+from .sentinels import Landings
+from .template_probe import CALL_ID, TOOL_NAME, Grammar
 
 
 class Span(NamedTuple):

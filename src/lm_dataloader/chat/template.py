@@ -13,9 +13,9 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
 from ..errors import DataError
-from ..io.places import place
-from ..io.urls import StorageOptions
 from ..records.objects import BadRecord
+from ..storage.paths import place
+from ..storage.urls import StorageOptions
 from ..tokenize.reference import Reference
 from .sandbox import Sandbox
 

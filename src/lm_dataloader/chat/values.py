@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
-from ..records.ledger import Ledger
 from ..records.objects import REPEATED, BadRecord, mended
+from ..records.skip_log import Ledger
 
 _MAX_WEIGHT = 1e30  # Within float32.
 

@@ -6,8 +6,8 @@ from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
 from ..errors import DataError
-from ..io.held_out import mixture_of, refuse_mixture
-from ..io.urls import is_url
+from ..storage.held_out import mixture_of, refuse_mixture
+from ..storage.urls import is_url
 
 if TYPE_CHECKING:
     from ..corpus.base import Corpus
@@ -81,15 +81,15 @@ def _sorted_runs(names: list[str]) -> list[list[str]]:
 
 
 def open_from(source: str | list[str], args: Namespace) -> "Corpus":
-    from ..encoding.open import open_corpus
+    from ..raw.open import open_corpus
 
     return open_corpus(source, dtype=args.dtype, eod_token=args.eod_token)
 
 
 def open_listed(names: list[str], args: Namespace) -> "Corpus":
     """The stores that a command was given, which a shell's glob may have listed."""
-    from ..corpus.find import refuse_overlap
     from ..corpus.views import holders
+    from ..store.find import refuse_overlap
 
     check_listed(names, args)
     corpus = open_from(names, args)

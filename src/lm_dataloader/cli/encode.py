@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from ..encoding.options import Options
-from ..reports import counts_log
+from ..util.reports import counts_log
 from .corpora import add_list_option, check_listed_files
 from .info import describe
 from .terminal import print_fields
@@ -54,7 +54,7 @@ def options_from(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _run_config(args: argparse.Namespace) -> None:
-    from ..config.load import encode_config
+    from ..cerebras.load import encode_config
 
     unset: dict[str, Any] = {option.name: option.default for option in _OPTIONS} | {"tokenizer": None, "inputs": []}
     unset |= {"executor": "local", "parts": None, "shard": None, "skip_bad": args.skip_bad}

@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..encoding.live.open import open_raw
+    from ..raw.cache import open_raw
 
     corpus = open_raw(args.inputs, args.tokenizer, args.workers, **options_from(args))
     print_fields(describe(corpus) | ({"index": corpus.index} if hasattr(corpus, "index") else {}))

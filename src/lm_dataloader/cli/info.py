@@ -5,13 +5,13 @@ import json
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from ..reports import describe_metadata, skipped_or_changed
+from ..util.reports import describe_metadata, skipped_or_changed
 from .corpora import add_corpus_options, open_from
 from .terminal import print_fields
 
 if TYPE_CHECKING:
     from ..corpus.base import Corpus
-    from ..ranges import Ints
+    from ..util.ranges import Ints
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

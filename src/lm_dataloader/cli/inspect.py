@@ -5,7 +5,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from ..errors import DataError
-from ..io.urls import shown
+from ..storage.urls import shown
 from .corpora import add_corpus_options, open_from
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import DataError
-from ..io.extras import MissingExtra
-from ..reports import counts_log
+from ..util.extras import MissingExtra
+from ..util.reports import counts_log
 from . import encode, index, info, inspect, merge, split, verify
 from .terminal import printable
 

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from os.path import exists, isfile
 
 from ..errors import DataError
-from ..io.urls import shown
+from ..storage.urls import shown
 from .corpora import add_corpus_options, add_list_option, open_listed
 
 
@@ -28,8 +28,8 @@ def _separated(names: str) -> list[str]:
 
 
 def _names_tokens(name: str) -> bool:
-    from ..corpus.find import find_stores
-    from ..io.places import place
+    from ..storage.paths import place
+    from ..store.find import find_stores
 
     try:
         return isfile(name) or "*" in shown(name) or bool(find_stores(place(name)))

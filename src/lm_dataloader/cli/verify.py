@@ -5,13 +5,13 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from ..errors import DataError
-from ..io.urls import shown
+from ..storage.urls import shown
 from .corpora import add_corpus_options, open_from
 from .terminal import printable
 
 if TYPE_CHECKING:
     from ..corpus.base import Corpus
-    from ..corpus.damage import Damage
+    from ..store.verify import Damage
 
 _SHOWN_RUNS = 20
 
@@ -26,8 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..corpus.damage import check_side_files
     from ..corpus.views import holders
+    from ..store.verify import check_side_files
 
     if args.sample < 1:
         raise DataError(f"--sample is {args.sample}, but must be at least 1.")
@@ -59,8 +59,8 @@ def run(args: argparse.Namespace) -> None:
 
 def _corpora(args: argparse.Namespace) -> dict[str, "Corpus"]:
     """By name. Splits, and stores that share documents, are never one corpus, so each numbers its own."""
-    from ..corpus.find import SeveralCorpora, open_stores
     from ..corpus.views import concatenate
+    from ..store.find import SeveralCorpora, open_stores
 
     try:
         return {shown(args.store): open_from(args.store, args)}
@@ -96,7 +96,7 @@ def _report(
     args: argparse.Namespace,
 ) -> dict[str, Any]:
     """`first` is the corpus's number for the store's first document."""
-    from ..corpus.damage import Damage, find_damage
+    from ..store.verify import Damage, find_damage
 
     found, compared = find_damage(store, vocab_size) + side_damage, 0
     if args.source and not side_damage:

@@ -1,1 +1,1 @@
-"""Numbered documents of tokens: the protocol, its views, and the store."""
+"""The `Corpus` protocol, a batch of documents, views and splits."""

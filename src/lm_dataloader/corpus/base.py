@@ -10,13 +10,13 @@ import numpy as np
 import xxhash
 from numpy.typing import ArrayLike
 
-from ..cached import Uncached, cached
-from ..io.parallel import in_order
-from ..ranges import Ints, Tokens, bounds, copy_ranges, groups
+from ..storage.mapped import MappedItems, probes
+from ..util.cached import Uncached, cached
+from ..util.parallel import in_order
+from ..util.ranges import Ints, Tokens, bounds, copy_ranges, groups
 from .images import NO_IMAGES, Images, combined
+from .info import Origins, TokenizerInfo
 from .kinds import CONVERSATION, TEXT, Kinds
-from .mapped import MappedItems, probes
-from .meta import Origins, TokenizerInfo
 from .weights import Weights, common_weight_dtype
 
 _LANDMARKS = 2**16

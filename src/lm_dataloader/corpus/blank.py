@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from ..errors import DataError
-from ..ranges import Ints, Tokens, bounds, expand, groups
+from ..util.ranges import Ints, Tokens, bounds, expand, groups
 from .base import Corpus
 from .views import Runs, View, document_runs, held_documents, holders, join_spans, runs_of
 from .weights import Weights

@@ -1,10 +1,10 @@
 """Documents in memory."""
 
-from ..ranges import Ints, Tokens, bounds, copy_ranges, gather
+from ..util.ranges import Ints, Tokens, bounds, copy_ranges, gather
 from .base import Corpus
 from .images import NO_IMAGES, Images
+from .info import TokenizerInfo
 from .kinds import Kinds
-from .meta import TokenizerInfo
 from .weights import Weights, narrowed
 
 

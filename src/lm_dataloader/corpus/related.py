@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from ..ranges import Ints, bounds
+from ..util.ranges import Ints, bounds
 from .base import Corpus
 from .kinds import FURTHER_SAMPLE
 from .views import View, held_documents, holders

@@ -10,8 +10,8 @@ import numpy as np
 
 from ..errors import DataError
 from ..order import keyed_hash, permutation
-from ..ranges import Ints, bounds, expand
-from ..reports import log
+from ..util.ranges import Ints, bounds, expand
+from ..util.reports import log
 from .base import Corpus
 from .related import related_documents
 from .views import Runs, View, concatenated_runs, document_runs, joined, runs_of

@@ -6,7 +6,7 @@ from itertools import combinations
 from typing import Protocol, TypeVar
 
 from ..errors import DataError
-from .meta import TokenizerInfo
+from .info import TokenizerInfo
 
 TokenizerFile = tuple[str, bytes]  # Its name and contents.
 

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..cached import cached
 from ..order import permutation
-from ..ranges import Ints, Tokens, bounds, expand, groups, overlaps
+from ..util.cached import cached
+from ..util.ranges import Ints, Tokens, bounds, expand, groups, overlaps
 from .base import Corpus, Spans, for_each
 from .images import Images
+from .info import ORIGIN, Origins
 from .kinds import Kinds
-from .meta import ORIGIN, Origins
 from .tokenizers import widest_tokenizer
 from .weights import Weights, common_weight_dtype
 

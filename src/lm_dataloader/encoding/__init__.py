@@ -1,1 +1,1 @@
-"""Records plus a tokenizer make a corpus, stored or on the fly."""
+"""Records plus a tokenizer make documents, and a job writes them to a store."""

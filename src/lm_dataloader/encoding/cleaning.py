@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from ..io.extras import require
-from ..ranges import Ints
 from ..records.chunk import TEXT
-from ..records.ledger import Ledger
+from ..records.skip_log import Ledger
+from ..util.extras import require
+from ..util.ranges import Ints
 from .options import Options
 
 # WikiText has spaces around its punctuation, and marks the hyphens, commas and points that had none.

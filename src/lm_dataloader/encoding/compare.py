@@ -16,15 +16,15 @@ import xxhash
 
 from ..corpus.base import Corpus
 from ..corpus.images import Images
-from ..corpus.parts import parse_part
-from ..corpus.store import MMapIndexedDataset, encoding_facts, first_encoding
 from ..corpus.weights import Weights
 from ..errors import DataError
-from ..io.extras import require
-from ..io.parallel import cpu_count
-from ..ranges import Ints, Tokens, bounds, expand
 from ..records.chunk import Chunk
 from ..records.text import Fragment
+from ..store.parts import parse_part
+from ..store.reader import MMapIndexedDataset, encoding_facts, first_encoding
+from ..util.extras import require
+from ..util.parallel import cpu_count
+from ..util.ranges import Ints, Tokens, bounds, expand
 from .encoder import Encoder
 from .inputs import Input
 from .options import Options

@@ -3,10 +3,10 @@
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from ..corpus.meta import TokenizerInfo
+from ..corpus.info import TokenizerInfo
 from ..corpus.tokenizers import widest_tokenizer
 from ..errors import DataError
-from ..io.urls import StorageOptions
+from ..storage.urls import StorageOptions
 from ..tokenize.decode import Decoder, decoder_of, stored_decoder
 from ..tokenize.load import load_reference
 from ..tokenize.reference import Reference

@@ -4,12 +4,12 @@ import os
 from typing import Any, Literal, overload
 
 from ..corpus.base import Corpus
-from ..corpus.layout import store_path
-from ..corpus.store import MMapIndexedDataset, encoding_facts
 from ..errors import DataError
-from ..io.parallel import cpu_count
-from ..io.urls import StorageOptions, is_url
-from ..reports import report_counts
+from ..storage.urls import StorageOptions, is_url
+from ..store.format import store_path
+from ..store.reader import MMapIndexedDataset, encoding_facts
+from ..util.parallel import cpu_count
+from ..util.reports import report_counts
 from .encoder import Encoder
 from .inputs import Input
 from .job import Job

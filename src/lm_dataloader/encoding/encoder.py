@@ -11,23 +11,23 @@ import xxhash
 from numpy.typing import NDArray
 
 from ..corpus.images import NO_IMAGES, Images
+from ..corpus.info import ORIGIN, PATCHES, Origins, TokenizerInfo
 from ..corpus.kinds import Kinds
-from ..corpus.layout import token_dtype
-from ..corpus.meta import ORIGIN, PATCHES, Origins, TokenizerInfo
 from ..errors import DataError
 from ..images.processor import find_processor
-from ..io.parallel import in_order
-from ..io.urls import StorageOptions
 from ..records import chunk as chunks
 from ..records.chunk import IDS, TEXT, Chunk
-from ..records.ledger import Ledger
+from ..records.skip_log import Ledger
+from ..storage.urls import StorageOptions
+from ..store.format import token_dtype
 from ..tokenize.load import load_reference
-from ..tokenize.ragged import Ragged, text_array, utf8
 from ..tokenize.tokenizer import ENGINES, Tokenizer
+from ..util.parallel import in_order
+from ..util.ragged import Ragged, text_array, utf8
 from .cleaning import Cleaner, long_enough
 from .given_ids import refuse_masks
+from .long_documents import Divider, Stretch
 from .options import Options
-from .stretches import Divider, Stretch
 
 if TYPE_CHECKING:
     from .samples import SampleEncoder

@@ -4,8 +4,8 @@ import numpy as np
 
 from ..errors import DataError
 from ..records.chunk import IDS, Chunk
-from ..records.ledger import Ledger
 from ..records.select import take
+from ..records.skip_log import Ledger
 
 # Fields that other tools put beside the ids, each with the value that takes a token out of the loss.
 _MASKS = {"labels": -100, "attention_mask": 0, "loss_mask": 0, "completion_mask": 0, "assistant_masks": 0}

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
-from ..cached import cached
 from ..chat.sample import Chat, Document, Image, Pair, Region, Sample, with_regions
 from ..chat.values import checked_weight
 from ..errors import DataError
-from ..records.ledger import Ledger
 from ..records.objects import BadRecord, mended
+from ..records.skip_log import Ledger
+from ..util.cached import cached
 from .cleaning import Cleaner
 
 

@@ -10,16 +10,16 @@ from typing import Any
 import pyarrow as pa
 
 from ..errors import DataError
-from ..io.checksum import digest_of
-from ..io.urls import StorageOptions
 from ..records.chunk import Chunk
 from ..records.columnar import batch_chunks
 from ..records.files import File, find_files
 from ..records.objects import object_chunks
 from ..records.options import Reading
 from ..records.read import Reader
+from ..storage.urls import StorageOptions
 from ..tables.stream import IterableDataset
 from ..tables.table import Dataset
+from ..util.checksum import digest_of
 
 
 class Input:

@@ -9,23 +9,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..corpus.meta import read_meta
-from ..corpus.store import MMapIndexedDataset
-from ..corpus.writer import StoreWriter, read_checkpoint
 from ..errors import DataError
-from ..io.atomic import discard_staging, staging_folder
-from ..io.retry import Denied, Outage
 from ..records.chunk import Chunk
-from ..reports import log
-from ..tokenize.checked import EngineMismatch
+from ..storage.atomic import discard_staging, staging_folder
+from ..storage.remote.retry import Denied, Outage
+from ..store.meta import read_meta
+from ..store.reader import MMapIndexedDataset
+from ..store.writer import StoreWriter, read_checkpoint
 from ..tokenize.cuts import UncuttableError
+from ..tokenize.engines.checked import EngineMismatch
+from ..util.reports import log
 from .encoder import Documents, Encoder
 from .inputs import Input
 from .legs import Leg, Position, Route, whole_legs
+from .long_documents import Stretch
 from .output import Output
 from .progress import Progress, no_documents, report_unfinished
 from .resume import CannotResume, Tally, usable_part
-from .stretches import Stretch
 
 # The time between checkpoints follows what the last one cost, so that they take about 1% on any disk.
 _LEAST_SECONDS, _MOST_SECONDS, _WORK_PER_CHECKPOINT = 0.5, 60.0, 100

@@ -11,12 +11,12 @@ from ..records import chunk as chunks
 from ..records.chunk import Chunk, Fault, Mark
 from ..records.files import COLUMNAR, File
 from ..records.json import JsonChunk
-from ..records.ledger import Ledger
 from ..records.read import Reader, joined
 from ..records.select import take
+from ..records.skip_log import Ledger
 from ..records.text import TextChunk
 from .encoder import Encoder
-from .stretches import Stretch
+from .long_documents import Stretch
 
 # The most that a resumed job reads again of small files.
 _LEG_CHUNKS = 128

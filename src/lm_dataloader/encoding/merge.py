@@ -13,19 +13,19 @@ import numpy as np
 
 from ..corpus.base import Corpus
 from ..corpus.images import NO_IMAGES, Images
+from ..corpus.info import Origins, TokenizerInfo
 from ..corpus.kinds import Kinds
-from ..corpus.layout import DTYPES
-from ..corpus.meta import Origins, TokenizerInfo
-from ..corpus.store import MMapIndexedDataset, encoding_facts, first_encoding
 from ..corpus.views import View, holders
 from ..corpus.weights import Weights
-from ..corpus.writer import StoreWriter
 from ..errors import DataError
-from ..io.places import Place
-from ..io.retry import Denied, Outage
-from ..io.urls import StorageOptions
-from ..ranges import Ints, Tokens, groups
-from .open import Source, open_corpus
+from ..storage.paths import Place
+from ..storage.remote.retry import Denied, Outage
+from ..storage.urls import StorageOptions
+from ..store.format import DTYPES
+from ..store.open import Source, open_tokenized
+from ..store.reader import MMapIndexedDataset, encoding_facts, first_encoding
+from ..store.writer import StoreWriter
+from ..util.ranges import Ints, Tokens, groups
 from .output import Output, output_at
 
 _PIECE_TOKENS = 2**21
@@ -52,7 +52,7 @@ def merge_datasets(
     storage_options: StorageOptions = None,
 ) -> MMapIndexedDataset:
     """Write the documents of any corpora, in order, as one store, and open it."""
-    corpus = open_corpus(datasets, storage_options=storage_options)
+    corpus = open_tokenized(datasets, storage_options=storage_options)
     return write_corpora([(corpus, output_at(out_file, storage_options), {})], overwrite)[0]
 
 

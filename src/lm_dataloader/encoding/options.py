@@ -6,8 +6,8 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from ..errors import DataError
-from ..io.urls import shown
 from ..records.options import Reading, option
+from ..storage.urls import shown
 
 ENGINE_CHOICES = ("auto", "reference")
 TRAIN_ON = ("assistant", "last", "all")

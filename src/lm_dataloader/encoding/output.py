@@ -8,15 +8,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..corpus.layout import INDEX, META, SUFFIX, TOKENS, store_path
-from ..corpus.meta import Meta
-from ..corpus.store import MMapIndexedDataset
-from ..corpus.writer import StoreWriter, check_replaceable, check_writable, create_store
 from ..errors import DataError
-from ..io.atomic import is_finished, locked, put_in_place, staging, staging_folder
-from ..io.cache import Cache, cache_folder, key_of
-from ..io.places import Place, place
-from ..io.urls import StorageOptions, is_url
+from ..storage.atomic import is_finished, locked, put_in_place, staging, staging_folder
+from ..storage.cache import Cache, cache_folder, key_of
+from ..storage.paths import Place, place
+from ..storage.urls import StorageOptions, is_url
+from ..store.format import INDEX, META, SUFFIX, TOKENS, store_path
+from ..store.meta import Meta
+from ..store.reader import MMapIndexedDataset
+from ..store.writer import StoreWriter, check_replaceable, check_writable, create_store
 from .progress import report_unfinished
 
 _WITHDRAWN_INDEX = f"{INDEX}.old"
@@ -117,7 +117,7 @@ class _BucketOutput(Output):
     _advice = "The same command carries on with the upload."
 
     def __init__(self, url: str, options: StorageOptions) -> None:
-        from ..io.publish import BucketFolder
+        from ..storage.remote.publish import BucketFolder
 
         self._bucket, self._options = BucketFolder(url.rstrip("/").removesuffix(SUFFIX) + SUFFIX, options), options
         if self._bucket.url.count("/") < 3:
@@ -181,8 +181,8 @@ class _BucketOutput(Output):
         """A bucket has no rename, so the old index is gone. The new store waits for its upload."""
 
     def _replace_file(self, file: Path) -> None:
-        from ..io.buckets import BucketClient
-        from ..io.remote import checked_client
+        from ..storage.remote.buckets import BucketClient
+        from ..storage.remote.files import checked_client
 
         client, url = checked_client(self._bucket.url, self._options), f"{self._bucket.url}/{file.name}"
         assert isinstance(client, BucketClient)

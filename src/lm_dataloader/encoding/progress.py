@@ -9,7 +9,7 @@ from typing import Self
 from tqdm import tqdm
 
 from ..errors import DataError
-from ..reports import describe_counts, log
+from ..util.reports import describe_counts, log
 
 
 class Progress:

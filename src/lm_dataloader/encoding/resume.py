@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from .. import __version__
-from ..corpus.writer import StoreWriter, rewound
 from ..errors import DataError
+from ..store.writer import StoreWriter, rewound
 from .encoder import Documents, Encoder
 from .legs import Position, Route
 

@@ -8,25 +8,25 @@ from typing import Any
 import numpy as np
 
 from ..chat.fields import Fields
-from ..chat.layouts import Layout
+from ..chat.loss_weights import Weigher
+from ..chat.parse import Layout
 from ..chat.sample import Chat, Image, Passage, Sample
-from ..chat.weigher import Weigher
 from ..corpus.images import NO_IMAGES, Images
 from ..corpus.kinds import CONVERSATION, FURTHER_SAMPLE, TEXT, Kinds
 from ..errors import DataError
 from ..images.layouts import ImageLayout
 from ..images.placing import Placed, Placer, spliced
 from ..images.processor import Processor
-from ..io.urls import StorageOptions
-from ..ranges import Ints
 from ..records.chunk import Chunk
-from ..records.ledger import Ledger
 from ..records.objects import BadRecord
+from ..records.skip_log import Ledger
 from ..records.text import Fragment
-from ..reports import counts_log
-from ..tokenize.ragged import Ragged
+from ..storage.urls import StorageOptions
 from ..tokenize.reference import Reference
 from ..tokenize.tokenizer import Tokenizer
+from ..util.ragged import Ragged
+from ..util.ranges import Ints
+from ..util.reports import counts_log
 from .cleaning import Cleaner, long_enough
 from .hooked import Hooked, is_text, repaired
 from .options import Options

@@ -7,13 +7,13 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import NDArray
 
+from ..chat.loss_weights import Weigher, Weights
 from ..chat.sample import STAND_IN, Chat, Image, Region, Sample
-from ..chat.weigher import Weigher, Weights
 from ..images.placing import Placed, Placer
-from ..records.ledger import Ledger
 from ..records.objects import BadRecord
-from ..tokenize.ragged import Ragged
+from ..records.skip_log import Ledger
 from ..tokenize.tokenizer import Tokenizer
+from ..util.ragged import Ragged
 from .options import Options
 
 # Tokenized again with each prompt's number for its weight, a sample shows which tokens are whose. All else gets a

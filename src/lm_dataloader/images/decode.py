@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..io.extras import require
+from ..util.extras import require
 
 Picture = Any  # A `PIL.Image.Image`.
 Size = tuple[int, int]  # Width and height.

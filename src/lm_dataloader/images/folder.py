@@ -8,10 +8,10 @@ from typing import Any
 
 import xxhash
 
-from ..cached import cached
-from ..corpus.layout import SUFFIX
 from ..errors import DataError
 from ..records.objects import BadRecord
+from ..store.format import SUFFIX
+from ..util.cached import cached
 from .decode import FORMATS, SUFFIXES, pillow
 
 _OUR_OUTPUT = re.compile(rf".*\{SUFFIX}|\..*\{SUFFIX}\.\w+")  # A store, or what lies beside one while it is written.

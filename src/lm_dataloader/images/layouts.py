@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..chat.layouts import Layout
+from ..chat.parse import Layout
 from ..chat.sample import Chat, Image, Region, Sample, regions_of, with_regions
 from ..chat.values import listed
-from ..records.ledger import Ledger
 from ..records.objects import BadRecord, MissingField, find_field
+from ..records.skip_log import Ledger
 
 
 @dataclass(frozen=True)

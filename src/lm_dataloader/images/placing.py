@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..chat.loss_weights import Weigher
 from ..chat.sample import STAND_IN, Chat, Image, Passage, Region, Sample, with_regions
-from ..chat.weigher import Weigher
 from ..corpus.images import ImageFile, Images
 from ..errors import DataError
-from ..ranges import Ints, bounds, expand
-from ..records.ledger import Ledger
 from ..records.objects import BadRecord
-from ..tokenize.ragged import Ragged
+from ..records.skip_log import Ledger
+from ..util.ragged import Ragged
+from ..util.ranges import Ints, bounds, expand
 from .decode import Undecodable, check, upright_size
 from .folder import ImageFolder
 from .processor import Processor

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import DataError, first_line
-from ..io.extras import require
-from ..io.urls import StorageOptions, is_url, public
-from ..ranges import Ints
+from ..storage.urls import StorageOptions, is_url, public
 from ..tokenize.fetch import fetched
+from ..util.extras import require
+from ..util.ranges import Ints
 from .decode import Picture, Size, pillow
 
 _ONE_CALL_AT_A_TIME = threading.Lock()  # A processor changes its tokenizer's settings as it goes.

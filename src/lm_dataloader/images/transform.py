@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ..io.extras import require
+from ..util.extras import require
 from .decode import Picture, Size, pillow
 
 FITS = ("crop", "pad", "stretch")

@@ -1,1 +1,1 @@
-"""Rows to batches: formats, ranks, state and framework adapters."""
+"""Rows to batches: steps, ranks, state, and an adapter for each framework."""

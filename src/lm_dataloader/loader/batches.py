@@ -3,11 +3,11 @@
 from typing import Any
 
 from ..errors import positive
-from ..reports import log
 from ..rows.base import Dataset
 from ..rows.families import check_family
 from ..rows.formats import Format, check_isolation
 from ..rows.plan import Rows
+from ..util.reports import log
 from .tensors import converter, register_with_jax
 
 

@@ -8,10 +8,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ..errors import DataError
-from ..ranges import Ints
 from ..records.values import to_values
 from ..rows.formats import NO_LOSS, Batch, Convert
 from ..tables.features import Padding
+from ..util.ranges import Ints
 
 _LISTS = pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray
 

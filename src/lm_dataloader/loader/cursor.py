@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..ranges import Ints
 from ..rows.base import Dataset
+from ..util.ranges import Ints
 
 OPEN = 2**60  # The length of an epoch whose end has not been read yet.
 

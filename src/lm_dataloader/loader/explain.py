@@ -11,11 +11,11 @@ import numpy as np
 from ..corpus.base import Corpus, item_number
 from ..encoding.decoding import given_decoder, own_decoder
 from ..errors import positive
-from ..ranges import Ints, Tokens
 from ..rows.base import Dataset
 from ..rows.dataset import LMDataset
 from ..rows.provenance import origins_of, pieces_at, positions_of, sources
 from ..tokenize.decode import Decoder
+from ..util.ranges import Ints, Tokens
 from .cursor import Cursor
 from .report import table
 

@@ -16,10 +16,10 @@ import torch
 from numpy.typing import NDArray
 
 from ..errors import first_line
-from ..ranges import Tokens, bounds
-from ..reports import log
 from ..rows.formats import Batch, Convert, hf
 from ..rows.plan import Rows
+from ..util.ranges import Tokens, bounds
+from ..util.reports import log
 
 _TOKEN_FIELDS = ("input_ids", "labels", "shift_labels", "position_ids", "seq_idx", "image_mask")
 _LENGTH_FIELDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")

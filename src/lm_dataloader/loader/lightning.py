@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ..reports import log
+from ..util.reports import log
 from .loader import Loader
 from .under_lightning import PACKAGES, FollowsLoader, delivered_in_epoch, report_lost_gradients, states_to_load
 

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from ..errors import DataError, positive
-from ..fixed import fixed
-from ..io.extras import require
-from ..reports import log
 from ..rows.base import Dataset, check_unchanged_items
 from ..rows.formats import Format
 from ..rows.plan import Rows
+from ..util.extras import require
+from ..util.fixed import fixed
+from ..util.reports import log
 from .batches import BatchMaker, trim_multiple
 from .cursor import OPEN, Cursor, Pace
 from .deepspeed import fill_auto_batch_size
-from .feed import Feed
+from .prefetch import Feed
 from .ranks import find_rank
 from .state import load_state, save_state
 from .under_lightning import watched

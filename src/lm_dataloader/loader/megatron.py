@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from ..corpus.base import item_number
-from ..reports import log
 from ..rows.base import Dataset, check_unchanged_items
 from ..rows.formats import megatron
+from ..util.reports import log
 
 _OWN_DATA = "The provider's datasets say what is read"
 _ISOLATE = "To keep documents apart, pass --dataloader-inter-document-masking"

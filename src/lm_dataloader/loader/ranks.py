@@ -6,7 +6,7 @@ import sys
 from functools import cache
 from typing import Any
 
-from ..reports import log
+from ..util.reports import log
 
 _DATA_DIMENSIONS = {
     "dp",

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from ..errors import positive
 from ..order import permute
-from ..ranges import Ints, bounds
 from ..records.values import to_batch
 from ..rows.base import Dataset
 from ..rows.formats import Batch, Convert, Format
@@ -18,6 +17,7 @@ from ..rows.streamed import Built, Mark, Streamed
 from ..tables import stream, table
 from ..tables.features import Padding
 from ..tables.storage import common_schema, conformed
+from ..util.ranges import Ints, bounds
 from .collate import Collate
 
 _POOL_RECORDS = 1000

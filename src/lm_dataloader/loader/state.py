@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from ..corpus.checksums import CHECKSUMS, checksums_differ
 from ..corpus.split import SPLIT_VERSION
 from ..errors import DataError
-from ..io.checksum import checksum_of
 from ..order import ORDER_VERSION
 from ..rows.base import Dataset
 from ..rows.streamed import Mark
+from ..store.checksums import CHECKSUMS, checksums_differ
+from ..util.checksum import checksum_of
 from .cursor import Cursor, Pace
 
 _SHOWN = 6

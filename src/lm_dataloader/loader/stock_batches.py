@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from ..reports import log
 from ..rows.items import boundaries
 from ..rows.stock_trainer import MARK
+from ..util.reports import log
 from .isolation import ModelFormat, format_for
 from .model_loss import LossRules, has_last_target, loss_rules
 from .trainer_settings import check_no_context_parallelism, splits_rows

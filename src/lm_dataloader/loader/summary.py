@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from ..ranges import Ints
 from ..rows.dataset import LMDataset
 from ..rows.provenance import sources
-from .feed import Feed
+from ..util.ranges import Ints
+from .prefetch import Feed
 from .report import table
 
 _TOKENS_AT_ONCE = 2**25

@@ -7,7 +7,7 @@ import torch
 from transformers.models.auto import modeling_auto
 from transformers.trainer_utils import unwrap_peft_model
 
-from ..io.extras import require
+from ..util.extras import require
 from .loader import Loader
 from .model_loss import LossRules, count_targets, has_last_target, loss_of, loss_rules
 from .trainer_losses import WithLastTarget, longer_labels, summed_cross_entropy

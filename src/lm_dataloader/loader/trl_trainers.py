@@ -10,9 +10,9 @@ import torch
 import trl
 from trl.trainer import sft_config, sft_trainer
 
-from ..reports import log
 from ..rows.base import Dataset
 from ..rows.formats import NO_LOSS
+from ..util.reports import log
 from .model_loss import count_targets
 from .trainer_losses import WithLastTarget, longer_labels
 from .trainer_mixin import LoaderMixin

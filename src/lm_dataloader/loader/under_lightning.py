@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from ..reports import log
+from ..util.reports import log
 
 if TYPE_CHECKING:
     from .loader import Loader

@@ -2,7 +2,7 @@
 
 import re
 
-from ..io.held_out import mixture_of, refuse_mixture
+from ..storage.held_out import mixture_of, refuse_mixture
 
 _EARLY_NAMES = 128
 _MAX_NAMES = 2**17

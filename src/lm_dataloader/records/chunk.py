@@ -8,8 +8,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
-from ..ranges import Ints
-from .ledger import Ledger
+from ..util.ranges import Ints
+from .skip_log import Ledger
 from .values import Block
 
 CHUNK_BYTES = 2 * 2**20

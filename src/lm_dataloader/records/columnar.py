@@ -12,11 +12,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..errors import DataError
-from ..io.parallel import in_order
+from ..util.parallel import in_order
 from . import chunk
 from .chunk import TEXT, Chunk, Fault, Mark, missing_key, wrong_type
-from .ledger import Ledger
 from .objects import ObjectChunk
+from .skip_log import Ledger
 from .values import to_records
 
 _BATCHES_AHEAD = 4  # Of each row group that is decoded on another thread.

@@ -14,10 +14,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from ..errors import DataError
-from ..ranges import Ints
+from ..util.ranges import Ints
 from .chunk import NOT_UTF8, TEXT, ByteChunk, byte_ranges, column_named, missing_key
 from .framing import NONE, Frame, Framer
-from .ledger import Ledger
+from .skip_log import Ledger
 
 _QUOTED = rb'"[^"]*+(?:""[^"]*+)*+"'
 _END = rb"(?:\r\n?|\n|\Z)"

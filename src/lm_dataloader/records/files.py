@@ -8,18 +8,18 @@ from functools import partial
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from ..errors import DataError
-from ..io.compression import COMPRESSIONS
-from ..io.held_out import check_splits
-from ..io.listing import list_paths, normalized
-from ..io.parallel import in_order
-from ..io.places import place
-from ..io.urls import StorageOptions, is_url, shown, with_credentials
-from ..reports import counts_log
+from ..storage.compression import COMPRESSIONS
+from ..storage.held_out import check_splits
+from ..storage.listing import list_paths, normalized
+from ..storage.paths import place
+from ..storage.urls import StorageOptions, is_url, shown, with_credentials
+from ..util.parallel import in_order
+from ..util.reports import counts_log
 from .options import FILE_FORMATS
 from .strays import is_stray, outside_saved_tables, side_files
 
 if TYPE_CHECKING:
-    from ..io.remote import RemoteFile
+    from ..storage.remote.files import RemoteFile
 
 _FORMATS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
@@ -68,7 +68,7 @@ class File(NamedTuple):
 
     def open(self, offset: int = 0) -> BinaryIO:
         if self.remote:
-            from ..io.streams import open_remote
+            from ..storage.remote.streams import open_remote
 
             return open_remote(self.remote, offset, seekable=self.kind in COLUMNAR or self.kind.is_zip)
         stream = open(self.path, "rb", buffering=0)  # noqa: SIM115
@@ -88,7 +88,7 @@ def contents(files: Sequence[File]) -> Iterator[bytes]:
     """All of each small file. Remote ones are fetched together."""
     fetched: Iterator[bytes] = iter(())
     if ranges := [(file.remote, 0, file.size) for file in files if file.remote]:
-        from ..io.remote import read_ranges
+        from ..storage.remote.files import read_ranges
 
         fetched = iter(read_ranges(ranges))
     for file in files:

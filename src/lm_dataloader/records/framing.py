@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..io.compression import DamagedError
-from ..ranges import Ints
+from ..storage.compression import DamagedError
+from ..util.ranges import Ints
 from . import chunk
 from .chunk import ByteChunk, Chunk, Fault, Mark
 

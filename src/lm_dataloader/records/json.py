@@ -12,11 +12,11 @@ import pyarrow.compute as pc
 import pyarrow.json
 from numpy.typing import NDArray
 
-from ..ranges import Ints
+from ..util.ranges import Ints
 from .chunk import NOT_UTF8, ByteChunk, Chunk, Fault, between
 from .framing import NONE, Frame, Framer, line_ranges
-from .ledger import Ledger
 from .objects import REPEATED, BadRecord, mended, value_of
+from .skip_log import Ledger
 from .values import Block, Record, is_shallow, to_batch
 
 _OPENING = re.compile(rb"\s*(?:(\[)|(\{[ \t\r]*\n)|\{[^\n]*\n|[^\s{])")

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from ..io.compression import DamagedError
+from ..storage.compression import DamagedError
 from . import chunk
 from .chunk import NOT_UTF8, Chunk
 from .framing import cut, to_utf8

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from . import chunk
 from .chunk import TEXT, Chunk, missing_key, wrong_type
-from .ledger import Ledger
+from .skip_log import Ledger
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _WHOLE_RECORD_BYTES = 2048  # A guess, which only sets the size of chunks.

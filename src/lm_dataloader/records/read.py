@@ -10,10 +10,10 @@ from typing import IO, Any, cast
 import pyarrow as pa
 
 from ..errors import DataError
-from ..io.compression import DamagedError, decompress
-from ..io.lfs import MAX_POINTER_BYTES, POINTER_PROBLEM, is_pointer
-from ..io.listing import stray_part
-from ..io.parallel import in_order
+from ..storage.compression import DamagedError, decompress
+from ..storage.lfs import MAX_POINTER_BYTES, POINTER_PROBLEM, is_pointer
+from ..storage.listing import stray_part
+from ..util.parallel import in_order
 from . import chunk, columnar, tar
 from . import zip as zip_archive
 from .archives import MemberNames

@@ -6,7 +6,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ..io.lfs import is_pointer
+from ..storage.lfs import is_pointer
 from . import chunk
 from .files import File, Kind
 from .json import layout_of

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..ranges import Ints
+from ..util.ranges import Ints
 from .chunk import ByteChunk, Chunk, byte_ranges
 from .columnar import ArrowChunk
 from .csv import CsvChunk

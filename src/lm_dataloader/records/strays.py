@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Collection, Sequence
 
 from ..errors import DataError
-from ..io.held_out import TRAINING_WORDS, Mixture, refuse_mixture
-from ..io.listing import TOOL_FOLDERS
+from ..storage.held_out import TRAINING_WORDS, Mixture, refuse_mixture
+from ..storage.listing import TOOL_FOLDERS
 
 Read = Callable[[str], bytes | None]  # The contents at a path, or None where there is no file.
 

@@ -5,7 +5,7 @@ import tarfile
 from collections.abc import Iterator
 from typing import Any, Self
 
-from ..io.compression import DamagedError
+from ..storage.compression import DamagedError
 from . import chunk
 
 

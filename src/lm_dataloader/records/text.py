@@ -11,11 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..errors import DataError
-from ..io.compression import DamagedError
-from ..ranges import Ints
+from ..storage.compression import DamagedError
+from ..util.ranges import Ints
 from .chunk import NOT_UTF8, TEXT, ByteChunk, Chunk, between
 from .framing import NONE, Frame, Framer, line_ranges
-from .ledger import Ledger
+from .skip_log import Ledger
 
 # A document longer than this is never held whole, but passed on in fragments.
 LONG_BYTES = 4 * 2**20

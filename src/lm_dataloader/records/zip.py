@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, Any, cast
 
-from ..io.compression import DamagedError
+from ..storage.compression import DamagedError
 
 _BUFFER_BYTES = 2**20  # `zipfile` makes many short reads, and on a server each would be a request.
 _ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, UnicodeDecodeError, NotImplementedError, OSError)

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from ..cached import Uncached
 from ..corpus.base import item_number
-from ..corpus.meta import TokenizerInfo
-from ..ranges import Ints
+from ..corpus.info import TokenizerInfo
+from ..util.cached import Uncached
+from ..util.ranges import Ints
 from .cerebras import Cerebras
 from .families import check_family
 from .formats import FORMATS, Format, check_format, check_isolation

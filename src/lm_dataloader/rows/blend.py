@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import xxhash
 
-from ..cached import cached
 from ..corpus.tokenizers import widest_tokenizer
 from ..corpus.weights import common_weight_dtype
 from ..errors import DataError, positive
-from ..fixed import fixed
 from ..order import Interleaving, integer_weights
-from ..ranges import Ints, groups
+from ..util.cached import cached
+from ..util.fixed import fixed
+from ..util.ranges import Ints, groups
 from .base import Dataset, check_unchanged_items
 from .images import common_transform
 from .plan import Plan

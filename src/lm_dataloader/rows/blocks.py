@@ -6,7 +6,7 @@ import numpy as np
 
 from ..corpus.base import Corpus
 from ..order import keyed_hash, permute, unpermute
-from ..ranges import Ints
+from ..util.ranges import Ints
 from .plan import Plan
 
 # These decide the order of rows, so they can never change.
@@ -76,7 +76,7 @@ def fetching_blocks(plan: Plan) -> Plan:
     corpora: list[Corpus] = list(plan.spans.corpora)
     for number in np.unique(plan.spans.corpus).tolist():
         if corpora[number].remote:
-            from ..corpus.in_blocks import in_blocks
+            from ..store.files.in_blocks import in_blocks
 
             corpora[number] = in_blocks(corpora[number])
     return plan._replace(spans=plan.spans._replace(corpora=corpora))

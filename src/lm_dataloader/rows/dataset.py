@@ -7,17 +7,18 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from ..cached import cached
 from ..corpus.base import Corpus
 from ..corpus.blank import blanked, excluded
-from ..corpus.checksums import CHECKSUMS, checksums_of
 from ..corpus.split import SPLIT_VERSION, split_version
-from ..encoding.open import Source, open_corpus
 from ..errors import DataError, positive
-from ..fixed import fixed
 from ..order import keyed_hash, permute, unpermute
-from ..ranges import Ints
-from ..reports import describe_counts, report_counts
+from ..raw.open import open_corpus
+from ..store.checksums import CHECKSUMS, checksums_of
+from ..store.open import Source
+from ..util.cached import cached
+from ..util.fixed import fixed
+from ..util.ranges import Ints
+from ..util.reports import describe_counts, report_counts
 from .arrangement import Arrangement
 from .base import Dataset
 from .blocks import block_order, block_positions, fetching_blocks

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..corpus.base import Corpus
-from ..ranges import Ints, bounds, expand
+from ..util.ranges import Ints, bounds, expand
 from .modes import Layout, count_pieces
 from .plan import Plan
 

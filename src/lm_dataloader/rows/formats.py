@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ..corpus.weights import has_fractions
 from ..errors import DataError
-from ..ranges import Ints, bounds
+from ..util.ranges import Ints, bounds
 from .memory import copy_as
 from .plan import Rows
 

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..corpus.images import ImageFile, Images
-from ..corpus.meta import PATCHES, TokenizerInfo
+from ..corpus.info import PATCHES, TokenizerInfo
 from ..errors import DataError
 from ..images.decode import Picture, Size, Undecodable, decode
 from ..images.processor import ProcessorPixels
 from ..images.transform import ImageTransform
-from ..io.parallel import cpu_count
-from ..ranges import Ints, expand
+from ..util.parallel import cpu_count
+from ..util.ranges import Ints, expand
 from .memory import empty
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from ..corpus.base import Corpus
-from ..ranges import Ints, bounds, expand
+from ..util.ranges import Ints, bounds, expand
 from .plan import Plan
 
 

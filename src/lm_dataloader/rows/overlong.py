@@ -9,7 +9,7 @@ from ..corpus.base import Corpus
 from ..corpus.kinds import TEXT
 from ..corpus.views import Runs, View, runs_of
 from ..errors import DataError
-from ..ranges import Ints
+from ..util.ranges import Ints
 
 OVERLONG = ("drop", "truncate", "error")
 _TOKENS_AT_ONCE = 2**24

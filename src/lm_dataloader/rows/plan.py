@@ -11,7 +11,7 @@ from ..corpus.base import Spans
 from ..corpus.images import Images
 from ..corpus.views import join_spans
 from ..corpus.weights import Weights
-from ..ranges import Ints, Tokens, bounds, expand
+from ..util.ranges import Ints, Tokens, bounds, expand
 from .images import RowImages
 
 

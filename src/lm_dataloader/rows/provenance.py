@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..corpus.base import Corpus
-from ..ranges import Ints, bounds, expand, groups
+from ..util.ranges import Ints, bounds, expand, groups
 from .base import Dataset
 from .blend import BlendableDataset
 from .dataset import LMDataset

@@ -12,7 +12,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple, NoReturn, Self
 
 from ..errors import DataError
-from ..ranges import Ints
+from ..util.ranges import Ints
 from .base import Dataset
 
 _ROW = attrgetter("row")

@@ -12,14 +12,14 @@ import pyarrow as pa
 from tqdm import tqdm
 
 from ..errors import DataError
-from ..io.atomic import locked, staged
-from ..io.cache import cache_folder
-from ..io.checksum import digest_of
-from ..io.parallel import cpu_count, in_order
-from ..io.seal import is_intact, seal
 from ..records.chunk import Chunk
-from ..records.ledger import Ledger
 from ..records.read import Reader
+from ..records.skip_log import Ledger
+from ..storage.atomic import locked, staged
+from ..storage.cache import cache_folder
+from ..storage.manifest import is_intact, seal
+from ..util.checksum import digest_of
+from ..util.parallel import cpu_count, in_order
 from .csv_types import column_types, typed
 from .features import from_hugging_face
 from .files import Files, whole_documents

@@ -12,7 +12,7 @@ from ..records.chunk import Chunk
 from ..records.files import File
 from ..records.options import Reading
 from ..records.text import Fragment, TextChunk
-from ..reports import counts_log, describe_counts
+from ..util.reports import counts_log, describe_counts
 
 _CSV = ("csv", "tsv")
 

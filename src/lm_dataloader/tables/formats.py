@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from ..errors import DataError
-from ..io.extras import require
 from ..records.values import Record, from_columns, is_list, to_values
+from ..util.extras import require
 
 _KINDS = {None: None, "python": None, "numpy": "numpy", "np": "numpy", "torch": "torch", "pt": "torch"}
 

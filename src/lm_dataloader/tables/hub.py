@@ -5,18 +5,18 @@ from functools import partial
 from typing import Any
 
 from ..errors import DataError, first_line
-from ..io.atomic import staged
-from ..io.cache import cache_folder
-from ..io.checksum import digest_of
-from ..io.parallel import in_order
-from ..reports import counts_log
+from ..storage.atomic import staged
+from ..storage.cache import cache_folder
+from ..util.checksum import digest_of
+from ..util.parallel import in_order
+from ..util.reports import counts_log
 
 
 def hub_listing(name: str, revision: str | None, token: str | bool | None) -> dict[str, Any]:
     """The dataset's canonical id (the Hub redirects a bare name), commit, files and configurations."""
     from huggingface_hub import HfApi, errors
 
-    from ..io.clients import client_for
+    from ..storage.remote.clients import client_for
 
     api = HfApi(token=token)
     client = client_for("hf://", None if token is None else {"token": token})  # The one that will read the files.

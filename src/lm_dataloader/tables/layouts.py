@@ -8,13 +8,13 @@ from functools import partial
 from typing import Any
 
 from ..errors import DataError
-from ..io.held_out import SPLIT_WORDS, mixture_of, refuse_mixture, without_hosts
-from ..io.listing import names_within, stray_part
-from ..io.places import Place, RemotePath, files_under, place
-from ..io.urls import StorageOptions, is_url, public, with_credentials
 from ..records.files import kind_of
 from ..records.strays import is_settings, is_stray, may_describe_data
-from ..reports import counts_log
+from ..storage.held_out import SPLIT_WORDS, mixture_of, refuse_mixture, without_hosts
+from ..storage.listing import names_within, stray_part
+from ..storage.paths import Place, RemotePath, files_under, place
+from ..storage.urls import StorageOptions, is_url, public, with_credentials
+from ..util.reports import counts_log
 from .hub import hub_files, hub_listing
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]

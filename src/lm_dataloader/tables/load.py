@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import DataError
-from ..io.urls import StorageOptions, is_url
 from ..records.files import find_files
 from ..records.options import FILE_FORMATS, FieldReading, Reading
 from ..records.read import first_format
+from ..storage.urls import StorageOptions, is_url
 from . import saved
 from .convert import converted
 from .files import Files

@@ -11,8 +11,8 @@ import pyarrow as pa
 from tqdm import tqdm
 
 from ..errors import DataError
-from ..io.parallel import cpu_count, in_order
-from ..ranges import Ints
+from ..util.parallel import cpu_count, in_order
+from ..util.ranges import Ints
 from .storage import Mapped, Scratch, unify, write_parts
 
 T = TypeVar("T")

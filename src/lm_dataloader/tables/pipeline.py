@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any, Self
 
 from ..errors import DataError
-from ..io.checksum import checksum_of
 from ..order import permutation
+from ..util.checksum import checksum_of
 from .source import Source
 from .steps import Columns, Deal, Map, Place, Run, Shuffle, Slice, Step, Upstream
 

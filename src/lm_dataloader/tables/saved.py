@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from ..errors import DataError
-from ..io.atomic import staged
-from ..io.places import refuse_pointer
-from ..io.urls import is_url
+from ..storage.atomic import staged
+from ..storage.paths import refuse_pointer
+from ..storage.urls import is_url
 from .features import to_hugging_face
 from .formats import Format
 from .storage import Mapped, write_file

@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from ..cached import cached
-from ..io.checksum import digest_of
-from ..io.parallel import in_order
-from ..ranges import Ints
 from ..records.chunk import Chunk, Mark
-from ..records.ledger import Ledger
 from ..records.options import FieldReading
 from ..records.read import Reader
+from ..records.skip_log import Ledger
 from ..records.values import Block
-from ..reports import counts_log
+from ..util.cached import cached
+from ..util.checksum import digest_of
+from ..util.parallel import in_order
+from ..util.ranges import Ints
+from ..util.reports import counts_log
 from .csv_types import column_types, typed_where_possible
 from .files import Files, whole_documents
 from .steps import Place, Run

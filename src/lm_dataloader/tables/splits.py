@@ -5,7 +5,7 @@ from functools import partial
 from textwrap import indent
 from typing import Any
 
-from ..io.extras import require
+from ..util.extras import require
 from . import saved
 from .formats import lacking
 

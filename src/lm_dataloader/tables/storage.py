@@ -14,11 +14,11 @@ import numpy as np
 import pyarrow as pa
 from filelock import FileLock, Timeout
 
-from ..cached import cached
 from ..errors import DataError
-from ..io.cache import cache_folder
-from ..ranges import Ints, groups
 from ..records.values import JSON, common_type, widened
+from ..storage.cache import cache_folder
+from ..util.cached import cached
+from ..util.ranges import Ints, groups
 
 BATCH_BYTES = 2**20  # Smaller batches are joined: the fewer there are, the faster rows are taken.
 _END_MARKER = b"\xff\xff\xff\xff\0\0\0\0"

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Self
 import xxhash
 
 from ..errors import DataError
-from ..io.extras import require
-from ..io.pytorch import IterableForTorch, SharedNumbers, worker_share
 from ..records.values import Block, Record, to_batch, to_records
+from ..util.extras import require
+from ..util.pytorch import IterableForTorch, SharedNumbers, worker_share
 from .features import Padding
 from .formats import Format, check_columns, lacking, listed, renamed
 from .functions import ROWS_AT_ONCE, Call

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pyarrow as pa
 
-from ..cached import cached
 from ..errors import DataError
-from ..io.checksum import digest_of
-from ..io.extras import require
 from ..order import permutation
-from ..ranges import Ints
 from ..records.values import Record, to_records
+from ..util.cached import cached
+from ..util.checksum import digest_of
+from ..util.extras import require
+from ..util.ranges import Ints
 from . import passes, saved
 from .features import Padding, feature_of, from_hugging_face, note, to_hugging_face
 from .formats import Format, check_columns, lacking, listed, renamed

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import DataError, first_line
-from ..io.extras import require
-from ..io.urls import is_url, public
+from ..storage.urls import is_url, public
 from ..tokenize.fetch import fetched
 from ..tokenize.load import load_reference
 from ..tokenize.reference import HuggingFace, Reference
+from ..util.extras import require
 
 _SAMPLES = ("a 1", "b 2 c")
 _NO_LIMIT = 10**20  # Above this, transformers takes `model_max_length` as not set.

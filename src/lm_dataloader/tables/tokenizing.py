@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 
 from ..errors import DataError
-from ..io.checksum import digest_of
-from ..ranges import Ints, bounds, expand
 from ..records.chunk import TEXT
 from ..records.values import Block, to_batch
-from ..tokenize.ragged import Ragged
 from ..tokenize.tokenizer import Tokenizer
+from ..util.checksum import digest_of
+from ..util.ragged import Ragged
+from ..util.ranges import Ints, bounds, expand
 from .features import Padding, with_note
 from .formats import check_columns, listed
 from .functions import ROWS_AT_ONCE

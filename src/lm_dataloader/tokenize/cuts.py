@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from ..errors import DataError
-from .ragged import Ragged, text_array
+from ..util.ragged import Ragged, text_array
 from .reference import Reference
 
 # Stores depend on all of these: a Unigram model's ids can change with the places of the cuts.

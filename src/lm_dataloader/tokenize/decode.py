@@ -4,9 +4,9 @@ import base64
 import json
 from collections.abc import Sequence
 
-from ..cached import cached
-from .ranks import BYTE_SPELLING, BYTE_TOKEN
+from ..util.cached import cached
 from .reference import Bytes, HuggingFace, Reference, SentencePiece
+from .tiktoken import BYTE_SPELLING, BYTE_TOKEN
 
 _BYTE_OF = {chr(spelling): bytes([byte]) for byte, spelling in BYTE_SPELLING.items()}
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ..errors import DataError
-from ..io.places import Place, RemotePath, files_under, is_provided, place
-from ..io.urls import StorageOptions
+from ..storage.paths import Place, RemotePath, files_under, is_provided, place
+from ..storage.urls import StorageOptions
 
 MORE_TEMPLATES = "additional_chat_templates"
 SETTINGS = (

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..errors import DataError
-from .ragged import Ragged
+from ..util.ragged import Ragged
 from .reference import Reference, in_child_process
 
 _SECONDS_BEFORE_PROCESSES = 1.0

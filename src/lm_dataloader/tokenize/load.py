@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import DataError, first_line
-from ..io.urls import StorageOptions, is_url, public
+from ..storage.urls import StorageOptions, is_url, public
 from .fetch import MORE_TEMPLATES, SETTINGS, fetched
 from .function import Function
 from .probes import AWKWARD
-from .ranks import Tiktoken
 from .reference import Bytes, HuggingFace, Reference, SentencePiece, library
+from .tiktoken import Tiktoken
 
 _ENCODE_METHODS = ("encode", "Encode", "encode_as_ids", "EncodeAsIds", "encode_ordinary", "__call__")
 

@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from ..cached import cached
 from ..errors import DataError
-from .ragged import Ragged, text_array, utf8
+from ..util.cached import cached
+from ..util.ragged import Ragged, text_array, utf8
 
 _IMPORTED_IN = os.getpid()
 

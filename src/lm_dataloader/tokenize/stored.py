@@ -4,9 +4,9 @@ import base64
 import json
 from typing import Any
 
-from ..io.extras import require
-from .ranks import Tiktoken
+from ..util.extras import require
 from .reference import Bytes, HuggingFace, Reference, SentencePiece
+from .tiktoken import Tiktoken
 
 
 def stored_reference(file: str, contents: bytes) -> Reference:

@@ -8,14 +8,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import ArrayLike
 
-from ..reports import log
-from .checked import CheckedEngine, EngineMismatch
+from ..util.ragged import Ragged, text_array, utf8
+from ..util.reports import log
 from .cuts import Cutter
-from .engines import Engine, Fastokens, Tokie
-from .giga import Gigatoken
-from .ragged import Ragged, text_array, utf8
+from .engines.base import Engine, Fastokens, Tokie
+from .engines.checked import CheckedEngine, EngineMismatch
+from .engines.gigatoken import Gigatoken
+from .engines.words import Words
 from .reference import Reference
-from .words import Words
 
 T = TypeVar("T")
 ENGINES: tuple[type[Engine], ...] = (Tokie, Gigatoken, Fastokens, Words)

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from ...corpus.base import Corpus
 from ...corpus.views import holders
-from ...ranges import Ints
+from ...util.ranges import Ints
 from ..info import describe
 from ..terminal import field_lines, printable
 from .subject import Subject

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from ...corpus.base import Corpus
 from ...tokenize.decode import Decoder
-from ...tokenize.ragged import utf8
+from ...util.ragged import utf8
 
 _TOKENS_AT_ONCE = 2**20
 

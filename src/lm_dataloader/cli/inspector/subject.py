@@ -37,7 +37,7 @@ class Subject:
 
     @classmethod
     def of_config(cls, path: str, section: str, split: str | None, tokenizer: str | None) -> Self:
-        from ...config.load import from_config
+        from ...cerebras.load import from_config
         from ...rows.dataset import LMDataset
 
         loader = from_config(path, section, split=split, tensors="np")

@@ -9,16 +9,16 @@ from typing import Any
 import cloudpickle
 
 from ...corpus.base import Corpus
-from ...corpus.find import open_stores
-from ...corpus.layout import store_path
-from ...corpus.parts import part_name
 from ...corpus.views import concatenate
 from ...errors import DataError
-from ...io.extras import require
-from ...io.places import place
-from ...io.urls import StorageOptions, is_url
 from ...records import chunk as chunks
-from ...reports import log, report_counts
+from ...storage.paths import place
+from ...storage.urls import StorageOptions, is_url
+from ...store.find import open_stores
+from ...store.format import store_path
+from ...store.parts import part_name
+from ...util.extras import require
+from ...util.reports import log, report_counts
 from ..encoder import Encoder
 from ..inputs import Input
 from ..job import is_bad_input

@@ -4,11 +4,11 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from ...corpus.layout import INDEX
-from ...corpus.parts import parse_part, part_name
-from ...corpus.store import MMapIndexedDataset
-from ...corpus.writer import check_replaceable
-from ...io.checksum import digest_of
+from ...store.format import INDEX
+from ...store.parts import parse_part, part_name
+from ...store.reader import MMapIndexedDataset
+from ...store.writer import check_replaceable
+from ...util.checksum import digest_of
 from ..encoder import Encoder
 from ..inputs import Input
 from ..job import Job

@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
 
 from ...errors import DataError
-from ...io.checksum import digest_of
 from ...records.files import File, Kind
 from ...records.seeking import may_have_separators
+from ...util.checksum import digest_of
 from ..encoder import Encoder
 from ..inputs import Input
 from ..options import Options

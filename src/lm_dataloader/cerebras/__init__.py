@@ -1,0 +1,1 @@
+"""Cerebras-style YAML configs, translated into the library's interface."""

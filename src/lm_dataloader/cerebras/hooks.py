@@ -1,0 +1,235 @@
+"""The read hooks that need no code of the user's. Each turns a row into turns of named regions."""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial, reduce
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ..chat.fields import Fields, unused_fields
+from ..chat.messages import CALL_ROLES, LOSS_KEYS, role_of, weight_of
+from ..chat.sample import ASSISTANT, Sample
+from ..chat.values import listed
+from ..errors import DataError
+from ..records.objects import BadRecord, MissingField, find_field
+from ..records.skip_log import Ledger
+from .read import suggestion
+
+Row = Mapping[str, Any]
+Turns = list[dict[str, Any]]
+_MODULES = ("", "cerebras.modelzoo.data_preparation.data_preprocessing.hooks", __name__)
+_FIELDS = Fields(remedy="Remove them, write a read_hook of your own, or use messages_key without a config.")
+
+
+def _field(row: Row, key: str) -> Any:
+    try:
+        return find_field(row, key)
+    except MissingField:
+        keys = [str(name)[:60] for name in list(row)[:30]]
+        raise BadRecord(f"there is no key {key!r}, which read_hook_kwargs names. {suggestion(key, keys)}") from None
+
+
+def _text(row: Row, key: str) -> str:
+    if not isinstance(value := _field(row, key), str | None):
+        raise BadRecord(f"{key!r} holds {type(value).__name__}, not text. Fix the value.")
+    return value or ""
+
+
+def _turn(type: str, text: str) -> dict[str, Any]:
+    return {"type": type, "content": [{"text": text}]}
+
+
+def _messages(row: Row, key: str) -> list[Row]:
+    messages = listed(_field(row, key), key)
+    if not all(isinstance(message, Mapping) for message in messages):
+        raise BadRecord(f"{key!r} should hold a list of objects, each with a role and content. Fix the value.")
+    if any(one.get("tool_calls") or (one.get("role") or one.get("from")) in CALL_ROLES for one in messages):
+        raise BadRecord("this hook would lose the row's tool calls. Use messages_key, without a config.")
+    return messages
+
+
+def _weighted(turn: dict[str, Any], message: Row) -> dict[str, Any]:
+    """The turn with the loss weight that its message asks for, where that is not the usual one."""
+    usual = 1.0 if turn["type"] == ASSISTANT else 0.0
+    if LOSS_KEYS.isdisjoint(message) or (weight := weight_of(message, usual)) == usual:
+        return turn
+    return turn | {"semantic_loss_weight": [0.0 if "image" in region else weight for region in turn["content"]]}
+
+
+def text_read_hook(row: Row, text_key: str = "text") -> Turns:
+    return [{"content": [{"text": _text(row, text_key).strip()}]}]
+
+
+def pretraining_image_captions_hook(row: Row, image_key: str, caption_key: str) -> Turns:
+    caption = _text(row, caption_key)
+    return [{"content": [{"image": _field(row, image_key)}, {"text": caption}]}] if caption else []
+
+
+def finetuning_image_captions_hook(row: Row, image_key: str, caption_key: str) -> Turns:
+    prompt = {"type": "prompt", "content": [{"image": _field(row, image_key)}]}
+    return [prompt, _turn("completion", _text(row, caption_key))]
+
+
+def prompt_completion_text_read_hook(row: Row, prompt_key: str, completion_key: str) -> Turns:
+    return [_turn("prompt", _text(row, prompt_key)), _turn("completion", _text(row, completion_key))]
+
+
+def prompt_completion_chat_read_hook(row: Row, prompt_key: str, completion_key: str) -> Turns:
+    return [_turn("user", _text(row, prompt_key).strip()), _turn(ASSISTANT, _text(row, completion_key).strip())]
+
+
+def chat_read_hook(
+    row: Row,
+    multi_turn_key: str,
+    multi_turn_role_key: str | None = None,
+    multi_turn_content_key: str = "content",
+    has_system_prompt: bool = False,
+) -> Turns:
+    turns = []
+    for number, message in enumerate(_messages(row, multi_turn_key), -has_system_prompt):
+        by_position = "system" if number < 0 else ("user", ASSISTANT)[number % 2]
+        named = _field(message, multi_turn_role_key) if multi_turn_role_key else None
+        role = role_of(named or message.get("role") or message.get("from") or by_position)
+        turns.append(_weighted(_turn(role, _text(message, multi_turn_content_key).strip()), message))
+    roles = [turn["type"] for number, turn in enumerate(turns) if number or turn["type"] != "system"]
+    in_pairs = len(roles) % 2 == 0 and all(a != b for a, b in zip(roles[::2], roles[1::2], strict=True))
+    return turns if in_pairs else []
+
+
+def finetuning_llava_hook(
+    row: Row,
+    multi_turn_key: str,
+    image_key: str,
+    image_token: str = "<image>",
+    phase: int = 2,
+    multi_turn_role_key: str = "from",
+    multi_turn_content_key: str = "value",
+) -> Turns:
+    image, turns, markers = None, [], 0
+    with suppress(MissingField):  # A chat that has no image has no such key.
+        image = find_field(row, image_key)
+    for message in _messages(row, multi_turn_key):
+        role, text = role_of(_field(message, multi_turn_role_key)), _text(message, multi_turn_content_key)
+        markers += text.count(image_token)
+        if image_token not in text:
+            turns.append(_weighted(_turn(role, text), message))
+        elif role != "user" or markers > 1:
+            raise BadRecord(f"{image_token!r} may come only once, in a user's message. Remove the others.")
+        else:
+            rest = "" if phase == 1 else text.replace(image_token, "").strip()
+            regions = [{"image": _field(row, image_key)}, *([{"text": rest}] if rest else [])]
+            turns.append(_weighted({"type": role, "content": regions}, message))
+    if image and not markers:
+        raise BadRecord(f"the row has an image, but no message has {image_token!r}. Add it, or set image_token.")
+    return turns
+
+
+def finetuning_llava_hook_prompt_completion(row: Row, image_key: str, **arguments: Any) -> Turns:
+    if not _field(row, image_key):
+        raise BadRecord(f"{image_key!r} is empty, and this hook needs an image. Use finetuning_llava_hook.")
+    types = {"user": "prompt", ASSISTANT: "completion"}
+    turns = finetuning_llava_hook(row, image_key=image_key, **arguments)
+    return [turn | {"type": types.get(turn["type"], turn["type"])} for turn in turns]
+
+
+_ALL: tuple[Callable[..., Turns], ...] = (
+    text_read_hook,
+    pretraining_image_captions_hook,
+    finetuning_image_captions_hook,
+    prompt_completion_text_read_hook,
+    prompt_completion_chat_read_hook,
+    chat_read_hook,
+    finetuning_llava_hook,
+    finetuning_llava_hook_prompt_completion,
+)
+BUILT_IN = {hook.__name__: hook for hook in _ALL}
+
+
+def account_for_fields(hook: "partial[Turns]", row: Row, sample: Sample, ledger: Ledger) -> None:
+    """Name as metadata, or refuse, each field that a built-in hook has not read."""
+    keys = {name: key for name, key in hook.keywords.items() if name.endswith("_key")}
+    role_key = keys.pop("multi_turn_role_key", "role")
+    content_key = keys.pop("multi_turn_content_key", "content" if hook.func is chat_read_hook else "value")
+    _FIELDS.account(unused_fields(row, frozenset(keys.values())), "row", ledger, sample)
+    if "multi_turn_key" in keys:
+        read = LOSS_KEYS | {role_key, content_key, "role", "from"}
+        for message in listed(_field(row, keys["multi_turn_key"]), keys["multi_turn_key"]):
+            if not read.issuperset(message):
+                _FIELDS.account(unused_fields(message, read), "message", ledger, sample)
+
+
+def region_names(hook: Callable[..., Turns]) -> set[str] | None:
+    """The names of the regions that a hook gives. None for the user's own."""
+    if hook not in _ALL:
+        return None
+    return {"text", "image"} if "image_key" in inspect.signature(hook).parameters else {"text"}
+
+
+def find_hook(name: str, arguments: dict[str, Any], folder: Path) -> "partial[Turns]":
+    """The hook with its arguments. A built-in one imports nothing, whichever module it is said to be in."""
+    module, function = _divided(name)
+    if module not in _MODULES:
+        return partial(imported("processing.read_hook", name, folder), **arguments)
+    if function not in BUILT_IN:
+        raise DataError(f"processing.read_hook: {function!r} is not supported. {suggestion(function, BUILT_IN)}")
+    hook, arguments = BUILT_IN[function], dict(arguments)
+    if not isinstance(nested := arguments.pop("data_keys", None) or {}, dict):
+        raise DataError("processing.read_hook_kwargs.data_keys should hold keys, such as text_key.")
+    if clash := [key for key, value in nested.items() if arguments.setdefault(key, value) != value]:
+        raise DataError(f"processing.read_hook_kwargs.{clash[0]} differs from the one in data_keys. Remove one.")
+    arguments = {key: value for key, value in arguments.items() if value is not None}
+    _check_arguments(finetuning_llava_hook if hook is finetuning_llava_hook_prompt_completion else hook, arguments)
+    return partial(hook, **arguments)
+
+
+def _check_arguments(hook: Callable[..., Turns], arguments: dict[str, Any]) -> None:
+    parameters = dict(list(inspect.signature(hook).parameters.items())[1:])
+    for key, value in arguments.items():
+        name = f"processing.read_hook_kwargs.{key}"
+        if key not in parameters:
+            raise DataError(f"{name} is not supported by this hook. {suggestion(key, parameters)}")
+        if not isinstance(value, parameters[key].annotation) or value == "":
+            raise DataError(f"{name} is {value!r:.80}, which this hook cannot use. Fix the value.")
+    for key, parameter in parameters.items():
+        if parameter.default is parameter.empty and key not in arguments:
+            raise DataError(f"processing.read_hook_kwargs.{key} is missing. Add it.")
+
+
+def _divided(name: str) -> tuple[str, str]:
+    module, _, attribute = name.strip().rpartition(":" if ":" in name else ".")
+    return module, attribute
+
+
+def imported(key: str, name: str, folder: Path) -> Any:
+    """The user's `module:function`. The module may also lie beside the config, or in the working folder."""
+    module, attribute = _divided(name)
+    # They stay on the path, since a worker process finds the function again by its name.
+    sys.path += [place for place in (str(folder), os.getcwd()) if place not in sys.path]
+    try:
+        loaded = import_module(module)
+        _check_is_own(loaded, folder)
+        found = reduce(getattr, attribute.split("."), loaded)
+    except DataError as error:
+        raise DataError(f"{key}: {error}") from None
+    except (ImportError, AttributeError, ValueError, TypeError, SyntaxError) as error:
+        raise DataError(f"{key}: {name!r} cannot be loaded ({error}). Write it as module:name.") from error
+    if not callable(found):
+        raise DataError(f"{key}: {name!r} is not a function or a class.")
+    return found
+
+
+def _check_is_own(module: ModuleType, folder: Path) -> None:
+    """A process has one module of each name, and another config may have brought it."""
+    stems = [place.joinpath(*module.__name__.split(".")) for place in (folder, Path.cwd())]
+    files = [file for stem in stems for file in (stem / "__init__.py", stem.with_suffix(".py")) if file.is_file()]
+    actual = getattr(module, "__file__", None)
+    if files and not (actual and Path(actual).resolve() == files[0].resolve()):
+        raise DataError(
+            f"{files[0]} cannot be loaded, since the module {module.__name__!r} is {actual or 'built in'} in this"
+            " process. Give the file a name of its own."
+        )

@@ -1,0 +1,170 @@
+"""A config as the arguments of `encode`, `LMDataset` and `Loader`."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from ..corpus.base import Corpus
+from ..errors import DataError
+from ..tokenize.reference import Reference
+from ..util.cached import cached
+from .hooks import find_hook, region_names, text_read_hook
+from .read import read_config, suggestion
+from .regions import RegionReader
+from .sections import listed_in
+from .tokenizer import load_tokenizer, token_id
+
+
+class Translation:
+    def __init__(self, path: str | os.PathLike[str], section: str, skip_bad: bool = False) -> None:
+        self.config = config = read_config(path, section)
+        self._folder = Path(path).expanduser().resolve().parent
+        self._hook = find_hook(config.processing.read_hook, config.processing.read_hook_kwargs, self._folder)
+        self._pretraining = config.setup.mode == "pretraining"
+        self._skip_bad = skip_bad or config.processing.UNSAFE_skip_jsonl_decoding_errors
+        self._check()
+        self._check_region_names()
+
+    def _check(self) -> None:
+        config, dataset, processing = self.config, self.config.dataset, self.config.processing
+        if config.multimodal:
+            if dataset.use_vsl or (dataset.pack_sequences and self._pretraining):
+                key = "use_vsl" if dataset.use_vsl else "pack_sequences"
+                raise DataError(f"dataset.{key} is not supported with images: a row holds one sample. Remove it.")
+            if not all(processing.semantic_attention_mask.values()):
+                raise DataError("A processing.semantic_attention_mask of false is not supported. Remove it.")
+            if dataset.num_patches >= processing.max_seq_length:
+                raise DataError(
+                    f"An image takes {dataset.num_patches} positions (dataset.num_patches), which leaves no room for"
+                    f" text in processing.max_seq_length, {processing.max_seq_length}. Change one of them."
+                )
+        if self._pretraining and dataset.truncate_to_msl:
+            raise DataError("dataset.truncate_to_msl is for setup.mode: finetuning. Remove it.")
+        if self._hook.func is text_read_hook and not self._pretraining:
+            raise DataError("text_read_hook gives no prompts or replies. Set setup.mode: pretraining, or change it.")
+        fractions = [split.split_fraction for split in (config.setup.data_splits or {}).values()]
+        if fractions and not math.isclose(math.fsum(fractions), 1, abs_tol=1e-6):
+            raise DataError(f"The fractions of setup.data_splits add up to {math.fsum(fractions):g}. Make that 1.")
+
+    def _check_region_names(self) -> None:
+        if (names := region_names(self._hook.func)) is None:
+            return
+        for key, values in self.config.processing:
+            if key.startswith("semantic_") and (unknown := values.keys() - names):
+                raise DataError(
+                    f"processing.{key} names the region {min(unknown)!r}, which {self._hook.func.__name__} never"
+                    f" gives. {suggestion(min(unknown), names)} For other regions, write a read hook."
+                )
+
+    @cached
+    def tokenizer(self) -> Reference:
+        reference = load_tokenizer(self.config.processing, self._folder)
+        eos, size = self.config.processing.eos_id, reference.summary[1]
+        if eos is not None and size and eos >= size:
+            raise DataError(f"processing.eos_id is {eos}, but the tokenizer's ids end at {size - 1}. Fix it.")
+        return reference
+
+    @property
+    def _eos_id(self) -> int | None:
+        choices = (self.config.processing.eos_id, self.tokenizer.eos, *self.tokenizer.suffix[-1:])
+        return next((id for id in choices if id is not None), None)
+
+    @property
+    def pad_id(self) -> int:
+        processing = self.config.processing
+        own = token_id(self.tokenizer, self.tokenizer.named_tokens.get("pad_token"))
+        return next(id for id in (processing.pad_id, processing.eos_id, own, self._eos_id, 0) if id is not None)
+
+    def source(self) -> Any:
+        setup, data = self.config.setup, self.config.setup.data
+        if setup.lists:
+            return [path for name in setup.lists for path in listed_in(name)]
+        if not data.source:
+            raise DataError("setup.data.source is missing. Add it.")
+        if data.type == "local":
+            if data.split:
+                raise DataError("setup.data.split is for type: huggingface. To divide files, use setup.data_splits.")
+            return data.source
+        if not data.split or not isinstance(data.source, str):
+            raise DataError("setup.data with type: huggingface needs one source, and a split such as train.")
+        from ..tables.load import load_dataset
+
+        try:
+            return load_dataset(data.source, split=data.split, cache_dir=data.cache_dir, **data.model_extra or {})
+        except TypeError as error:
+            raise DataError(f"setup.data has a key that load_dataset does not take ({error}). Remove it.") from None
+
+    def splits(self, corpus: Corpus) -> dict[str, Corpus]:
+        """Divided in the order of their names, so that sections which list them otherwise still share nothing."""
+        splits = sorted((self.config.setup.data_splits or {}).items())
+        parts = corpus.split([split.split_fraction for _, split in splits], seed=self.config.processing.split_seed)
+        return {name: part for (name, _), part in zip(splits, parts, strict=True)}
+
+    def encoding(self) -> dict[str, Any]:
+        """The arguments that `encode` and `open_corpus` share."""
+        processing = self.config.processing
+        options = {
+            "tokenizer": self.tokenizer,
+            "eod_token": processing.eos_id,
+            "skip_bad": self._skip_bad,
+            "ftfy": (processing.ftfy_normalizer or "none") if processing.use_ftfy else None,
+            "wikitext": processing.wikitext_detokenize,
+            "min_tokens": self.config.min_tokens,
+        }
+        weighted = processing.semantic_loss_weight.get("text", 1) != 1 or processing.semantic_drop_mask.get("text")
+        if self._hook.func is text_read_hook and not (weighted or self.config.multimodal):  # No Python for each row.
+            return options | {"json_key": self._hook.keywords.get("text_key", "text"), "strip": True}
+        return options | {"read_hook": self._reader()} | self._fine_tuning() | self._images()
+
+    def _reader(self) -> RegionReader:
+        dataset, eos = self.config.dataset, self._eos_id
+        own = self.tokenizer.named_tokens.get("sep_token", "<|sep|>")
+        separator = dataset.sep_token if "sep_token" in dataset.model_fields_set else own
+        by_name = {key: value for key, value in self.config.processing if key.startswith("semantic_")}
+        end_token = next((text for text, id in (self.tokenizer.vocabulary() or {}).items() if id == eos), "")
+        return RegionReader(
+            self._hook,
+            by_name,
+            pretraining=self._pretraining,
+            packed=self.config.mode == "pack",
+            multimodal=self.config.multimodal,
+            separator=separator or "",
+            end_token=end_token,
+        )
+
+    def _fine_tuning(self) -> dict[str, Any]:
+        if self._pretraining:
+            return {}
+        dataset, length = self.config.dataset, self.config.processing.max_seq_length
+        own = self.tokenizer.chat_templates.get("default")
+        options: dict[str, Any] = {"chat_template": dataset.chat_template or (None if own else "chatml")}
+        self._check_end_of_turn(options["chat_template"])
+        if truncation := dataset.truncate_to_msl:
+            options["truncate_to"] = length + 1
+            options["truncate_keep"] = truncation.prompt_truncation_mode.removeprefix("keep_")
+            options["truncate_floor"] = truncation.max_turn_length or max(length // 4, 1)
+        return options
+
+    def _check_end_of_turn(self, choice: str | None) -> None:
+        from ..chat.template import find_templates
+
+        if token := self.config.processing.end_of_turn_token:
+            template = find_templates(choice, self.tokenizer, self.tokenizer.named_tokens)[0]
+            if token not in template.source and token not in template.named_tokens.values():
+                raise DataError(
+                    f"processing.end_of_turn_token is {token!r}, which the chat template never writes. Remove it, or"
+                    " give a dataset.chat_template that does."
+                )
+
+    def _images(self) -> dict[str, Any]:
+        if not self.config.multimodal:
+            return {}
+        dataset = self.config.dataset
+        return {
+            "image_dir": self.config.setup.image_dir,
+            "image_key": self._hook.keywords.get("image_key", "image"),
+            "num_patches": dataset.num_patches,
+            "max_images": dataset.max_num_img,
+            "image_token_id": self.pad_id if self.pad_id >= 0 else None,
+        }

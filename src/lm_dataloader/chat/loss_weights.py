@@ -1,0 +1,239 @@
+"""Samples to tokens with loss weights."""
+
+import re
+from collections.abc import Sequence
+from itertools import accumulate, chain
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import DataError
+from ..records.chunk import between
+from ..records.objects import BadRecord
+from ..records.skip_log import Ledger
+from ..storage.urls import StorageOptions
+from ..tokenize.cuts import UncuttableError
+from ..tokenize.function import Function
+from ..tokenize.reference import Bytes, HuggingFace, Reference, SentencePiece
+from ..tokenize.tokenizer import Tokenizer
+from ..util.cached import cached
+from ..util.ragged import Ragged, text_array, utf8
+from ..util.ranges import bounds
+from .offsets import ByOffsets, ByPrefixes, Spellings, own_prefix
+from .render import Renderer
+from .sample import STAND_IN, Chat, Document, Markup, Passage, Sample
+from .sentinels import REASONING_TAGS, Specials
+from .template import Template, find_templates
+
+Weights = NDArray[np.float32]
+
+
+class Weighted(NamedTuple):
+    """The tokens of some passages, each token's weight, and why any passage has none."""
+
+    tokens: Ragged
+    weights: Ragged
+    problems: dict[int, str]
+
+
+class Weigher:
+    """A text is tokenized once and whole. A token that straddles two regions takes the greater weight."""
+
+    def __init__(
+        self,
+        reference: Reference,
+        chat_template: str | None,
+        suffix: Sequence[int],
+        storage_options: StorageOptions = None,
+    ) -> None:
+        self._reference = reference
+        self.prefix, self._suffix = [*reference.prefix, *own_prefix(reference)], suffix
+        self._controls = _controls(reference)
+        self._added = dict(reference.specials)
+        if isinstance(reference, HuggingFace):
+            self._added = {token.content: id for id, token in reference.tokenizer.get_added_tokens_decoder().items()}
+        specials = [*self._controls, *(reference.hidden_specials if isinstance(reference, Function) else ())]
+        self.templates: tuple[Template, ...] = ()
+        if chat_template is not None or "default" in reference.chat_templates:
+            self.templates = find_templates(chat_template, reference, self._named_tokens(), storage_options)
+            # Not every tokenizer declares its role markers special. Quoted, they would still start a turn.
+            markup = Renderer(self.templates[0], specials).grammar.markup
+            specials += [text for text in self._added if text.strip() and text in markup and text not in REASONING_TAGS]
+        self._specials = Specials(specials)
+        self._renderers = [Renderer(template, specials, self._added) for template in self.templates]
+
+    def _named_tokens(self) -> dict[str, str]:
+        """Where no file names BOS and EOS, their ids do."""
+        reference = self._reference
+        bos = reference.processor.bos_id() if isinstance(reference, SentencePiece) else (*reference.prefix, None)[0]
+        texts = {id: text for text, id in self._controls.items()}
+        named = {name: texts[id] for name, id in (("bos_token", bos), ("eos_token", reference.eos)) if id in texts}
+        return named | dict(reference.named_tokens)
+
+    def stand_in(self) -> str:
+        """A control token's text, to hold an image's place. It is best if it swallows no white space."""
+        if not self._controls:
+            raise DataError(f"Images need a tokenizer with a special token, and {self._reference.name} shows none.")
+        swallowing = set()
+        if isinstance(self._reference, HuggingFace):
+            added = self._reference.tokenizer.get_added_tokens_decoder().values()
+            swallowing = {token.content for token in added if token.lstrip or token.rstrip or token.single_word}
+        return min(self._controls, key=lambda text: (text in swallowing, self._controls[text]))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_spellings", "_locator")}
+
+    def samples(self, sample: Sample, ledger: Ledger) -> Sequence[Sample]:
+        """What to tokenize for one record: most often itself, and for some chats a sample for each reply."""
+        if isinstance(sample, Chat) and not _is_ordinary(sample):
+            return self._renderer(sample).samples(sample, ledger)
+        return (sample,)
+
+    def _renderer(self, chat: Chat) -> Renderer:
+        if not self._renderers:
+            find_templates(None, self._reference, {})  # Raises, with the remedy.
+        return self._renderers["tools" in chat.variables]
+
+    def stop_note(self) -> str | None:
+        """A warning if replies do not end with the tokenizer's EOS, which is where generation stops by default."""
+        eos = next((text for text, id in self._controls.items() if id == self._reference.eos), None)
+        stops = self._renderers[0].grammar.stops if self._renderers else []
+        if eos is None or not stops or any(eos in stop for stop in stops):
+            return None
+        ends = " or ".join(map(repr, stops))
+        return f"replies end with {ends}, not with the tokenizer's EOS {eos!r}. Have generation stop there."
+
+    def passage(self, sample: Sample, ledger: Ledger) -> Passage:
+        """Raises BadRecord."""
+        if isinstance(sample, Chat):
+            passage = self._renderer(sample).passage(sample, ledger)
+        else:
+            texts = [region.text for region in sample]
+            text = "".join(texts)
+            matches = self._specials.pattern.finditer(text) if self._specials.occur_in(text) else ()
+            quoted = [match.start() for match in matches if not self._is_meant(sample, match)]
+            passage = Passage(texts, [region.weight for region in sample], quoted, templated=False)
+            if isinstance(sample, Document):
+                passage = passage._replace(first_weight=sample[0].weight)
+        if passage.quoted:
+            ledger.counts["special_tokens_kept_as_text"] += len(passage.quoted)
+        return passage
+
+    def _is_meant(self, regions: Sequence[Any], match: re.Match[str]) -> bool:
+        """Whether a special token's text stands for that token."""
+        if isinstance(regions, Document) and match[0] in self._reference.specials:
+            return True
+        ends = accumulate(len(region.text) for region in regions)
+        holder = next(region for region, end in zip(regions, ends, strict=True) if end > match.start())
+        return isinstance(holder, Markup)
+
+    def encode(self, passages: Sequence[Passage], tokenizer: Tokenizer) -> Weighted:
+        """`tokenizer` runs this weigher's reference."""
+        tokens, weights, problems = self._encode_texts(passages, tokenizer)
+        bare = np.flatnonzero([not passage.templated for passage in passages] & (tokens.sizes > 0))
+        if len(bare):
+            tokens = tokens.replace(bare, tokens.take(bare).wrap(self.prefix, self._suffix))
+            weights = weights.replace(bare, weights.take(bare).wrap([0] * len(self.prefix), [0] * len(self._suffix)))
+        weights = Ragged(weights.ids.copy(), weights.sizes)  # Arrow's buffers are read-only.
+        last_weights = [passages[number].weights[-1] for number in bare.tolist()]
+        for back in range(1, len(self._suffix) + 1):
+            weights.ids[weights.offsets[bare + 1] - back] = last_weights
+        filled = np.flatnonzero(weights.sizes)
+        filled = filled[weights.ids[weights.offsets[filled]] != STAND_IN]
+        weights.ids[weights.offsets[filled]] = [passages[number].first_weight for number in filled.tolist()]
+        return Weighted(tokens, weights, problems)
+
+    def _encode_texts(self, passages: Sequence[Passage], tokenizer: Tokenizer) -> Weighted:
+        tokens, weights, exact = self._encode_quickly(passages, tokenizer)
+        redone = np.flatnonzero(~exact | [bool(passage.quoted) for passage in passages])
+        if not len(redone):
+            return Weighted(tokens, weights, {})
+        problems, rows = {}, []
+        for number in redone.tolist():
+            try:
+                rows.append(self._encode_slowly(passages[number], tokenizer))
+            except BadRecord as error:
+                problems[number] = str(error)
+                rows.append((np.empty(0, np.int64), np.empty(0, np.float32)))
+        tokens = tokens.replace(redone, Ragged.of([ids for ids, _ in rows], np.int64))
+        weights = weights.replace(redone, Ragged.of([row for _, row in rows], np.float32))
+        return Weighted(tokens, weights, problems)
+
+    def _encode_quickly(
+        self, passages: Sequence[Passage], tokenizer: Tokenizer
+    ) -> tuple[Ragged, Ragged, NDArray[np.bool_]]:
+        """Tokens and weights, and the passages for which they are right."""
+        if self._spellings is None:
+            return _none_encoded(len(passages))
+        data, piece_edges = utf8(text_array(list(chain.from_iterable(passage.texts for passage in passages))))
+        counts = np.array([len(passage.texts) for passage in passages])
+        text_edges = piece_edges[bounds(counts)]
+        texts = between(data.data, text_edges)
+        try:
+            tokens = tokenizer.encode(texts)
+        except UncuttableError:  # The slow way finds out which text it is.
+            return _none_encoded(len(passages))
+        token_edges, exact = self._spellings.edges(tokens, texts)
+        if not isinstance(self._reference, HuggingFace) and self._controls.keys() - self._reference.specials.keys():
+            exact &= [not self._specials.occur_in("".join(passage.texts)) for passage in passages]
+
+        # Each piece's start in the spelling, and its first token. An inexact text keeps to its own tokens.
+        offsets = tokens.offsets
+        starts = piece_edges[:-1] + (token_edges[offsets] - text_edges)[:-1].repeat(counts)
+        firsts = token_edges.searchsorted(starts).clip(offsets[:-1].repeat(counts), offsets[1:].repeat(counts))
+        piece_weights = np.fromiter(chain.from_iterable(passage.weights for passage in passages), np.float32)
+        weights = piece_weights.repeat(np.diff(firsts, append=len(tokens.ids)))
+        straddled = np.flatnonzero((token_edges[firsts] > starts) & (np.diff(piece_edges) > 0))
+        np.maximum.at(weights, firsts[straddled] - 1, piece_weights[straddled])
+        return tokens, Ragged(weights, tokens.sizes), exact
+
+    def _encode_slowly(self, passage: Passage, tokenizer: Tokenizer) -> tuple[NDArray[np.int64], Weights]:
+        try:  # The text is tokenized whole, so first hold it to the limit that any other text has.
+            for _ in tokenizer.cutter().pieces(["".join(passage.texts).encode()]):
+                pass
+        except UncuttableError as error:
+            raise BadRecord(str(error)) from None
+        ids, firsts, ends = self._locator.locate(passage)
+        weights = np.zeros(len(ids), np.float32)
+        for text, weight, first, end in zip(passage.texts, passage.weights, firsts, ends, strict=True):
+            if text and weight:
+                weights[first:end] = np.maximum(weights[first:end], weight)
+        return np.array(ids, np.int64), weights
+
+    @cached
+    def _spellings(self) -> Spellings | None:
+        vocabulary = None if self._reference.split_special_tokens else self._reference.vocabulary()
+        return Spellings(vocabulary, self._added) if vocabulary else None
+
+    @cached
+    def _locator(self) -> ByOffsets | ByPrefixes:
+        if isinstance(self._reference, HuggingFace):
+            return ByOffsets(self._reference, self._specials)
+        return ByPrefixes(self._reference, self._controls, self._specials)
+
+
+def _none_encoded(count: int) -> tuple[Ragged, Ragged, NDArray[np.bool_]]:
+    sizes = np.zeros(count, np.int64)
+    return Ragged(sizes[:0], sizes), Ragged(np.empty(0, np.float32), sizes), sizes > 0
+
+
+def _is_ordinary(chat: Chat) -> bool:
+    """Whether it surely has no tools, calls or reasoning."""
+    for turn in chat.turns:
+        if turn.fields:
+            return False
+        for region in turn.regions:
+            if "</think>" in region.text:
+                return False
+    return not chat.variables
+
+
+def _controls(reference: Reference) -> dict[str, int]:
+    """The control tokens that a template can write, even those that the tokenizer never finds in text."""
+    if isinstance(reference, SentencePiece):
+        processor = reference.processor
+        return {processor.id_to_piece(id): id for id in range(len(processor)) if processor.is_control(id)}
+    if isinstance(reference, Bytes):
+        return {"<|end|>": reference.eos}
+    return dict(reference.specials)

@@ -1,1 +1,0 @@
-"""Cerebras-style YAML files, translated into the Python interface."""

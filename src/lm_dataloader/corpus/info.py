@@ -1,0 +1,34 @@
+"""What a corpus knows of how it was made: its tokenizer, and where each document came from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+# One entry of `origins.bin` for each document: its file's place in `sources.json`, and its line or row, from 1.
+ORIGIN = np.dtype([("source", "<u4"), ("line", "<u8")])
+PATCHES = "patches"  # Each image has some positions, and its pixels may be made in any way.
+
+
+@dataclass(frozen=True)
+class TokenizerInfo:
+    """Which tokenizer made a corpus."""
+
+    name: str
+    fingerprint: str | None = None  # Of the vocabulary: equal when ids mean the same. Unknown for a callable.
+    vocab_size: int | None = None  # The highest id, plus one.
+    eod_token: int | None = None
+    library: str | None = None  # The reference for its ids, with version.
+    file: str | None = None  # The name of the copy in the store's folder.
+    images: str | None = None  # If the corpus may have images: PATCHES, or the settings of an image processor.
+    definition: str | None = field(default=None, compare=False)  # A hash of that file, which saves reading it.
+    model_type: str | None = None  # Of the model that it came with, as transformers names it.
+
+
+class Origins(NamedTuple):
+    """Where some documents came from: an `ORIGIN` array, and the file names that it points into."""
+
+    sources: Sequence[str]
+    places: NDArray[np.void]

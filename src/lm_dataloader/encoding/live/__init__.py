@@ -1,1 +1,0 @@
-"""Tokenizing on the fly: raw files as a corpus, and raw input of any size as pools of documents."""

@@ -1,0 +1,93 @@
+"""Long documents, in stretches that can be tokenized apart from each other."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, pairwise
+
+import numpy as np
+
+from ..errors import DataError
+from ..records.chunk import TEXT, Chunk
+from ..records.json import JsonChunk
+from ..records.select import take
+from ..records.skip_log import Ledger
+from ..records.text import Fragment, TextChunk
+from ..tokenize.cuts import Cutter, Piece, UncuttableError
+from ..util.ragged import utf8
+from .cleaning import Cleaner, long_enough
+from .options import Options
+
+
+@dataclass
+class Stretch:
+    """Consecutive pieces of one document."""
+
+    record: JsonChunk | TextChunk  # The document alone, or its first fragment.
+    pieces: list[Piece]
+    first: bool
+    last: bool
+    ledger: Ledger
+
+    def count_empty(self) -> None:
+        """For the last stretch of a document that had no tokens, unless it is counted as skipped already."""
+        if not any(name.endswith("_skipped") for name in +self.ledger.counts):
+            self.ledger.counts["empty_documents_skipped"] += 1
+
+
+@dataclass(frozen=True)
+class Divider:
+    """Takes each long document out of its chunk, and puts it in its place as stretches of about `size` bytes."""
+
+    key: str
+    cutter: Cutter
+    size: int
+    options: Options
+    cleaner: Cleaner
+    added_tokens: int  # Around each document.
+
+    def __call__(self, chunks: Iterable[Chunk]) -> Iterator[Chunk | Stretch]:
+        chunks = iter(chunks)
+        for chunk in chunks:
+            if isinstance(chunk, Fragment):
+                yield from self._stretches(chunk, chunks)
+            elif isinstance(chunk, JsonChunk | TextChunk):
+                is_long = chunk.ends - chunk.starts > self.cutter.long_bytes
+                long = is_long.nonzero()[0]
+                for start, end in pairwise(sorted({0, *long.tolist(), *(long + 1).tolist(), len(is_long)})):
+                    part = take(chunk, np.arange(start, end))
+                    yield from self._stretches(part, chunks) if is_long[start] else [part]
+            else:
+                yield chunk
+
+    def _stretches(self, record: JsonChunk | TextChunk, following: Iterator[Chunk]) -> Iterator[Stretch]:
+        reading = Ledger(self.options.skip_bad)
+
+        def fragments() -> Iterator[memoryview]:
+            for part in chain([record], following):
+                yield utf8(part.column(self.key, TEXT, reading))[0].data
+                if not isinstance(part, Fragment) or part.last:
+                    return
+
+        held: list[Piece] = []
+        held_bytes, first = 0, True
+        try:
+            pieces = self.cutter.pieces(self.cleaner.fragments(fragments(), reading))
+            for piece in self._if_long_enough(pieces, reading):
+                if held_bytes >= self.size:
+                    yield Stretch(record, held, first, False, Ledger(reading.skip_bad))
+                    held, held_bytes, first = [], 0, False
+                held.append(piece)
+                held_bytes += len(piece.text)
+        except UncuttableError as error:
+            raise DataError(f"{record.file_of(0)}, line {record.lines[0]}: {error}") from None
+        yield Stretch(record, held, first, True, reading)
+
+    def _if_long_enough(self, pieces: Iterator[Piece], ledger: Ledger) -> Iterator[Piece]:
+        """The pieces, or an empty one for a document under `min_tokens`. Only so many tokens are made twice."""
+        held, tokens = [], self.added_tokens
+        while tokens < self.options.min_tokens and (piece := next(pieces, None)):
+            held.append(piece)
+            tokens += self.cutter.count(piece)
+        if tokens > self.added_tokens and not len(long_enough(np.array([tokens]), self.options, ledger)):
+            held = [Piece(b"", 0, 0)]
+        return chain(held, pieces)

@@ -1,1 +1,0 @@
-"""Paths and URLs, compression, atomic writes and the cache."""

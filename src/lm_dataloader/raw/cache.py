@@ -1,0 +1,99 @@
+"""Raw input as a corpus, through the cache."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from ..corpus.base import Corpus
+from ..encoding.encoder import Encoder
+from ..encoding.inputs import Input
+from ..encoding.job import Job
+from ..encoding.options import Options
+from ..encoding.output import Output
+from ..storage.atomic import locked, staged
+from ..storage.cache import Cache, Pin, cache_folder
+from ..storage.manifest import is_intact, seal
+from ..storage.urls import StorageOptions
+from ..store.meta import read_meta
+from ..store.reader import MMapIndexedDataset, encoding_facts
+from ..util.parallel import cpu_count
+from ..util.reports import log, report_counts
+from .corpus import RawCorpus
+from .count import count
+from .units import SUMMARY, reads_at_random
+
+_INDEX_VERSION = 2
+_WITHOUT_A_CACHE = "Or write the store elsewhere with `encode`, or read the input with LMStream, which writes nothing."
+_scratch_folders: list[Pin] = []  # They last as long as the process, since copies of a corpus find them by path.
+
+
+def open_raw(
+    paths: Any, tokenizer: Any, workers: int | None = None, storage_options: StorageOptions = None, **options: Any
+) -> Corpus:
+    workers = workers or cpu_count()
+    settings = Options(**options)
+    source = Input(paths, settings, storage_options)
+    encoder = Encoder(tokenizer, settings, workers, storage_options)
+    recipe, version = encoder.recipe(), source.version()
+    folder = _folder(source, encoder) if recipe and version else _temporary_folder()
+    if not (source.files and all(reads_at_random(file, settings.encoding) for file in source.files)):
+        return _cached_store(source, encoder, folder.with_suffix(".lmd"), workers)
+
+    def write() -> None:
+        with staged(folder) as staging:
+            count(source, encoder, workers, staging)
+            seal(staging)
+
+    def summary() -> Any:
+        return json.loads((folder / SUMMARY).read_bytes())
+
+    def is_valid() -> bool:
+        return is_intact(folder) and summary()["version"] == version
+
+    pin = Cache().get_or_build(folder, is_valid, lambda: encoder.exactly(write, source.repeatable))
+    with locked(folder):  # So that the summary and the index are of one count.
+        corpus = RawCorpus(source.files, encoder, folder, summary(), workers)
+    pin.keep_for(corpus)
+    report_counts(source.files[0].path + " and others" * (len(source.files) > 1), corpus.counts)
+    return corpus
+
+
+def _folder(source: Input, encoder: Encoder) -> Path:
+    """Named for the job and not for the files' contents, so that a new count takes the place of a stale one."""
+    job = ascii((_INDEX_VERSION, encoder.recipe(), [file.identity for file in source.files]))
+    return cache_folder("raw") / xxhash.xxh3_128_hexdigest(job.encode())
+
+
+def _temporary_folder() -> Path:
+    """Nothing shows that a callable or an iterator is the same next time, so its count ends with this process."""
+    scratch = Cache().scratch()
+    _scratch_folders.append(scratch)
+    return scratch.path / "count"
+
+
+def _cached_store(source: Input, encoder: Encoder, path: Path, workers: int) -> MMapIndexedDataset:
+    cache = Cache()
+    job = Job(source, encoder, Output(path, cache.reserver("this input's store", _WITHOUT_A_CACHE)), workers, None)
+
+    def is_valid() -> bool:
+        meta = read_meta(path)
+        return meta is not None and meta.encoding["identity"] == job.identity()
+
+    def build() -> None:
+        log.warning(
+            "This input cannot be read at random, so all of it will be tokenized now, into a store in the cache: %s."
+            " LMD_CACHE_GB bounds the cache. LMStream would write nothing.",
+            path,
+        )
+        encoder.exactly(lambda: job.write(overwrite=True), source.repeatable)
+
+    pin = cache.get_or_build(path, is_valid, build)
+    with locked(path):
+        store = MMapIndexedDataset(path)
+    pin.keep_for(store)
+    size = sum(file.stat().st_size for file in path.iterdir())
+    log.warning("The tokens of this input are cached: %s MB in %s", f"{size / 1e6:,.1f}", path)
+    report_counts(str(path), encoding_facts(store).get("counts", {}))
+    return store

@@ -1,0 +1,206 @@
+"""Raw files as a corpus: the very documents that `encode` would store, tokenized when they are read."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from ..corpus.base import Corpus
+from ..corpus.images import NO_IMAGES, Images, combined
+from ..corpus.info import ORIGIN, Origins
+from ..corpus.kinds import Kinds
+from ..corpus.weights import Weights
+from ..encoding.encoder import Documents, Encoder
+from ..errors import DataError
+from ..records.chunk import between
+from ..records.files import File
+from ..storage.mapped import MappedFile
+from ..util.parallel import in_order
+from ..util.ranges import Ints, Tokens, bounds, copy_ranges, gather, groups, overlaps
+from .units import DOCUMENTS, KEPT, KEPT_TOKENS, OFFSETS, PIECE, UNIT, UNITS, Units, as_chunk, piece_texts
+
+_TASK_BYTES = 3 * 2**19
+_THREAD_BYTES = 2**17  # Less is not worth dividing.
+_READING_MEMORY = 2**28  # For the text and the tokens of the batches that are read ahead.
+
+
+class _Tokenized(NamedTuple):
+    """Some units, end to end."""
+
+    units: Ints
+    tokens: Tokens
+    weights: Weights
+    images: Images
+
+
+class RawCorpus(Corpus):
+    """`counts` says what the counting pass skipped or changed, and `index` is the folder that it wrote."""
+
+    def __init__(self, files: list[File], encoder: Encoder, index: Path, summary: dict[str, Any], workers: int) -> None:
+        self.dtype, self.tokenizer = encoder.dtype, encoder.info
+        self.index, self.counts, self._summary = index, summary["counts"], summary
+        if encoder.samples:
+            self.records_kinds = True
+            self.weight_dtype = np.dtype(np.float32 if summary["fractions"] else bool)
+        if encoder.tokenizer:
+            encoder.tokenizer.allow_for(_READING_MEMORY)
+        self.notes = encoder.notes
+        self._last: _Tokenized | None = None
+        self._files, self._encoder, self._workers = files, encoder, workers
+        self._is_json = np.array([file.kind.format == "json" for file in files])
+        self._maps: dict[int, MappedFile] = {}
+        self._index = {path.name: MappedFile(path) for path in index.glob("*.bin")}
+        for file in self._index.values():
+            file.buffer()  # So that a later count, after the files have changed, does not mix with this one.
+
+    def _array(self, name: str, dtype: Any = "<i8") -> NDArray[Any]:
+        return np.frombuffer(self._index[name].buffer(), dtype)
+
+    @property
+    def _documents(self) -> Ints:
+        return self._array(DOCUMENTS if DOCUMENTS in self._index else OFFSETS)
+
+    def __len__(self) -> int:
+        return len(self._documents) - 1
+
+    def offsets(self, documents: Ints) -> Ints:
+        return self._documents[documents]
+
+    def document_at(self, positions: Ints) -> Ints:
+        return self._documents.searchsorted(positions, "right") - 1
+
+    @property
+    def identity(self) -> Path:
+        return self.index
+
+    def _first_units(self, documents: Ints) -> Units:
+        return self._array(UNITS, UNIT)[self._array(OFFSETS).searchsorted(self.offsets(documents))]
+
+    def kinds(self, documents: Ints) -> Kinds:
+        return np.asarray(self._first_units(documents)["document_kind"], np.uint8)
+
+    def origins(self, documents: Ints) -> Origins:
+        units = self._first_units(documents)
+        places = np.empty(len(units), ORIGIN)
+        used, places["source"] = np.unique(units["file"], return_inverse=True)
+        places["line"] = units["line"]
+        return Origins([self._files[number].path for number in used.tolist()], places)
+
+    def tokenizer_file(self) -> tuple[str, bytes] | None:
+        return self._encoder.tokenizer_file
+
+    def read(self, starts: Ints, lengths: Ints) -> Tokens:
+        found, places, lengths = self._find(starts, lengths)
+        return gather(found.tokens, places, lengths)
+
+    def read_weights(self, starts: Ints, lengths: Ints) -> Weights:
+        if self.weight_dtype is None:
+            return super().read_weights(starts, lengths)
+        found, places, lengths = self._find(starts, lengths)
+        return gather(found.weights, places, lengths)
+
+    def read_images(self, starts: Ints, lengths: Ints) -> Images:
+        if not self.has_images:
+            return NO_IMAGES
+        found, places, lengths = self._find(starts, lengths)
+        return found.images.within(places, lengths)
+
+    def _find(self, starts: Ints, lengths: Ints) -> tuple[_Tokenized, Ints, Ints]:
+        """The units that hold these ranges, and the ranges within them."""
+        starts, lengths = np.asarray(starts, np.int64), np.asarray(lengths, np.int64)
+        starts, lengths, offsets = starts[lengths > 0], lengths[lengths > 0], self._array(OFFSETS)
+        counts, touched = overlaps(offsets, starts, starts + lengths)
+        needed = np.unique(touched)
+        sizes = offsets[needed + 1] - offsets[needed]
+        # A batch asks for the weights, the tokens and the images of the same ranges.
+        last = self._last
+        if last is None or not np.array_equal(last.units, needed):
+            last = _Tokenized(needed, *self._tokenize(self._array(UNITS, UNIT)[needed], sizes))
+            self._last = None if self.weight_dtype is None else last
+        firsts = touched[bounds(counts)[:-1]]
+        places = bounds(sizes)[needed.searchsorted(firsts)] + starts - offsets[firsts]
+        return last, places, lengths
+
+    def _tokenize(self, units: Units, sizes: Ints) -> tuple[Tokens, Weights, Images]:
+        places = bounds(sizes)
+        tokens = np.empty(places[-1], self.dtype)
+        weights = np.empty(0 if self.weight_dtype is None else len(tokens), self.weight_dtype)
+        images = []
+
+        def fill(chosen: Ints) -> None:
+            *found, own_images = self._tokenize_alike(units[chosen], sizes[chosen])
+            images.append(own_images.relocated(sizes[chosen], places[chosen]))
+            for source, target in zip(found, (tokens, weights), strict=True):
+                if source is not None:
+                    copy_ranges(source, bounds(sizes[chosen])[:-1], target, places[chosen], sizes[chosen])
+
+        shares = list(self._shares(units))
+        if len(shares) == 1:
+            fill(shares[0])
+        else:
+            list(in_order((partial(fill, share) for share in shares), self._workers))
+        return tokens, weights, combined(images)
+
+    def _shares(self, units: Units) -> Iterator[Ints]:
+        """Groups of units of one kind and one file format, with even shares of the bytes."""
+        for _, alike in groups(2 * units["kind"].astype(np.int64) + self._is_json[units["file"]]):
+            ends = units["length"][alike].cumsum(dtype=np.int64)
+            total, round_bytes = int(ends[-1]), _TASK_BYTES * self._workers
+            count = self._workers * -(-total // round_bytes) if total > _THREAD_BYTES else 1
+            yield from filter(len, np.split(alike, ends.searchsorted(np.arange(1, count) * total // count)))
+
+    def _tokenize_alike(self, units: Units, sizes: Ints) -> tuple[Tokens, Weights | None, Images]:
+        kind, is_json = units["kind"][0], bool(self._is_json[units["file"][0]])
+        weights, images = None, NO_IMAGES
+        if kind == KEPT:
+            return gather(self._array(KEPT_TOKENS, self.dtype), units["position"], sizes), weights, images
+        if kind == PIECE:
+            assert self._encoder.tokenizer
+            raw = self._bytes(units)
+            ids, found = self._encoder.tokenizer.encode_pieces(piece_texts(raw, is_json).fill_null(""), units["skip"])
+        else:
+            documents = self._encode_records(units, is_json)
+            ids, found, weights, images = documents.tokens, documents.sizes, documents.weights, documents.images
+        if not np.array_equal(found, sizes):
+            name = self._files[units["file"][0]].path
+            raise DataError(f"{name} no longer gives the tokens that were counted. Delete {self.index}, and run again.")
+        return ids, weights, images
+
+    def _encode_records(self, units: Units, is_json: bool) -> Documents:
+        """Each unit's document. A record is encoded once, however many of its documents are wanted."""
+        is_new = np.ones(len(units), bool)
+        is_new[1:] = (np.diff(units["position"]) != 0) | (units["file"][1:] != units["file"][:-1])
+        records = units[is_new]
+        used, numbers = np.unique(records["file"], return_inverse=True)
+        files = [self._files[number].path for number in used.tolist()]
+        lines = records["line"].astype(np.int64)
+        made = self._encoder.encode(
+            as_chunk(self._bytes(records), is_json, files=files, file_numbers=numbers, lines=lines)
+        )
+        if made.weights is None or made.records is None:
+            return made
+        wanted = made.records.searchsorted(is_new.cumsum() - 1) + units["skip"]
+        wanted = wanted[wanted < len(made.sizes)]  # The caller reports a record that gives less than it did.
+        if len(wanted) == len(made.sizes):
+            return made
+        starts, sizes = bounds(made.sizes)[wanted], made.sizes[wanted]
+        tokens, weights = gather(made.tokens, starts, sizes), gather(made.weights, starts, sizes)
+        return Documents(tokens, made.ledger, sizes, weights=weights, images=made.images.within(starts, sizes))
+
+    def _bytes(self, units: Units) -> pa.Array:
+        lengths = units["length"].astype(np.int64)
+        places = bounds(lengths)
+        data = np.empty(places[-1], np.uint8)
+        for number, chosen in groups(units["file"]):
+            file, positions = self._files[number], units["position"][chosen]
+            file.check_unchanged()
+            mapped = self._maps.get(number) or self._maps.setdefault(number, MappedFile(Path(file.path)))
+            mapped.gather_into(data.dtype, positions, lengths[chosen], data, places[chosen])
+        return between(data.data, places, pa.large_binary())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RawCorpus, (self._files, self._encoder, self.index, self._summary, self._workers)

@@ -1,0 +1,185 @@
+"""The counting pass: tokenizes raw files once, and keeps only where each unit is and how many tokens it has."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from ..corpus.weights import has_fractions
+from ..encoding.encoder import Encoder
+from ..encoding.inputs import Input
+from ..encoding.long_documents import Stretch
+from ..encoding.progress import Progress, no_documents
+from ..errors import DataError
+from ..records.chunk import ByteChunk, Chunk
+from ..records.json import JsonChunk
+from ..records.skip_log import Ledger
+from ..storage.mapped import MappedFile
+from ..tokenize.cuts import FINE_BYTES
+from ..util.parallel import in_order
+from ..util.ranges import Ints, Tokens, bounds
+from .units import DOCUMENTS, KEPT, KEPT_TOKENS, OFFSETS, PIECE, SUMMARY, UNIT, UNITS, Units, piece_texts, raw_lengths
+
+_LONGEST_PIECE = 4 * FINE_BYTES
+
+
+class _Counted(NamedTuple):
+    units: Units
+    sizes: Ints
+    ledger: Ledger
+    kept: Tokens | None = None  # The tokens of the KEPT units, end to end.
+    stretch: Stretch | None = None  # None: each unit is a document.
+    fractions: bool = False  # Whether any loss weight is neither 0 nor 1.
+
+
+def count(source: Input, encoder: Encoder, workers: int, folder: Path) -> None:
+    """Write the index of `source` into `folder`."""
+    counts, fractions = Counter[str](), False
+    with ExitStack() as stack:
+        index = _IndexWriter(folder, encoder, stack)
+        bar = stack.enter_context(Progress(source.size, None, "Counting tokens"))
+        for counted in in_order(_Counter(source, encoder).tasks(workers), workers):
+            index.add(counted)
+            counts += counted.ledger.counts
+            fractions |= counted.fractions
+            bar.show(source.bytes_read, int(counted.sizes.sum()))
+        index.finish()
+    counts += Counter(stray_files_skipped=len(source.strays))
+    if not index.documents:
+        raise no_documents(counts)
+    if index.documents == index.units:
+        (folder / DOCUMENTS).unlink()
+    summary = {"version": source.version(), "fractions": fractions, "counts": dict(sorted(counts.items()))}
+    (folder / SUMMARY).write_text(json.dumps(summary))
+
+
+class _Counter:
+    def __init__(self, source: Input, encoder: Encoder) -> None:
+        self._source = source
+        self._encoder = encoder
+        self._numbers = {file.path: number for number, file in enumerate(source.files)}
+
+    def tasks(self, workers: int) -> Iterator[Callable[[], _Counted]]:
+        data, position, previous = np.empty(0, np.uint8), 0, 0
+        for item in self._encoder.divide(self._source.chunks(self._encoder.keys, workers), fine=True):
+            if not isinstance(item, Stretch):
+                yield partial(self._records, item)
+                continue
+            is_json = isinstance(item.record, JsonChunk)
+            if item.first:
+                data = np.frombuffer(MappedFile(Path(item.record.file_of(0))).buffer(), np.uint8)
+                position, previous = self._text_position(item), 0
+            # Each piece starts a little before the end of the one before it.
+            lengths = np.array([len(piece.text) for piece in item.pieces])
+            starts = np.cumsum([previous, *lengths[:-1]]) - np.cumsum([piece.context for piece in item.pieces])
+            window = data[position : position + (6 if is_json else 2) * int(starts[-1] + lengths[-1] + 1)]
+            edges = position + raw_lengths(window, np.stack([starts, starts + lengths]), is_json)
+            position, previous = int(edges[0, -1]), int(lengths[-1])
+            yield partial(self._pieces, item, data, *edges)
+
+    def _text_position(self, stretch: Stretch) -> int:
+        """Where a long document's text seems to start in its file. `_pieces` finds out if that is so."""
+        record = stretch.record
+        start = int(record.starts[0])
+        if isinstance(record, JsonChunk):
+            name = re.escape(self._encoder.key.rpartition(".")[2].encode())
+            key = re.compile(rb'"%b"\s*:\s*"' % name).search(record.data, start)
+            start = key.end() if key else start
+        return start + int(np.ravel(record.shifts)[0])
+
+    def _units(self, chunk: Chunk, records: Ints) -> Units:
+        units = np.zeros(len(records), UNIT)
+        files = np.array([self._numbers[name] for name in chunk.files])
+        units["file"] = files[0 if chunk.file_numbers is None else chunk.file_numbers[records]]
+        units["line"] = chunk.lines[records]
+        return units
+
+    def _records(self, chunk: Chunk) -> _Counted:
+        documents = self._encoder.encode(chunk)
+        assert documents.records is not None
+        units = self._units(chunk, documents.records)
+        earlier = np.arange(len(units)) - documents.records.searchsorted(documents.records)
+        if earlier.max(initial=0) > np.iinfo(UNIT["skip"]).max:
+            raise DataError(f"A chat in {chunk.files[0]} gives more than 65,536 samples. Divide it, or use encode.")
+        units["skip"] = earlier
+        if documents.kinds is not None:
+            units["document_kind"] = documents.kinds
+        if isinstance(chunk, ByteChunk):
+            units["position"] = (chunk.starts + chunk.shifts)[documents.records]
+            units["length"] = (chunk.ends - chunk.starts)[documents.records]
+        fractions = documents.weights is not None and has_fractions(documents.weights)
+        return _Counted(units, documents.sizes, documents.ledger, fractions=fractions)
+
+    def _pieces(self, stretch: Stretch, data: np.ndarray, starts: Ints, ends: Ints) -> _Counted:
+        encoded = self._encoder.encode_stretch(stretch)
+        raw = pa.array([data[start:end].tobytes() for start, end in zip(starts, ends, strict=True)], pa.large_binary())
+        texts = piece_texts(raw, isinstance(stretch.record, JsonChunk)).cast(pa.large_binary()).to_pylist()
+        readable = np.array(
+            [
+                text == piece.text and len(text) <= _LONGEST_PIECE
+                for text, piece in zip(texts, stretch.pieces, strict=True)
+            ]
+        )
+        units = self._units(stretch.record, np.zeros(len(starts), np.int64))
+        units["kind"] = np.where(readable, PIECE, KEPT)
+        units["position"], units["length"] = starts, ends - starts
+        units["skip"] = readable * [piece.skip for piece in stretch.pieces]
+        return _Counted(units, encoded.sizes, stretch.ledger, encoded.take((~readable).nonzero()[0]).ids, stretch)
+
+
+class _IndexWriter:
+    def __init__(self, folder: Path, encoder: Encoder, stack: ExitStack) -> None:
+        self._files = {
+            name: stack.enter_context((folder / name).open("wb")) for name in (UNITS, OFFSETS, DOCUMENTS, KEPT_TOKENS)
+        }
+        self._encoder = encoder
+        self._inside = False  # A long document has tokens, and has not ended.
+        self.documents = self.units = self._tokens = self._kept = 0
+
+    def add(self, counted: _Counted) -> None:
+        units, sizes, kept, stretch = counted.units, counted.sizes, counted.kept, counted.stretch
+        if stretch is None:
+            self._write(DOCUMENTS, self._tokens + bounds(sizes)[:-1])
+            self.documents += len(sizes)
+            self._add_units(units, sizes)
+            return
+        if sizes.any() and not self._inside:
+            self._write(DOCUMENTS, np.array([self._tokens]))
+            self.documents, self._inside = self.documents + 1, True
+            self._add_ids(units[:1], self._encoder.prefix)
+        self._add_units(units[sizes > 0], sizes[sizes > 0], kept)
+        if stretch.last and self._inside:
+            self._add_ids(units[:1], self._encoder.suffix)
+            self._inside = False
+        elif stretch.last:
+            stretch.count_empty()
+
+    def _add_ids(self, like: Units, ids: tuple[int, ...]) -> None:
+        if ids:
+            unit = like.copy()
+            unit["kind"] = KEPT
+            self._add_units(unit, np.array([len(ids)]), np.array(ids, self._encoder.dtype))
+
+    def _add_units(self, units: Units, sizes: Ints, kept: Tokens | None = None) -> None:
+        if kept is not None:
+            is_kept = units["kind"] == KEPT
+            units["position"][is_kept] = self._kept + bounds(sizes[is_kept])[:-1]
+            self._files[KEPT_TOKENS].write(kept.tobytes())
+            self._kept += len(kept)
+        self._files[UNITS].write(units.tobytes())
+        self._write(OFFSETS, self._tokens + bounds(sizes)[:-1])
+        self.units, self._tokens = self.units + len(units), self._tokens + int(sizes.sum())
+
+    def _write(self, name: str, offsets: Ints) -> None:
+        self._files[name].write(offsets.astype("<i8").tobytes())
+
+    def finish(self) -> None:
+        for name in (OFFSETS, DOCUMENTS):
+            self._write(name, np.array([self._tokens]))

@@ -1,0 +1,1 @@
+"""Paths and URLs, the cache, atomic writes and compression."""

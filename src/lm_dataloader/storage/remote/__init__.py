@@ -1,0 +1,1 @@
+"""HTTP, S3, Google Cloud Storage and the Hugging Face Hub."""

@@ -1,0 +1,79 @@
+"""What a client of any service does. On its own, it is the client of plain HTTP."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Any, NamedTuple, TypeVar
+
+from yarl import URL
+
+from ..urls import public
+from .http import Headers, Request, Session
+from .retry import Backoff, Refused
+
+T = TypeVar("T")
+
+CONNECTIONS = 128
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: Headers  # By lower-case name.
+    version: str
+    read: Callable[[], Awaitable[bytes]]  # The next piece of the body; empty at its end.
+
+
+class Entry(NamedTuple):
+    """An object as its service describes it."""
+
+    url: str
+    size: int
+    version: str
+    content_encoding: str = ""
+
+
+class Client:
+    has_listings = False
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self.session = Session(options, self._version_of, self._may_redirect)
+        self.answered = False
+        self.slots = asyncio.Semaphore(CONNECTIONS)
+
+    def entry(self, url: str) -> Entry | None:
+        """The object at exactly this URL. If there is none, it returns None or raises `Missing`."""
+        raise NotImplementedError
+
+    def entries(self, url: str, wildcards: bool) -> list[Entry]:
+        """The objects that a URL, folder or glob names, in any order."""
+        raise NotImplementedError
+
+    def call(self, url: str, action: Callable[[], T]) -> T:
+        """Do something with the service, as often as it takes."""
+        backoff = Backoff(public(url), self.answered)
+        while True:
+            try:
+                result = action()
+            except Exception as error:
+                time.sleep(backoff.after(error))
+            else:
+                self.answered = True
+                return result
+
+    @asynccontextmanager
+    async def get(self, url: str, version: str, byte_range: str | None) -> AsyncIterator[Reply]:
+        response, found = await self.session.send(self._request(url, version, byte_range), version)
+        async with response:
+            if response.status not in (200, 206, 416):
+                raise Refused(response.status, response.headers)
+            yield Reply(response.status, response.headers, found, response.content.readany)
+
+    def _request(self, url: str, version: str, byte_range: str | None) -> Request:
+        return Request(url, {}, byte_range)
+
+    def _version_of(self, hops: list[Headers]) -> str:
+        return hops[-1].get("etag", "").removeprefix("W/") or hops[-1].get("last-modified", "")
+
+    def _may_redirect(self, address: URL) -> bool:
+        return False

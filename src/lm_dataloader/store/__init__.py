@@ -1,0 +1,1 @@
+"""Our format on disk: its reader and writer, and other tools' token files."""

@@ -1,0 +1,45 @@
+"""Tells two corpora apart by every token, where their stores have checksums."""
+
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from ..corpus.base import Corpus
+from ..corpus.views import document_runs, holders
+from ..util.checksum import checksum_of
+from .format import INDEX, TOKENS, WEIGHTS
+from .reader import MMapIndexedDataset
+
+CHECKSUMS = "checksums"
+
+
+def checksums_of(corpus: Corpus) -> list[str] | None:
+    """Hashes of the sizes of a corpus's stores, of their contents, and of which parts of them it takes."""
+    distinct = {holder.identity: holder for holder in holders(corpus)}
+    stores = [
+        (store, store.meta) for store in distinct.values() if isinstance(store, MMapIndexedDataset) and store.meta
+    ]
+    if len(stores) < len(distinct):
+        return None
+    places = {identity: place for place, identity in enumerate(distinct)}
+    numbers = np.array([places[holder.identity] for holder in holders(corpus)])
+    sizes = [[meta.documents, meta.tokens, store.dtype.name, meta.weights] for store, meta in stores]
+    contents = [[meta.checksums.get(name) for name in (TOKENS, INDEX, WEIGHTS)] for _, meta in stores]
+    spans = document_runs(corpus, np.array([0]), np.array([len(corpus)])).spans
+    parts = xxhash.xxh3_64()
+    for values in (numbers[spans.corpus], spans.starts, spans.lengths):
+        parts.update(np.ascontiguousarray(values, "<i8").data)
+    return [checksum_of(sizes), checksum_of(contents), parts.hexdigest()]
+
+
+def checksums_differ(first: Any, second: Any) -> bool:
+    """Whether two results of `checksums_of` show that the corpora differ.
+
+    The same documents can be stored in many ways, as after a merge. So only two cases are proof: the same parts of
+    stores that are alike but for their contents, and other parts of the very same stores.
+    """
+    if not all(isinstance(checksums, list) and len(checksums) == 3 for checksums in (first, second)):
+        return False
+    same_sizes, same_contents, same_parts = (ours == theirs for ours, theirs in zip(first, second, strict=True))
+    return bool(same_sizes and same_contents != same_parts)

@@ -1,0 +1,1 @@
+"""A store's files, mapped from a disk or fetched from a server."""

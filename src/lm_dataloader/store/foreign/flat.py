@@ -1,0 +1,144 @@
+"""A corpus that is one run of tokens in a file, and a list of where its documents end."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ...corpus.base import Corpus
+from ...corpus.kinds import TEXT, Kinds
+from ...corpus.weights import Weights
+from ...errors import DataError
+from ...storage.mapped import MappedFile
+from ...storage.paths import Place, RemotePath
+from ...util.cached import cached
+from ...util.ranges import Ints, Tokens
+from ...util.reports import log
+from ..files.local_or_remote import DataFile, on_disk
+
+_SCAN_TOKENS = 2**23
+
+
+@dataclass(frozen=True)
+class TokenRun:
+    file: DataFile
+    dtype: np.dtype[Any]
+    offset: int  # The size of the header.
+    size: int
+    excess: int = 0  # What was added to each id.
+
+    def read(self, starts: Ints, lengths: Ints) -> Tokens:
+        if len(starts) and (np.minimum(starts, lengths).min() < 0 or (starts + lengths).max() > self.size):
+            raise IndexError(f"{self.file.path} has only {self.size:,} tokens.")
+        tokens = self.file.gather(self.dtype, starts, lengths, self.offset)
+        return tokens - self.excess if self.excess else tokens
+
+
+class FlatCorpus(Corpus):
+    """`ends()` gives where each of `documents` ends. It is not called before a boundary is needed."""
+
+    def __init__(self, path: Place, tokens: TokenRun, documents: int, ends: Callable[[], Ints]) -> None:
+        self.path, self.dtype, self.tokenizer = path, tokens.dtype, None
+        self.remote = isinstance(path, RemotePath)
+        self.on_disk = on_disk(tokens.file, tokens.dtype, tokens.offset)
+        self._tokens, self._documents, self._find_ends = tokens, documents, ends
+
+    def __len__(self) -> int:
+        return self._documents
+
+    def check_end(self, last_end: int) -> None:
+        if last_end != self._tokens.size:
+            raise DataError(
+                f"{self.path} has {self._tokens.size:,} {self.dtype} tokens, but its index ends at {last_end:,}."
+                " Check dtype, or copy the files again."
+            )
+
+    @cached
+    def _ends(self) -> Ints:
+        ends = self._find_ends()
+        if ends[0] < 0 or (ends[1:] < ends[:-1]).any():
+            raise DataError(f"The index of {self.path} is out of order. Copy the files again.")
+        return ends
+
+    def offsets(self, documents: Ints) -> Ints:
+        documents = np.asarray(documents, np.int64)
+        if len(documents) and not 0 <= documents.min() <= documents.max() <= len(self):
+            raise IndexError(f"{self.path} has only {len(self):,} documents.")
+        offsets = np.where(documents == 0, 0, self._tokens.size)
+        if (inner := (documents > 0) & (documents < len(self))).any():
+            offsets[inner] = self._ends[documents[inner] - 1]
+        return offsets
+
+    def read(self, starts: Ints, lengths: Ints) -> Tokens:
+        return self._tokens.read(np.asarray(starts, np.int64), np.asarray(lengths, np.int64))
+
+    def __repr__(self) -> str:
+        return f"FlatCorpus({str(self.path)!r}, {len(self):,} documents, {self.num_tokens:,} tokens)"
+
+
+class Masked(Corpus):
+    """A corpus with a file of one mark for each token. Tokens marked `untrained` have no loss."""
+
+    weight_dtype = np.dtype(bool)
+
+    def __init__(self, corpus: Corpus, path: Place, marks: TokenRun, untrained: int) -> None:
+        if marks.size != corpus.num_tokens:
+            raise DataError(
+                f"{marks.file.path} has {marks.size:,} labels, and {path} has {corpus.num_tokens:,} tokens."
+                " Check dtype, or copy the files again."
+            )
+        self.path, self.dtype, self.tokenizer, self.remote = path, corpus.dtype, corpus.tokenizer, corpus.remote
+        self.on_disk = [*corpus.on_disk, *on_disk(marks.file, marks.dtype, marks.offset)]
+        self.mask_path = marks.file.path
+        self._corpus, self._marks, self._untrained = corpus, marks, untrained
+
+    def __len__(self) -> int:
+        return len(self._corpus)
+
+    def offsets(self, documents: Ints) -> Ints:
+        return self._corpus.offsets(documents)
+
+    def read(self, starts: Ints, lengths: Ints) -> Tokens:
+        return self._corpus.read(starts, lengths)
+
+    def read_weights(self, starts: Ints, lengths: Ints) -> Weights:
+        trained: Weights = self._marks.read(starts, lengths) != self._untrained
+        return trained
+
+    def kinds(self, documents: Ints) -> Kinds:
+        """Such files do not say, and taking text for a conversation could drop it."""
+        return np.full(len(documents), TEXT, np.uint8)
+
+
+def scan(tokens: TokenRun, separator: int, leading: bool) -> Ints:
+    """The ends of documents that each begin, or else end, with `separator`."""
+    found = [np.array([0, tokens.size])]
+    for start in range(0, tokens.size, _SCAN_TOKENS):
+        piece = tokens.read(np.array([start]), np.array([min(_SCAN_TOKENS, tokens.size - start)]))
+        found.append(np.flatnonzero(piece == separator) + start + (not leading))
+    if not any(map(len, found[1:])):
+        log.warning("%s has no token %d. Check eod_token.", tokens.file.path, separator)
+    ends: Ints = np.unique(np.concatenate(found))[1:]
+    return ends
+
+
+def derived(source: DataFile, compute: Callable[[], Ints], *settings: object) -> Callable[[], Ints]:
+    """`compute`, but with its result kept in the cache for as long as `source` is unchanged."""
+    return partial(_from_cache, (str(source.path), source.stamp, settings), compute)
+
+
+def _from_cache(identity: object, compute: Callable[[], Ints]) -> Ints:
+    from ...storage.downloads import Downloads, NoRoom, key_of
+
+    cache, key = Downloads(), key_of(identity)
+    if pin := cache.find(key):
+        file = MappedFile(pin.path)
+        ends: Ints = file.array("<i8", file.size // 8)
+        return ends
+    ends = compute()
+    with suppress(NoRoom, OSError):
+        cache.obtain(key, ends.nbytes, "An index", ends.astype("<i8").tofile)
+    return ends

@@ -1,0 +1,123 @@
+"""Megatron's `.idx` file, checked as it is used."""
+
+import os
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import DataError
+from ..util.ranges import Ints, expand
+from .files.local_or_remote import DataFile
+from .format import DTYPES, HEADER, MAGIC
+
+_SMALL = 2**20  # Up to this many entries are checked on opening.
+_BLOCKS = 1024
+
+
+class Index:
+    """Says where documents start, given that the sequences lie end to end in the data.
+
+    A large index is checked for that in blocks, each before the first answer that depends on it.
+    """
+
+    def __init__(self, file: DataFile, data: DataFile) -> None:
+        self.file, self._data = file, data
+        header = file.array("u1", min(file.size, HEADER.size))[:].tobytes()
+        if len(header) < HEADER.size or not header.startswith(MAGIC):
+            self._refuse("it does not start with Megatron's header")
+        _, version, code, sequences, entries = HEADER.unpack(header)
+        if version != 1 or code not in DTYPES:
+            self._refuse(f"it has version {version} and type code {code}, not version 1 and an integer type")
+        expected = HEADER.size + 12 * sequences + 8 * entries
+        if self.file.size not in (expected, expected + sequences):  # Megatron-Core may add a byte for each sequence.
+            self._refuse(f"it has {self.file.size:,} bytes, and its header calls for {expected:,}")
+        self.dtype = DTYPES[code]
+        self._sequences: int = sequences
+        self._entries: int = entries
+        lengths, pointers, firsts = self._arrays()
+        end = int(pointers[-1]) + int(lengths[-1]) * self.dtype.itemsize if sequences else 0
+        if end != data.size:
+            self._refuse(f"it describes {end:,} bytes of tokens, and {os.path.basename(data.path)} has {data.size:,}")
+        last = int(firsts[-1]) if entries else -1
+        # The merge tools of GPT-NeoX and lm_dataloader 0.0.2 do not extend the document index.
+        self._ungrouped = last == entries - 1 and last < sequences
+        if not self._ungrouped and (last != sequences or firsts[0] != 0):
+            self._refuse(f"its documents do not cover its {sequences:,} sequences")
+        self.documents: int = sequences if self._ungrouped else entries - 1
+        self.tokens = end // self.dtype.itemsize
+
+        if pointers[:1].any():
+            self._refuse("its sequences do not lie end to end")
+        longest = max(sequences, entries)
+        self._block = self._block_size(longest)
+        self._mark_blocks()
+        self._unchecked = np.ones(longest // self._block + 1, bool)
+        self._checked_all = False
+        self._check(np.array([0, -1]) % len(self._unchecked))
+
+    def _block_size(self, entries: int) -> int:
+        return entries // (_BLOCKS if entries > _SMALL else 1) + 1
+
+    def _mark_blocks(self) -> None:
+        """Note the token at which each block starts."""
+        self._marks = self._arrays()[1][:: self._block] // self.dtype.itemsize
+        if (np.diff(self._marks, append=self.tokens) < 0).any():
+            self._refuse("its sequences do not lie end to end")
+
+    def offsets(self, documents: Ints) -> Ints:
+        if len(documents) and not 0 <= documents.min() <= documents.max() <= self.documents:
+            raise IndexError(f"{self.file.path} has only {self.documents:,} documents.")
+        if not self._sequences:
+            return np.zeros(len(documents), np.int64)
+        _, pointers, firsts = self._arrays()
+        sequences = documents if self._ungrouped else firsts[documents]
+        if not self._checked_all:
+            self._check(documents // self._block)
+            self._check(sequences // self._block)
+        starts: Ints = pointers[np.minimum(sequences, self._sequences - 1)] // self.dtype.itemsize
+        starts[sequences == self._sequences] = self.tokens
+        return starts
+
+    def block_at(self, positions: Ints) -> tuple[int, Ints]:
+        """The sequences in a block, and the first sequence of each position's block. No block is read for this."""
+        return self._block, (self._marks.searchsorted(positions, "right") - 1) * self._block
+
+    def check_ranges(self, starts: Ints, lengths: Ints) -> None:
+        """Make sure that these ranges of the data are what the index says."""
+        ends = starts + lengths
+        if len(starts) and (np.minimum(starts, lengths).min() < 0 or ends.max() > self.tokens):
+            raise IndexError(f"{self._data.path} has only {self.tokens:,} tokens.")
+        if not self._checked_all:
+            self._check_around(starts, ends)
+
+    def _check_around(self, starts: Ints, ends: Ints) -> None:
+        first, last = (self._marks.searchsorted(edge, "right") - 1 for edge in (starts, ends))
+        self._check(expand(first, last - first + 1))
+
+    def _check(self, blocks: Ints) -> None:
+        lengths, pointers, firsts = self._arrays()
+        for block in set(blocks[self._unchecked[blocks]].tolist()):
+            first, end = block * self._block, (block + 1) * self._block + 1
+            sizes, starts, entries = (array[first:end].astype(np.int64) for array in (lengths, pointers, firsts))
+            wrong = sizes < 0
+            wrong[:-1] |= np.diff(starts) != sizes[:-1] * self.dtype.itemsize
+            if wrong.any():
+                self._refuse(f"sequence {first + int(wrong.argmax()):,} does not end where the next one starts")
+            if (np.diff(entries, prepend=0, append=self._sequences) < 0).any():
+                self._refuse(f"its document index is out of order, at or after entry {first:,}")
+            self._unchecked[block] = False
+        self._checked_all = not self._unchecked.any()
+
+    def _arrays(self) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+        """Each sequence's length and first byte, and each document's first sequence. They are not aligned,
+        so `take` and `searchsorted` would copy them whole."""
+        file, count = self.file, self._sequences
+        return (
+            file.array("<i4", count, HEADER.size),
+            file.array("<i8", count, HEADER.size + 4 * count),
+            file.array("<i8", self._entries, HEADER.size + 12 * count),
+        )
+
+    def _refuse(self, reason: str) -> NoReturn:
+        raise DataError(f"{self.file.path} cannot be used: {reason}. Copy the store again, or encode it again.")

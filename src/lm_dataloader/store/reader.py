@@ -1,0 +1,230 @@
+"""A store, on a disk or a server: ours, or any Megatron `.bin` and `.idx`."""
+
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from ..corpus.base import Corpus
+from ..corpus.images import NO_IMAGES, Images
+from ..corpus.info import ORIGIN, Origins, TokenizerInfo
+from ..corpus.kinds import Kinds
+from ..corpus.weights import Weights
+from ..errors import DataError
+from ..storage.mapped import MappedFile
+from ..storage.paths import Place, RemotePath, ending_in, place, refuse_pointer
+from ..storage.remote.retry import Denied, Missing, Outage
+from ..storage.urls import StorageOptions
+from ..util.cached import cached
+from ..util.ranges import Ints, Tokens
+from .files.local_or_remote import DataFile, on_disk, open_file
+from .format import IMAGE_INDEX, IMAGES, INDEX, KINDS, META, ORIGINS, SOURCES, SUFFIX, TOKENS, WEIGHT_DTYPES, WEIGHTS
+from .images import StoredImages
+from .index import Index
+from .meta import read_meta, read_sources
+
+
+def find_index(path: Place) -> Place | None:
+    """The `.idx` of the store that `path` names: its folder, its prefix, or one of its two files."""
+    candidates = [path / INDEX, ending_in(path, SUFFIX) / INDEX, ending_in(path, ".idx")]
+    if path.suffix in (".bin", ".idx"):
+        candidates.insert(0, path.with_suffix(".idx"))
+    return next((candidate for candidate in candidates if candidate.is_file()), None)
+
+
+def _open_index(file: DataFile, data: DataFile) -> Index:
+    if isinstance(file, MappedFile):
+        return Index(file, data)
+    from .files.remote_index import RemoteIndex  # Local stores have no need of the network's modules.
+
+    return RemoteIndex(file, data)
+
+
+class MMapIndexedDataset(Corpus):
+    """The documents of one store. `path` is its folder, or a Megatron prefix; `meta` is None for another tool's."""
+
+    def __init__(self, path: str | os.PathLike[str] | Place, *, storage_options: StorageOptions = None) -> None:
+        path = place(path, storage_options)
+        self.remote = isinstance(path, RemotePath)
+        index = find_index(path)
+        if index is None:
+            raise DataError(f"There is no store at {path}. Give a folder with {INDEX} and {TOKENS}, or a .idx file.")
+        if not index.with_suffix(".bin").is_file():
+            raise DataError(f"{index} has no {index.stem}.bin beside it. Copy the store again.")
+        try:
+            self._open_files(index)
+        except (Denied, Missing, Outage):
+            raise
+        except DataError:
+            # A Git LFS pointer in place of any of these looks like damage, but has another remedy.
+            side_files = (META, WEIGHTS, KINDS, IMAGES, IMAGE_INDEX) if index.name == INDEX else ()
+            for name in (index.name, f"{index.stem}.bin", *side_files):
+                refuse_pointer(index.with_name(name))
+            raise
+
+    def _open_files(self, index: Place) -> None:
+        in_folder = index.name == INDEX
+        self.path = index.parent if in_folder else index.with_suffix("")
+        self.meta = read_meta(self.path) if in_folder else None
+        for name in (WEIGHTS, IMAGES, ORIGINS, SOURCES) if in_folder and not self.meta else ():
+            if (self.path / name).exists():
+                raise DataError(f"{self.path} has {name}, but no {META} that can be read. Copy the store again.")
+        self._data = self._open(index.with_suffix(".bin"))
+        if isinstance(index, Path):
+            self._data.buffer()  # From here on, the tokens are those of this index, even if the store is replaced.
+        self._index_path = index
+        self._index = _open_index(self._open(index), self._data)
+        self._origins = self._open(self.path / ORIGINS) if self.meta and (self.path / ORIGINS).exists() else None
+        self.dtype = self._index.dtype
+        self.tokenizer = self._with_definition(self.meta.tokenizer) if self.meta and self.meta.tokenizer else None
+        if self.meta and (self.meta.documents, self.meta.tokens) != (len(self), self._index.tokens):
+            raise DataError(
+                f"{self.path} should have {self.meta.documents:,} documents and {self.meta.tokens:,} tokens, but its"
+                f" index has {len(self):,} and {self._index.tokens:,}. Copy the store again, or encode it again."
+            )
+        self._check_small(self._index.file)
+        self.on_disk = on_disk(self._data, self.dtype)
+        if self.meta and self.meta.weights:
+            self.weight_dtype = WEIGHT_DTYPES[self.meta.weights]
+            self._weights = self._open_side_file(
+                WEIGHTS, self.meta.tokens * self.weight_dtype.itemsize, "weight for each token"
+            )
+            self.on_disk += on_disk(self._weights, self.weight_dtype)
+        self.records_kinds = self.meta is not None and KINDS in self.meta.checksums
+        if self.records_kinds:
+            self._kinds = self._open_side_file(KINDS, len(self), "kind for each document")
+        self._images = self._open_images() if self.meta and IMAGES in self.meta.checksums else None
+
+    def _open(self, file: Place) -> DataFile:
+        return open_file(file, self.meta.checksums.get(file.name) if self.meta else None)
+
+    def _with_definition(self, info: TokenizerInfo) -> TokenizerInfo:
+        """Not every store records the hash of its tokenizer's file."""
+        if info.definition or not info.file or self.remote or not (self.path / info.file).is_file():
+            return info
+        return replace(info, definition=xxhash.xxh3_64_hexdigest((self.path / info.file).read_bytes()))
+
+    def _check_small(self, index: DataFile) -> None:
+        """Some damage leaves an index that makes sense. Reading all of a large or remote one is left to `verify`."""
+        checksums = self.meta.checksums.get(Path(str(index.path)).name, []) if self.meta and not self.remote else []
+        if len(checksums) == 1 and xxhash.xxh3_64_hexdigest(index.array("u1", index.size).data) != checksums[0]:
+            raise DataError(f"{index.path} does not match its checksum. Copy the store again, or encode it again.")
+
+    def _open_side_file(self, name: str, size: int, entry: str) -> DataFile:
+        path = self.path / name
+        if not path.exists() or (file := self._open(path)).size != size:
+            raise DataError(f"{path} is missing, or does not have one {entry}. Copy the store again.")
+        if not self.remote:
+            file.buffer()
+        return file
+
+    def _open_images(self) -> StoredImages:
+        paths = self.path / IMAGE_INDEX, self.path / IMAGES
+        if missing := [path for path in paths if not path.exists()]:
+            raise DataError(f"{missing[0]} is missing. Copy the store again.")
+        index, data = map(self._open, paths)
+        if not self.remote:
+            data.buffer()
+        self._check_small(index)
+        return StoredImages(index, data)
+
+    @property
+    def identity(self) -> str:
+        return self._stamp() if self.meta else str(self._index_path.resolve())
+
+    def __len__(self) -> int:
+        return self._index.documents
+
+    def offsets(self, documents: Ints) -> Ints:
+        return self._index.offsets(np.asarray(documents, np.int64))
+
+    def _bracket(self, positions: Ints) -> tuple[int, Ints]:
+        if not self.remote:  # Where each document is one sequence, the search need check only one block of the index.
+            size, firsts = self._index.block_at(positions)
+            lows, highs = (self.offsets(np.clip(edges, 0, len(self))) for edges in (firsts, firsts + size))
+            if (lows <= positions).all() and (positions < highs).all():
+                return 1 << size.bit_length(), firsts
+        return super()._bracket(positions)
+
+    def read(self, starts: Ints, lengths: Ints) -> Tokens:
+        starts, lengths = np.asarray(starts, np.int64), np.asarray(lengths, np.int64)
+        self._index.check_ranges(starts, lengths)
+        return self._data.gather(self.dtype, starts, lengths)
+
+    def read_into(self, target: Tokens, places: Ints, starts: Ints, lengths: Ints) -> None:
+        self._index.check_ranges(starts, lengths)
+        self._data.gather_into(self.dtype, starts, lengths, target, places)
+
+    def read_weights(self, starts: Ints, lengths: Ints) -> Weights:
+        if self.weight_dtype is None:
+            return super().read_weights(starts, lengths)
+        return self._weights.gather(self.weight_dtype, starts, lengths)
+
+    def read_weights_into(self, target: Weights, places: Ints, starts: Ints, lengths: Ints) -> None:
+        if self.weight_dtype is None:
+            super().read_weights_into(target, places, starts, lengths)
+        else:
+            self._weights.gather_into(self.weight_dtype, starts, lengths, target, places)
+
+    def read_images(self, starts: Ints, lengths: Ints) -> Images:
+        return self._images.within(starts, lengths, self._image_place) if self._images else NO_IMAGES
+
+    def _image_place(self, position: int) -> str:
+        return f"{self.path}, document {self.name_of(int(self.document_at(np.array([position]))[0]))}: an image"
+
+    def kinds(self, documents: Ints) -> Kinds:
+        if not self.records_kinds:
+            return self.guessed_kinds(documents)
+        kinds: Kinds = self._kinds.array(np.uint8, len(self))[documents]
+        return kinds
+
+    def origins(self, documents: Ints) -> Origins | None:
+        if self._origins is None:
+            return None
+        if self._origins.size != len(self) * ORIGIN.itemsize:
+            raise DataError(f"{self._origins.path} does not have one entry for each document. Copy the store again.")
+        places = self._origins.array(ORIGIN, len(self))[documents]
+        if (places["source"] >= len(self._sources)).any():
+            raise DataError(f"{self._origins.path} names a file that the store does not list. Copy the store again.")
+        return Origins(self._sources, places)
+
+    def tokenizer_file(self) -> tuple[str, bytes] | None:
+        name = self.tokenizer and self.tokenizer.file
+        return (name, (self.path / name).read_bytes()) if name else None
+
+    @cached
+    def _sources(self) -> list[str]:
+        return read_sources(self.path)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self.path)!r}, {len(self):,} documents, {self._index.tokens:,} tokens)"
+
+    def _stamp(self) -> str:
+        """Changes when any token does."""
+        files = [file.stamp for file in (self._data, self._index.file)]
+        contents = [self.meta.checksums.get(name) for name in (TOKENS, INDEX, WEIGHTS, IMAGES)] if self.meta else files
+        return xxhash.xxh3_64_hexdigest(json.dumps(contents).encode())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"index": self._index_path, "stamp": self._stamp()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        MMapIndexedDataset.__init__(self, state["index"])
+        if self._stamp() != state["stamp"]:
+            raise DataError(f"{self.path} was replaced after this dataset was made. Make the dataset again.")
+
+
+def encoding_facts(corpus: Corpus) -> dict[str, Any]:
+    """What a store of ours records of the job that wrote it. Any other corpus records nothing."""
+    return corpus.meta.encoding if isinstance(corpus, MMapIndexedDataset) and corpus.meta else {}
+
+
+def first_encoding(corpus: Corpus) -> dict[str, Any]:
+    """The facts of the job that tokenized the documents, which a split or a merge carries over."""
+    facts = encoding_facts(corpus)
+    made: dict[str, Any] = facts.get("whole", facts)
+    return made

@@ -1,0 +1,331 @@
+"""Writes a store, in memory that does not grow with it."""
+
+import json
+import os
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..corpus.images import NO_IMAGES, Images
+from ..corpus.info import ORIGIN, Origins, TokenizerInfo
+from ..corpus.kinds import Kinds
+from ..corpus.weights import has_fractions
+from ..errors import DataError
+from ..storage import atomic
+from ..storage.atomic import CHECKPOINT, SCRATCH, staging_folder
+from . import meta
+from .format import (
+    DTYPES,
+    HEADER,
+    IMAGE_INDEX,
+    IMAGES,
+    INDEX,
+    KINDS,
+    MAGIC,
+    ORIGINS,
+    SKIPPED,
+    SOURCES,
+    TOKENS,
+    WEIGHT_DTYPES,
+    WEIGHTS,
+    store_path,
+)
+from .growing import CheckedFile, GrowingFile
+from .images import IMAGE
+from .meta import Meta
+from .parts import parse_part
+
+# Megatron's lengths are int32, so a longer document becomes several sequences.
+MAX_SEQUENCE = 2**30
+_INDEX_STEP = 2**20
+_DOCUMENT_BYTES = 40  # Its size, its origin and its entries in the index.
+_OPTIONAL = (WEIGHTS, KINDS, IMAGES, IMAGE_INDEX)
+_SIZES = f"{SCRATCH}/sizes"
+_MASK = f"{SCRATCH}/mask"  # The weights from before the first that was neither 0 nor 1.
+
+
+class StoreWriter:
+    """Takes documents in order. Set `tokenizer` and `encoding` for `meta.json`."""
+
+    def __init__(
+        self,
+        path: Path,
+        dtype: np.dtype[Any],
+        stack: ExitStack,
+        saved: dict[str, Any],
+        reserve: Callable[[int], None] | None = None,
+    ) -> None:
+        self._path, self._reserve = path, reserve
+        self.folder = folder = staging_folder(path)
+        self.dtype = dtype
+        self.tokenizer: TokenizerInfo | None = None
+        self.encoding: dict[str, Any] = {}
+        self.resumed: dict[str, Any] = saved.get("job", {})  # What the caller gave to `checkpoint`.
+        self.documents: int = saved.get("documents", 0)
+        self.tokens: int = saved.get("tokens", 0)
+        self.open_tokens: int = saved.get("open_tokens", 0)  # Those of a document whose size has not come yet.
+        self._sequences: int = saved.get("sequences", 0)
+        self._weights: str | None = saved.get("weights")  # Their type so far.
+        self._sources = {name: number for number, name in enumerate(saved.get("sources", ()))}
+        self._last_sources: tuple[Sequence[str], NDArray[np.int64]] | None = None
+
+        (folder / SCRATCH).mkdir(exist_ok=True)
+        if self._weights == "bool" and (folder / _MASK).exists():
+            (folder / _MASK).replace(folder / WEIGHTS)
+        self._stack = stack
+        self._files: dict[str, CheckedFile] = {}
+        sizes, checksums = saved.get("sizes", {}), saved.get("checksums", {})
+        for name in set(_OPTIONAL) - set(sizes):  # Begun after the checkpoint.
+            (folder / name).unlink(missing_ok=True)
+        for name in (TOKENS, INDEX, ORIGINS, *(name for name in _OPTIONAL if name in sizes)):
+            self._open(name, sizes.get(name, 0), checksums.get(name, ()))
+        self._sizes = stack.enter_context(closing(GrowingFile(folder / _SIZES, sizes.get(_SIZES, 0))))
+        self._skipped = stack.enter_context(closing(GrowingFile(folder / SKIPPED, sizes.get(SKIPPED, 0))))
+
+    def _open(self, name: str, size: int = 0, checksums: Sequence[str] = ()) -> None:
+        self._files[name] = self._stack.enter_context(closing(CheckedFile(self.folder / name, size, checksums)))
+
+    def append(
+        self,
+        tokens: NDArray[Any],
+        sizes: NDArray[Any],
+        origins: Origins | None = None,
+        weights: NDArray[Any] | None = None,
+        images: Images = NO_IMAGES,
+        kinds: Kinds | None = None,
+    ) -> None:
+        """Add tokens, and the sizes of the documents that they complete: a huge one can come in several calls.
+
+        Give loss weights with all of a store's tokens, or with none; likewise `kinds` with its documents.
+        `images` have their positions in `tokens`.
+        """
+        if self._reserve:
+            self._reserve(len(tokens) * self.dtype.itemsize + len(sizes) * _DOCUMENT_BYTES)
+        if weights is not None:
+            self._write_weights(weights)
+        if kinds is not None:
+            if KINDS not in self._files:
+                self._open(KINDS)
+            self._files[KINDS].append(kinds)
+        if images.files:
+            self._write_images(images)
+        self._files[TOKENS].append(narrow(tokens, self.dtype))
+        sizes = np.asarray(sizes, np.int64)
+        self._sizes.write(sizes.tobytes())
+        self._files[ORIGINS].append(self._renumber(origins or Origins([""], np.zeros(len(sizes), ORIGIN))))
+        self.tokens += len(tokens)
+        self.documents += len(sizes)
+        self.open_tokens += len(tokens) - int(sizes.sum())
+        self._sequences += int(_sequence_counts(sizes).sum())
+
+    def skip(self, file: str, line: int | None, problem: str) -> None:
+        """Record input that was left out."""
+        self._skipped.write(json.dumps({"file": file, "line": line, "problem": problem}).encode() + b"\n")
+
+    def add_file(self, name: str, contents: bytes) -> None:
+        """Put a side file in the store."""
+        if self._reserve:
+            self._reserve(len(contents))
+        (self.folder / name).write_bytes(contents)
+
+    def _growing_files(self) -> dict[str, GrowingFile]:
+        return {**self._files, _SIZES: self._sizes, SKIPPED: self._skipped}
+
+    def state(self) -> dict[str, Any]:
+        """How far the writing has come, as a little plain data. `rewound` takes a later checkpoint back to here."""
+        return {
+            "documents": self.documents,
+            "tokens": self.tokens,
+            "open_tokens": self.open_tokens,
+            "sequences": self._sequences,
+            "weights": self._weights,
+            "source_count": len(self._sources),
+            "sizes": {name: file.size for name, file in self._growing_files().items()},
+        }
+
+    def checkpoint(self, **job: Any) -> None:
+        """Let a later writer go on from here, whatever stops this one. `job` is plain data, and its `resumed`."""
+        for file in self._growing_files().values():
+            if file.size:
+                file.sync()
+        checksums = {name: file.whole_pieces for name, file in self._files.items()}
+        saved = self.state() | {"job": job, "sources": list(self._sources), "checksums": checksums}
+        _write_checkpoint(self._path, saved)
+
+    def _write_weights(self, weights: NDArray[Any]) -> None:
+        if self._weights is None:
+            self._weights = "bool"
+            self._open(WEIGHTS)
+        if self._weights == "bool" and has_fractions(weights):
+            self._files[WEIGHTS].close()
+            mask = (self.folder / WEIGHTS).replace(self.folder / _MASK)
+            self._weights = "float32"
+            self._open(WEIGHTS)
+            with mask.open("rb") as file:
+                while data := file.read(_INDEX_STEP):
+                    self._write_weights(np.frombuffer(data, bool))
+        weights = weights.astype(WEIGHT_DTYPES[self._weights], copy=False)
+        if self._reserve:
+            self._reserve(weights.nbytes)
+        self._files[WEIGHTS].append(weights)
+
+    def _write_images(self, images: Images) -> None:
+        if IMAGES not in self._files:
+            self._open(IMAGES)
+            self._open(IMAGE_INDEX)
+        data, entries = self._files[IMAGES], []
+        for start, length, file in zip(*images, strict=True):
+            contents = np.frombuffer(file.read(), np.uint8)
+            if self._reserve:
+                self._reserve(len(contents) + IMAGE.itemsize)
+            entries.append((self.tokens + start, length, data.size, len(contents)))
+            data.append(contents)
+        self._files[IMAGE_INDEX].append(np.array(entries, IMAGE))
+
+    def _renumber(self, origins: Origins) -> NDArray[np.void]:
+        """Point `origins` into this store's own list of sources."""
+        if self._last_sources is None or self._last_sources[0] is not origins.sources:
+            numbers = [self._sources.setdefault(name, len(self._sources)) for name in origins.sources]
+            self._last_sources = origins.sources, np.array(numbers, np.int64)
+        places = origins.places.copy()
+        places["source"] = self._last_sources[1][places["source"]]
+        return places
+
+    def _finish(self) -> None:
+        if not atomic.is_finished(self._path):
+            self.complete()
+        atomic.put_in_place(self._path)
+
+    def complete(self) -> None:
+        """Write the index and `meta.json`. From here on, the store lacks only its rename, and outlives any failure."""
+        if self.open_tokens:
+            indexed = self.tokens - self.open_tokens
+            raise ValueError(f"The documents' sizes add up to {indexed:,} tokens, but {self.tokens:,} came.")
+        self._sizes.close()
+        self._skipped.close()
+        if not self._skipped.size:
+            self._skipped.path.unlink()
+        self._write_index()
+        (self.folder / SOURCES).write_text(json.dumps(list(self._sources), indent=0) + "\n", encoding="utf-8")
+        checksums = {name: file.checksums() for name, file in self._files.items()}
+        Meta(self.documents, self.tokens, checksums, self.tokenizer, self.encoding, self._weights).write(self.folder)
+        self._stack.close()
+        atomic.mark_finished(self._path)
+
+    def _write_index(self) -> None:
+        index = self._files[INDEX]
+        code = next(code for code, dtype in DTYPES.items() if dtype == self.dtype)
+        index.append(np.frombuffer(HEADER.pack(MAGIC, 1, code, self._sequences, self.documents + 1), np.uint8))
+        for sizes in self._all_sizes():
+            index.append(_sequence_lengths(sizes).astype("<i4"))
+        self._write_starts(_sequence_lengths(sizes) * self.dtype.itemsize for sizes in self._all_sizes())
+        self._write_starts(_sequence_counts(sizes) for sizes in self._all_sizes())
+        index.append(np.array([self._sequences], "<i8"))
+
+    def _write_starts(self, lengths: Iterator[NDArray[np.int64]]) -> None:
+        total = 0
+        for part in lengths:
+            ends = total + np.cumsum(part)
+            self._files[INDEX].append((ends - part).astype("<i8"))
+            total = int(ends[-1])
+
+    def _all_sizes(self) -> Iterator[NDArray[np.int64]]:
+        with self._sizes.path.open("rb") as file:
+            while data := file.read(8 * _INDEX_STEP):
+                yield np.frombuffer(data, np.int64)
+
+
+def _sequence_counts(sizes: NDArray[np.int64]) -> NDArray[np.int64]:
+    return np.ones_like(sizes) if sizes.max(initial=0) <= MAX_SEQUENCE else np.maximum(1, -(-sizes // MAX_SEQUENCE))
+
+
+def _sequence_lengths(sizes: NDArray[np.int64]) -> NDArray[np.int64]:
+    if sizes.max(initial=0) <= MAX_SEQUENCE:
+        return sizes
+    counts = _sequence_counts(sizes)
+    lengths = np.full(int(counts.sum()), MAX_SEQUENCE, np.int64)
+    lengths[np.cumsum(counts) - 1] = sizes - (counts - 1) * MAX_SEQUENCE
+    return lengths
+
+
+def narrow(tokens: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """`tokens` as `dtype`; an id that does not fit is an error."""
+    if len(tokens) and not np.can_cast(tokens.dtype, dtype):
+        limits = np.iinfo(dtype)
+        for extreme in (int(tokens.min()), int(tokens.max())):
+            if not limits.min <= extreme <= limits.max:
+                raise DataError(f"Token id {extreme:,} does not fit the store's {dtype}. Declare a larger vocabulary.")
+    return tokens.astype(dtype, copy=False)
+
+
+def read_checkpoint(path: Path) -> dict[str, Any] | None:
+    """The last checkpoint on the way to the store at `path`, if all that it counts on is still there."""
+    folder = staging_folder(path)
+    try:
+        saved: dict[str, Any] = json.loads((folder / CHECKPOINT).read_bytes())
+        whole = all((folder / name).stat().st_size >= size for name, size in saved["sizes"].items() if size)
+    except (FileNotFoundError, ValueError):
+        return None
+    return saved if whole else None
+
+
+def _write_checkpoint(path: Path, saved: dict[str, Any]) -> None:
+    atomic.check_still_locked(path)
+    with closing(GrowingFile(staging_folder(path) / f"{CHECKPOINT}.new")) as new:
+        new.write(json.dumps(saved).encode())
+        new.sync()
+    new.path.replace(staging_folder(path) / CHECKPOINT)
+
+
+def rewound(checkpoint: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
+    """`checkpoint` as it would have been at an earlier `state` of its writer."""
+    # Weights that have changed their type since then have other checksums, so those are made again.
+    checksums = {
+        name: pieces[: state["sizes"][name] // meta.CHECKSUM_BYTES]
+        for name, pieces in checkpoint["checksums"].items()
+        if name in state["sizes"] and (name != WEIGHTS or state["weights"] == checkpoint["weights"])
+    }
+    return checkpoint | state | {"sources": checkpoint["sources"][: state["source_count"]], "checksums": checksums}
+
+
+def check_replaceable(path: object, names: Collection[str], overwrite: bool) -> None:
+    """Refuse to write a store where there is something with these names in it."""
+    if not any(name in (INDEX, TOKENS) or parse_part(name) for name in names):
+        raise DataError(f"{path} exists and is not a store. Choose another name, or move it away.")
+    if not overwrite:
+        raise DataError(f"{path} exists. Choose another name, or pass overwrite=True (--overwrite).")
+
+
+def check_writable(path: Path, overwrite: bool) -> None:
+    """`check_replaceable`, for whatever is at a local path."""
+    if path.exists() and (path.is_file() or any(path.iterdir())):
+        check_replaceable(path, os.listdir(path) if path.is_dir() else (), overwrite)
+
+
+@contextmanager
+def create_store(
+    prefix: str | os.PathLike[str],
+    dtype: np.dtype[Any],
+    *,
+    overwrite: bool = False,
+    checkpoint: dict[str, Any] | None = None,
+    reserve: Callable[[int], None] | None = None,
+) -> Iterator[StoreWriter]:
+    """Yield a writer whose store appears at `store_path(prefix)` if the block ends without an error.
+
+    It goes on from `checkpoint`, if there is one. `reserve` is told the size of each write before it is made.
+    """
+    path = store_path(prefix)
+    with atomic.locked(path):
+        check_writable(path, overwrite)
+        with atomic.staging(path, resume=checkpoint is not None), ExitStack() as stack:
+            if checkpoint:  # It may be earlier than the one on the disk, whose data is about to be cut off.
+                atomic.unmark_finished(path)
+                _write_checkpoint(path, checkpoint)
+            writer = StoreWriter(path, np.dtype(dtype), stack, checkpoint or {}, reserve)
+            yield writer
+            writer._finish()

@@ -1,0 +1,1 @@
+"""`LMStream`: rows from raw input of any size, with no first pass."""

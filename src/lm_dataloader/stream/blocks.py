@@ -1,0 +1,160 @@
+"""Raw input as a sequence of small blocks of records, which can be taken up again at any block.
+
+The queues take turns. The next turn always goes to the one that has used the least of its stored bytes, as a fraction,
+so they all move through the epoch together, whatever their sizes and however well they are compressed.
+
+Saved states rely on this order, so it depends on the records alone and not on how reading happens to cut them.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..encoding.long_documents import Stretch
+from ..order import keyed_hash
+from ..records.chunk import ByteChunk, Chunk, Fault
+from ..records.select import record_sizes, take
+from ..util.ranges import Ints, bounds
+from .progress import Amount
+from .queues import Queue
+from .segments import Segments
+from .split import Texts
+
+BLOCK_BYTES = 2**18
+_LEAST_TURNS = 128  # A small queue takes short turns, so that it comes at least so many times in an epoch,
+_MOST_TURNS_IN_A_BLOCK = 64  # unless they would be shorter than this allows.
+_AT_ONCE = -1.0  # When the rest of a long document is due, so that it stays in one piece.
+
+Item = Chunk | Stretch
+
+
+class Place(NamedTuple):
+    """How far a queue has been read."""
+
+    due: float | None  # The fraction of the epoch at which its next turn comes. None once it has ended.
+    segments: int = 0  # How many are finished,
+    stored: int = 0  # and their stored bytes.
+    records: int = 0  # How many of the next segment's are used. A piece of a long document counts as one.
+
+
+Cursor = tuple[Place, ...]
+
+
+class _Turn(NamedTuple):
+    items: list[Item]
+    size: int
+
+
+def item_sizes(item: Item) -> Ints:
+    """The bytes of each record. A piece or a fault counts as one."""
+    if isinstance(item, Stretch):
+        return np.array([len(item.pieces[0].text)])
+    if isinstance(item, Texts):
+        return item.sizes()
+    return np.ones(1, np.int64) if isinstance(item, Fault) else record_sizes(item)
+
+
+@dataclass(frozen=True)
+class Blocks:
+    segments: Segments
+    queues: list[Queue]
+    shuffle: bool
+    seed: int
+    for_split: bool = False  # Long texts then come in the sections that a split divides.
+
+    def start(self, epoch: int) -> Cursor:
+        """Each queue's first turn comes at a random moment within its usual gap between turns."""
+        places = []
+        for number, queue in enumerate(self.queues):
+            turns = queue.documents or max(queue.size // BLOCK_BYTES, _LEAST_TURNS)
+            places.append(Place(due=(self._key(epoch, number) >> 11) / 2**53 / turns))
+        return tuple(places)
+
+    def cursor_of(self, plain: Sequence[Any]) -> Cursor:
+        return tuple(Place(*place) for place in plain)
+
+    def read(self, epoch: int, cursor: Cursor) -> Iterator[tuple[list[Item], Cursor]]:
+        """The rest of a pass: each block, with the cursor that follows it."""
+        readers = [
+            _QueueReader(self, queue, place, epoch, self._key(epoch, number) if self.shuffle else None)
+            for number, (queue, place) in enumerate(zip(self.queues, cursor, strict=True))
+        ]
+        while True:
+            block: list[Item] = []
+            room = BLOCK_BYTES
+            while room > 0 and (waiting := [reader for reader in readers if reader.place.due is not None]):
+                reader = min(waiting, key=lambda reader: reader.place.due or 0.0)
+                turn = reader.take(min(room, _turn_bytes(reader.queue)) if len(readers) > 1 else room)
+                block += turn.items
+                room -= turn.size
+            if not block:
+                return
+            yield block, tuple(reader.place for reader in readers)
+
+    def _key(self, epoch: int, queue: int) -> int:
+        return int(keyed_hash(keyed_hash(keyed_hash(0, self.seed % 2**64), epoch), queue))
+
+
+def _turn_bytes(queue: Queue) -> int:
+    return min(max(queue.size // _LEAST_TURNS, BLOCK_BYTES // _MOST_TURNS_IN_A_BLOCK, 1), BLOCK_BYTES)
+
+
+class _QueueReader:
+    """Takes records from one queue. It opens nothing before its first turn."""
+
+    def __init__(self, blocks: Blocks, queue: Queue, place: Place, epoch: int, key: int | None) -> None:
+        self.queue, self.place = queue, place
+        self._order = queue.order(place.segments, key)
+        self._segments, self._epoch, self._for_split = blocks.segments, epoch, blocks.for_split
+        self._items: Iterator[Item] | None = None  # The rest of the open segment.
+        self._item: Item | None = None  # The one in use.
+        self._edges = self._offsets = np.zeros(1, np.int64)  # The bytes before each of its records, and their ends.
+        self._before = Amount()  # What the segment has before it.
+
+    def take(self, room: int) -> _Turn:
+        """Records until they fill `room` bytes, or the queue ends."""
+        items: list[Item] = []
+        size = 0
+        while size < room and (item := self._unused_item()):
+            edges, first = self._edges, self.place.records - self._before.records
+            end = min(int(edges.searchsorted(edges[first] + room - size)), len(edges) - 1)
+            items.append(take(item, np.arange(first, end)) if isinstance(item, Chunk) and len(item.lines) else item)
+            size += int(edges[end] - edges[first])
+            used = self._amount(end)
+            due = (self.place.stored + self._segment.stored_bytes(used)) / self.queue.size
+            if isinstance(item, Stretch) and not item.last:
+                due = _AT_ONCE
+            self.place = self.place._replace(due=due, records=used.records)
+        return _Turn(items, size)
+
+    def _amount(self, records: int) -> Amount:
+        """What the segment has up to so many records of the item in use."""
+        if not records:
+            return self._before
+        size = self._before.size + int(self._edges[records])
+        return Amount(self._before.records + records, size, int(self._offsets[records - 1]))
+
+    def _unused_item(self) -> Item | None:
+        """The item that holds the next record. After a resume, this reads the segment up to it."""
+        while self.place.records >= self._before.records + len(self._edges) - 1:
+            self._before, self._edges = self._amount(len(self._edges) - 1), np.zeros(1, np.int64)
+            if self._items is None:
+                if (number := next(self._order, None)) is None:
+                    self.place = self.place._replace(due=None)
+                    return None
+                self._segment = self._segments.open(number, self._epoch)
+                self._items = self._segments.divided(self._segment.chunks, self._for_split)
+                self._before = Amount()
+            self._item = item = next(self._items, None)
+            if item is None:
+                place = self.place
+                self.place = Place(place.due, place.segments + 1, place.stored + self._segment.size)
+                self._items, self._before = None, Amount()
+                continue
+            self._edges = bounds(item_sizes(item))
+            self._offsets = (
+                item.ends + item.shifts if isinstance(item, ByteChunk) else self._before.offset + self._edges[1:]
+            )
+        return self._item

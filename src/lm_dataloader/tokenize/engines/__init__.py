@@ -1,0 +1,1 @@
+"""Faster ways to run a tokenizer, each checked against the reference."""

@@ -1,0 +1,100 @@
+"""The fast engines. None is trusted: `Tokenizer` checks each against the reference."""
+
+import json
+import re
+import tempfile
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+
+from ...util.ragged import Ragged
+
+
+class Unsupported(Exception):
+    """The engine cannot run this tokenizer."""
+
+
+class Engine(ABC):
+    package: ClassVar[str]
+    method: ClassVar[str] = ""
+
+    @abstractmethod
+    def __init__(self, definition: str) -> None:
+        """Load a `tokenizer.json`, or raise."""
+
+    @abstractmethod
+    def encode(self, texts: pa.Array) -> Ragged:
+        """As `Reference.encode`. Safe on many threads at once."""
+
+    def allow_for(self, size: int) -> None:  # noqa: B027
+        """Expect the caller to hold `size` bytes more, and a training job to share the process."""
+
+    def mistakes(self, char: str) -> bool:
+        """Whether it may get texts with `char` wrong in ways that a probe would not show."""
+        # Unicode still adds scripts here, with pairs of characters that only newer normalizers join.
+        return "\U00010000" <= char < "\U0001d000"
+
+
+def section(definition: str, name: str) -> Any:
+    """One value of a `tokenizer.json`. Parsing all of it takes as long as an engine's own start."""
+    return _find(definition, name)[0]
+
+
+def with_section(definition: str, name: str, value: Any) -> str:
+    """`definition` with another value in the place of one that it has."""
+    _, start, end = _find(definition, name)
+    return definition[:start] + json.dumps(value) + definition[end:]
+
+
+def _without(definition: str, *names: str) -> str:
+    for name in names:
+        if section(definition, name) is not None:
+            definition = with_section(definition, name, None)
+    return definition
+
+
+def _find(definition: str, name: str) -> tuple[Any, int, int]:
+    if not (match := re.search(rf'"{name}"\s*:\s*(?=[{{\[n])', definition)):
+        return None, 0, 0
+    value, end = json.JSONDecoder().raw_decode(definition, match.end())
+    return value, match.end(), end
+
+
+class Fastokens(Engine):
+    """BPE with any splitting rule."""
+
+    package = "fastokens"
+
+    def __init__(self, definition: str) -> None:
+        import fastokens
+
+        definition = _without(definition, "post_processor", "truncation", "padding")
+        self._tokenizer = fastokens.Tokenizer.from_json_str(definition)
+
+    def encode(self, texts: pa.Array) -> Ragged:
+        ids, offsets = self._tokenizer.encode_batch_flat(texts.to_pylist())
+        return Ragged(np.frombuffer(ids, "<u4"), np.diff(np.frombuffer(offsets, "<i8")))
+
+
+class Tokie(Engine):
+    """WordPiece only: its BPE and Unigram are wrong on ordinary text."""
+
+    package = "tokie"
+
+    def __init__(self, definition: str) -> None:
+        import tokie
+
+        splitter = section(definition, "pre_tokenizer") or {}
+        if splitter.get("type") != "BertPreTokenizer" or '"max_input_chars_per_word"' not in definition:
+            raise Unsupported("it is not BERT's WordPiece")
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "tokenizer.json")
+            path.write_text(_without(definition, "truncation", "padding"), encoding="utf-8")
+            self._tokenizer: Any = tokie.Tokenizer.from_json(str(path))
+
+    def encode(self, texts: pa.Array) -> Ragged:
+        ids, sizes = self._tokenizer.encode_batch_flat(texts.to_pylist(), False)
+        return Ragged(ids, sizes.astype(np.int64))

@@ -1,0 +1,71 @@
+"""An engine for any tokenizer that never joins across white space, such as T5's: each word is tokenized only once."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...util.ragged import Ragged, text_array, utf8
+from ..reference import HuggingFace
+from .base import Engine, Unsupported, section
+
+_MARK = "\U0010fffd"  # A private character, made a token of its own, that keeps words apart within one text.
+_WORDS_IN_TEXT = 256
+_KEPT_WORDS = 2**19  # Arrow hashes all of them again on every call.
+_KEPT_BYTES = 2**23
+
+
+class Words(Engine):
+    package = "tokenizers"
+    method = ", word by word"
+
+    def __init__(self, definition: str) -> None:
+        splitter = section(definition, "pre_tokenizer") or {}
+        first = (splitter.get("pretokenizers") or [splitter])[0]
+        self._any_space = first.get("type") in ("WhitespaceSplit", "Whitespace", "BertPreTokenizer")
+        if not (self._any_space or (first.get("type") == "Metaspace" and first.get("split", True))):
+            raise Unsupported("its tokens can span words")
+        self._reference = HuggingFace("words", definition, split_special_tokens=False)
+        self._reference.tokenizer.add_special_tokens([_MARK])
+        self._mark = self._reference.tokenizer.token_to_id(_MARK)
+        self._known = text_array([]), Ragged.of([])  # One value, so that threads see both halves change together.
+
+    def mistakes(self, char: str) -> bool:
+        return char == _MARK
+
+    def encode(self, texts: pa.Array) -> Ragged:
+        data, offsets = utf8(texts)
+        starts = np.zeros(len(data) + 1, bool)
+        if self._any_space:
+            # A space stays with what follows unless that is ASCII: a normalizer may join it to a combining mark.
+            blank = (data == 32) | (data == 10)
+            starts[1:-1] = (blank[1:] & (data[:-1] > 32)) | (blank[:-1] & (data[1:] > 32) & (data[1:] < 127))
+        else:
+            starts[1:-2] = (data[1:-1] == 32) & (data[:-2] > 32) & (data[2:] > 32)
+        starts[offsets] = True
+        cuts = starts.nonzero()[0]
+        words = pa.Array.from_buffers(texts.type, len(cuts) - 1, [None, pa.py_buffer(cuts), pa.py_buffer(data)])
+        words = words.dictionary_encode()
+        return self._encode_distinct(words.dictionary).take(words.indices).joined(cuts.searchsorted(offsets))
+
+    def _encode_distinct(self, words: pa.Array) -> Ragged:
+        known, encoded = self._known
+        if len(words) < len(known) // 64:
+            return self._encode_each(words)
+        places = pc.index_in(words, known).fill_null(-1).to_numpy().astype(np.int64)
+        new = (places < 0).nonzero()[0]
+        places[new] = len(known) + np.arange(len(new))
+        encoded = encoded.extended(self._encode_each(words.take(new)))
+        if len(known) < _KEPT_WORDS and known.nbytes < _KEPT_BYTES:
+            self._known = pa.concat_arrays([known, words.take(new)]), encoded
+        return encoded.take(places)
+
+    def _encode_each(self, words: pa.Array) -> Ragged:
+        """Many words to a text, since each text costs as much as a few words."""
+        if not len(words):
+            return Ragged.of([])
+        nothing, mark = text_array(["", _MARK])
+        marked = pc.binary_join_element_wise(pc.replace_substring(words, _MARK, ""), mark, nothing)
+        groups = pa.LargeListArray.from_arrays([*range(0, len(words), _WORDS_IN_TEXT), len(words)], marked)
+        ids = self._reference.encode(pc.binary_join(groups, nothing)).ids
+        is_mark = ids == self._mark
+        return Ragged(ids[~is_mark], np.diff(is_mark.nonzero()[0], prepend=-1) - 1)
