@@ -222,10 +222,12 @@ def test_a_new_option_changes_no_recipe(monkeypatch):
     from lm_dataloader.encoding.encoder import Encoder
     from lm_dataloader.encoding.options import Options
 
-    before, plain = Encoder("bytes", Options()).recipe(), Options.plain
+    before, plain = Encoder("bytes", Options()).settings_hash(), Options.plain
     monkeypatch.setattr(Options, "later", 3, raising=False)
     monkeypatch.setattr(Options, "plain", lambda self: plain(self) | {"later": 3})
-    assert Encoder("bytes", Options()).recipe() == before != Encoder("bytes", Options(strip=True)).recipe()
+    assert (
+        Encoder("bytes", Options()).settings_hash() == before != Encoder("bytes", Options(strip=True)).settings_hash()
+    )
 
 
 CHANGES = {

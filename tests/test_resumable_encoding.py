@@ -72,8 +72,8 @@ def test_work_kept_among_the_input_is_not_counted_as_stray(tmp_path, stopped):
 
 def test_one_huge_document_is_not_tokenized_again(tmp_path, stopped, trained, monkeypatch):
     (source := tmp_path / "a.txt").write_text(prose(40_000), "utf-8")
-    stretches, encode_stretch = [], Encoder.encode_stretch
-    monkeypatch.setattr(Encoder, "encode_stretch", lambda *pair: stretches.append(1) or encode_stretch(*pair))
+    stretches, encode_part = [], Encoder.encode_part
+    monkeypatch.setattr(Encoder, "encode_stretch", lambda *pair: stretches.append(1) or encode_part(*pair))
     whole = lmdl.encode(source, tmp_path / "whole", tokenizer=trained["gpt"])
     total = len(stretches)
     assert stopped(10, source, tmp_path / "a", tokenizer=trained["gpt"])

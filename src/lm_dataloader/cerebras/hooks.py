@@ -17,7 +17,7 @@ from ..chat.sample import ASSISTANT, Sample
 from ..chat.values import listed
 from ..errors import DataError
 from ..records.objects import BadRecord, MissingField, find_field
-from ..records.skip_log import Ledger
+from ..records.skip_log import SkipLog
 from .read import suggestion
 
 Row = Mapping[str, Any]
@@ -150,17 +150,17 @@ _ALL: tuple[Callable[..., Turns], ...] = (
 BUILT_IN = {hook.__name__: hook for hook in _ALL}
 
 
-def account_for_fields(hook: "partial[Turns]", row: Row, sample: Sample, ledger: Ledger) -> None:
+def account_for_fields(hook: "partial[Turns]", row: Row, sample: Sample, skip_log: SkipLog) -> None:
     """Name as metadata, or refuse, each field that a built-in hook has not read."""
     keys = {name: key for name, key in hook.keywords.items() if name.endswith("_key")}
     role_key = keys.pop("multi_turn_role_key", "role")
     content_key = keys.pop("multi_turn_content_key", "content" if hook.func is chat_read_hook else "value")
-    _FIELDS.account(unused_fields(row, frozenset(keys.values())), "row", ledger, sample)
+    _FIELDS.account(unused_fields(row, frozenset(keys.values())), "row", skip_log, sample)
     if "multi_turn_key" in keys:
         read = LOSS_KEYS | {role_key, content_key, "role", "from"}
         for message in listed(_field(row, keys["multi_turn_key"]), keys["multi_turn_key"]):
             if not read.issuperset(message):
-                _FIELDS.account(unused_fields(message, read), "message", ledger, sample)
+                _FIELDS.account(unused_fields(message, read), "message", skip_log, sample)
 
 
 def region_names(hook: Callable[..., Turns]) -> set[str] | None:

@@ -12,7 +12,7 @@ from ..raw.open import open_corpus
 from ..rows.cerebras import Cerebras
 from ..rows.dataset import LMDataset
 from ..storage.held_out import HELD_OUT_WORDS, TRAINING_WORDS
-from ..store.open import Source
+from ..store.open import CorpusSource
 from ..store.reader import MMapIndexedDataset
 from .read import suggestion
 from .stores import open_store, write_splits
@@ -26,7 +26,7 @@ def from_config(
     section: str = "train_input",
     *,
     split: str | None = None,
-    store: Source | None = None,
+    store: CorpusSource | None = None,
     skip_bad: bool = False,
     overlong: str = "drop",
     exclude: Iterable[int] = (),

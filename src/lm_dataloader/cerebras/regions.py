@@ -9,7 +9,7 @@ from ..chat.messages import role_of
 from ..chat.sample import ASSISTANT, Chat, Document, Image, Markup, Pair, Region, Sample, Turn
 from ..chat.values import checked_weight
 from ..records.objects import BadRecord
-from ..records.skip_log import Ledger
+from ..records.skip_log import SkipLog
 from .hooks import BUILT_IN, Turns, account_for_fields
 from .read import suggestion
 
@@ -71,10 +71,10 @@ class RegionReader:
             return self._joined(kept)
         return Chat([Turn(role, parts, parts[-1].weight if role == ASSISTANT else 0.0) for role, parts in kept])
 
-    def account_for_fields(self, row: Any, sample: Sample, ledger: Ledger) -> None:
+    def account_for_fields(self, row: Any, sample: Sample, skip_log: SkipLog) -> None:
         """Only the user knows what their own hook reads."""
         if not self.pretraining and self.hook.func in BUILT_IN.values():
-            account_for_fields(self.hook, row, sample, ledger)
+            account_for_fields(self.hook, row, sample, skip_log)
 
     def _document(self, parts: list[Part]) -> Sequence[Part]:
         if any(isinstance(part, Image) for part in parts):

@@ -18,9 +18,9 @@ from ..encoding.progress import report_unfinished
 from ..errors import DataError
 from ..raw.open import open_corpus
 from ..storage.cache import Cache, cache_folder, key_of
-from ..storage.paths import place
+from ..storage.paths import as_path
 from ..store.format import SUFFIX
-from ..store.open import Source
+from ..store.open import CorpusSource
 from ..store.reader import MMapIndexedDataset, encoding_facts, find_index, first_encoding
 from ..util.checksum import checksum_of
 from .translate import Translation
@@ -28,8 +28,8 @@ from .translate import Translation
 _MAY_DIFFER = ("engine", "image_dir", "skip_bad")
 
 
-def open_store(translation: Translation, store: Source, split: str | None) -> Corpus:
-    if split and isinstance(store, str | os.PathLike) and find_index(place(own := _split_path(store, split))):
+def open_store(translation: Translation, store: CorpusSource, split: str | None) -> Corpus:
+    if split and isinstance(store, str | os.PathLike) and find_index(as_path(own := _split_path(store, split))):
         store = own
     corpus = open_corpus(store, tokenizer=translation.tokenizer)
     options = _options(translation)

@@ -4,9 +4,9 @@ import json
 from typing import Any
 
 from ..records.objects import BadRecord
-from ..records.skip_log import Ledger
+from ..records.skip_log import SkipLog
 from .sample import Chat
-from .template_probe import Grammar, Message
+from .template_probe import Message, TemplateProbe
 from .values import plain
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
@@ -28,12 +28,12 @@ def function_name(call: Any) -> str:
     return str(function.get("name", "")) if isinstance(function, dict) else ""
 
 
-def with_template_calls(chat: Chat, grammar: Grammar, ledger: Ledger) -> Chat:
+def with_template_calls(chat: Chat, grammar: TemplateProbe, skip_log: SkipLog) -> Chat:
     """The chat with its calls and schemas as this template writes them properly."""
     turns = list(chat.turns)
     for number, turn in enumerate(turns):
         if calls := turn.fields.get("tool_calls"):
-            fields = {**turn.fields, "tool_calls": [_with_arguments(call, grammar, ledger) for call in calls]}
+            fields = {**turn.fields, "tool_calls": [_with_arguments(call, grammar, skip_log) for call in calls]}
             turns[number] = turn = turn._replace(fields=fields)
             if grammar.calls_need_null_content and not any(region.text for region in turn.regions):
                 turns[number] = turn._replace(regions=[], fields=fields | {"content": None})
@@ -43,15 +43,15 @@ def with_template_calls(chat: Chat, grammar: Grammar, ledger: Ledger) -> Chat:
     return chat._replace(turns=turns, variables=variables)
 
 
-def _with_arguments(call: Message, grammar: Grammar, ledger: Ledger) -> Message:
+def _with_arguments(call: Message, grammar: TemplateProbe, skip_log: SkipLog) -> Message:
     """Text and objects come to the same: an object, or its JSON for a template that wants text."""
     if isinstance(call.get("function"), dict):
-        return call | {"function": _with_arguments(call["function"], grammar, ledger)}
+        return call | {"function": _with_arguments(call["function"], grammar, skip_log)}
     key = next((key for key in _ARGUMENT_KEYS if call.get(key) is not None), None)
     arguments = {} if key is None else call[key]
     try:
         while isinstance(arguments, str):  # Some logs encode the text a second time.
-            arguments = plain(json.loads(arguments.strip() or "{}"), ledger)
+            arguments = plain(json.loads(arguments.strip() or "{}"), skip_log)
     except ValueError:
         if grammar.writes_text_arguments:
             return call
@@ -62,7 +62,7 @@ def _with_arguments(call: Message, grammar: Grammar, ledger: Ledger) -> Message:
     return call | {"arguments": json.dumps(arguments, ensure_ascii=False) if grammar.arguments_as_text else arguments}
 
 
-def count_calls_with_no_schema(chat: Chat, ledger: Ledger) -> None:
+def count_calls_with_no_schema(chat: Chat, skip_log: SkipLog) -> None:
     """A schema may also be written out in a system message, or be in another variable of the template."""
     names = [function_name(call) for turn in chat.turns for call in turn.fields.get("tool_calls") or ()]
     if not names:
@@ -72,4 +72,4 @@ def count_calls_with_no_schema(chat: Chat, ledger: Ledger) -> None:
     told = "\n".join(f"{[region.text for region in turn.regions]} {turn.fields}" for turn in prompts)
     told += str([value for name, value in chat.variables.items() if name != "tools"])
     if missing := sum(name not in schemas and name not in told for name in names):
-        ledger.counts["calls_with_no_schema_in_the_prompt"] += missing
+        skip_log.counts["calls_with_no_schema_in_the_prompt"] += missing

@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 from ..records.objects import BadRecord
-from ..records.skip_log import Ledger
+from ..records.skip_log import SkipLog
 from ..util.reports import METADATA
 from .sample import Chat, Sample, regions_of
 from .values import from_cell, is_empty
@@ -70,15 +70,17 @@ class Fields:
     template_keys: frozenset[str] = frozenset()  # What the template looks up in a message.
     remedy: str = ""  # For a reader that has no `ignore_fields`.
 
-    def without_ignored(self, values: Mapping[str, Any], ledger: Ledger) -> Mapping[str, Any]:
+    def without_ignored(self, values: Mapping[str, Any], skip_log: SkipLog) -> Mapping[str, Any]:
         if not self.ignored or self.ignored.isdisjoint(values):
             return values
         for name in self.ignored.intersection(values):
             if not is_empty(values[name]):
-                note_metadata(name, ledger)
+                note_metadata(name, skip_log)
         return {name: value for name, value in values.items() if name not in self.ignored}
 
-    def account(self, unused: Iterable[tuple[Any, Any]], holder: Holder, ledger: Ledger, sample: Sample = ()) -> None:
+    def account(
+        self, unused: Iterable[tuple[Any, Any]], holder: Holder, skip_log: SkipLog, sample: Sample = ()
+    ) -> None:
         """Note each unused field as metadata, or raise BadRecord. Text that `sample` has too is only a copy."""
         refused = {}
         for key, value in unused:
@@ -88,7 +90,7 @@ class Fields:
             if name not in self.ignored and (meaning := meaning_of(name, value, holder, sample)):
                 refused[name[:60]] = meaning
             else:
-                note_metadata(name, ledger)
+                note_metadata(name, skip_log)
         if not refused:
             return
         if holder == "row" and list(refused.values()) == [_IMAGES] and not self.remedy:
@@ -117,8 +119,8 @@ def ignoring(names: Iterable[str]) -> str:
     return f"To train as if that were not there, pass ignore_fields={names!r} (--ignore-fields {typed})."
 
 
-def note_metadata(name: str, ledger: Ledger) -> None:
-    ledger.counts[METADATA + name[:60]] += 1
+def note_metadata(name: str, skip_log: SkipLog) -> None:
+    skip_log.counts[METADATA + name[:60]] += 1
 
 
 @lru_cache(4096)

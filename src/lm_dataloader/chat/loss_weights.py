@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ..errors import DataError
 from ..records.chunk import between
 from ..records.objects import BadRecord
-from ..records.skip_log import Ledger
+from ..records.skip_log import SkipLog
 from ..storage.urls import StorageOptions
 from ..tokenize.cuts import UncuttableError
 from ..tokenize.function import Function
@@ -37,7 +37,7 @@ class Weighted(NamedTuple):
     problems: dict[int, str]
 
 
-class Weigher:
+class SampleTokenizer:
     """A text is tokenized once and whole. A token that straddles two regions takes the greater weight."""
 
     def __init__(
@@ -84,10 +84,10 @@ class Weigher:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_spellings", "_locator")}
 
-    def samples(self, sample: Sample, ledger: Ledger) -> Sequence[Sample]:
+    def samples(self, sample: Sample, skip_log: SkipLog) -> Sequence[Sample]:
         """What to tokenize for one record: most often itself, and for some chats a sample for each reply."""
         if isinstance(sample, Chat) and not _is_ordinary(sample):
-            return self._renderer(sample).samples(sample, ledger)
+            return self._renderer(sample).samples(sample, skip_log)
         return (sample,)
 
     def _renderer(self, chat: Chat) -> Renderer:
@@ -104,10 +104,10 @@ class Weigher:
         ends = " or ".join(map(repr, stops))
         return f"replies end with {ends}, not with the tokenizer's EOS {eos!r}. Have generation stop there."
 
-    def passage(self, sample: Sample, ledger: Ledger) -> Passage:
+    def passage(self, sample: Sample, skip_log: SkipLog) -> Passage:
         """Raises BadRecord."""
         if isinstance(sample, Chat):
-            passage = self._renderer(sample).passage(sample, ledger)
+            passage = self._renderer(sample).passage(sample, skip_log)
         else:
             texts = [region.text for region in sample]
             text = "".join(texts)
@@ -117,7 +117,7 @@ class Weigher:
             if isinstance(sample, Document):
                 passage = passage._replace(first_weight=sample[0].weight)
         if passage.quoted:
-            ledger.counts["special_tokens_kept_as_text"] += len(passage.quoted)
+            skip_log.counts["special_tokens_kept_as_text"] += len(passage.quoted)
         return passage
 
     def _is_meant(self, regions: Sequence[Any], match: re.Match[str]) -> bool:

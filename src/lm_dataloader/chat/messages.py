@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from ..records.objects import BadRecord, mended
-from ..records.skip_log import Ledger
+from ..records.skip_log import SkipLog
 from .fields import Fields, ignoring
 from .sample import ASSISTANT, Image, Region, Turn
 from .values import checked_text, checked_weight, is_empty, listed, parsed, plain
@@ -52,7 +52,7 @@ def scaled(regions: Sequence[Region | Image], scale: float) -> list[Region | Ima
     return [Region(one.text, checked_weight(one.weight * scale)) if one.weight else one for one in regions]
 
 
-def read_turns(messages: Sequence[Any], prompt_weight: float, known: Fields, ledger: Ledger) -> list[Turn]:
+def read_turns(messages: Sequence[Any], prompt_weight: float, known: Fields, skip_log: SkipLog) -> list[Turn]:
     turns: list[Turn] = []
     for message in messages:
         if type(message) is dict and len(message) == 2:  # The usual message needs the least work.
@@ -60,7 +60,7 @@ def read_turns(messages: Sequence[Any], prompt_weight: float, known: Fields, led
             content = message.get("value") if content is None else content
             if type(name) is str and type(content) is str and (role := _TEXT_ROLES.get(name)):
                 weight = 1.0 if role == ASSISTANT else prompt_weight
-                turns.append(Turn(role, (Region(mended(content, ledger), weight),), weight))
+                turns.append(Turn(role, (Region(mended(content, skip_log), weight),), weight))
                 continue
         if not isinstance(message, dict):
             raise BadRecord(f"a message is {type(message).__name__}, not an object with a role and content. Fix it.")
@@ -68,12 +68,12 @@ def read_turns(messages: Sequence[Any], prompt_weight: float, known: Fields, led
         if name is None and "human" in message and ASSISTANT in message:  # ms-swift's form of ShareGPT.
             rest = {key: value for key, value in message.items() if key not in ("human", ASSISTANT)}
             reply = rest | {"role": ASSISTANT, "content": message[ASSISTANT]}
-            turns += read_turns([{"role": "user", "content": message["human"]}, reply], prompt_weight, known, ledger)
+            turns += read_turns([{"role": "user", "content": message["human"]}, reply], prompt_weight, known, skip_log)
             continue
         role, content = role_of(name), message.get("content")
         content = message.get("value") if content is None else content
         weight = 1.0 if role == ASSISTANT else prompt_weight
-        turn = _turn(known.without_ignored(message, ledger), name, content, weight, known, ledger)
+        turn = _turn(known.without_ignored(message, skip_log), name, content, weight, known, skip_log)
         if name == "tool_call" and turns and turns[-1].role == ASSISTANT:
             turn = _joined(turns.pop(), turn, message)
         turns.append(turn)
@@ -91,23 +91,25 @@ def _joined(reply: Turn, call: Turn, message: Mapping[str, Any]) -> Turn:
     return Turn(ASSISTANT, regions or call.regions, reply.weight if earlier else call.weight, fields, reply.in_parts)
 
 
-def _turn(message: Mapping[str, Any], name: Any, content: Any, weight: float, known: Fields, ledger: Ledger) -> Turn:
+def _turn(message: Mapping[str, Any], name: Any, content: Any, weight: float, known: Fields, skip_log: SkipLog) -> Turn:
     role, scale = role_of(name), _scale(message)
     weight = _weight(message, weight)
-    fields = {key: plain(one, ledger) for key, one in message.items() if key not in _WITHHELD_KEYS and one is not None}
-    blocks = [checked_text(fields[key], "a reasoning block", ledger) for key in REASONING_KEYS if key in fields]
+    fields = {
+        key: plain(one, skip_log) for key, one in message.items() if key not in _WITHHELD_KEYS and one is not None
+    }
+    blocks = [checked_text(fields[key], "a reasoning block", skip_log) for key in REASONING_KEYS if key in fields]
     reasoning = next(filter(None, blocks), "")
     if len({block.strip() for block in blocks} - {""}) > 1:
         keys = [key for key in REASONING_KEYS if fields.get(key)]
         raise BadRecord(f"a message has different reasoning in {keys}. Keep one. {ignoring(keys[1:])}")
     calls = fields.pop("function_call", None)  # OpenAI's older form of a call.
     if name in CALL_ROLES:
-        content, calls = ("", calls) if calls else _text_and_calls(content, ledger)
-    calls = [] if calls is None else _as_calls(calls, ledger)
+        content, calls = ("", calls) if calls else _text_and_calls(content, skip_log)
+    calls = [] if calls is None else _as_calls(calls, skip_log)
 
     in_parts = isinstance(content, list)
     if in_parts:
-        regions, thoughts, part_calls = _parts(content, weight, known, ledger)
+        regions, thoughts, part_calls = _parts(content, weight, known, skip_log)
         reasoning, calls = reasoning + thoughts, calls + part_calls
         if not regions and (thoughts or part_calls):
             regions, in_parts = [Region("", weight)], False
@@ -118,7 +120,7 @@ def _turn(message: Mapping[str, Any], name: Any, content: Any, weight: float, kn
             )
         regions = []
     else:
-        regions = [Region(checked_text(content, "a message's content", ledger), weight)]
+        regions = [Region(checked_text(content, "a message's content", skip_log), weight)]
     for key in _DETAIL_KEYS:
         if not is_empty(message.get(key)):
             regions = _detailed(regions, listed(message[key], key), key, weight or 1.0)
@@ -128,17 +130,17 @@ def _turn(message: Mapping[str, Any], name: Any, content: Any, weight: float, kn
         raise BadRecord("a message's 'content' and 'value' differ. Keep one.")
     if role != ASSISTANT:
         unused += [(key, fields.get(key)) for key in REASONING_KEYS]
-    known.account(unused, "message", ledger, regions)
+    known.account(unused, "message", skip_log, regions)
     if reasoning:  # Templates differ in the key that they read.
         fields |= {"thinking": fields.get("thinking") or reasoning, "reasoning_content": reasoning}
     if calls or "tool_calls" in fields:
-        fields["tool_calls"] = _all_calls(fields.get("tool_calls"), calls, known, ledger)
+        fields["tool_calls"] = _all_calls(fields.get("tool_calls"), calls, known, skip_log)
     return Turn(role, regions if scale == 1 else scaled(regions, scale), weight * scale, fields, in_parts)
 
 
-def _all_calls(tool_calls: Any, others: list[Any], known: Fields, ledger: Ledger) -> list[Any]:
+def _all_calls(tool_calls: Any, others: list[Any], known: Fields, skip_log: SkipLog) -> list[Any]:
     """A message's `tool_calls`, and the calls that it has in other forms. Logs may have one call in both."""
-    calls = plain(listed(tool_calls, "tool_calls"), ledger)
+    calls = plain(listed(tool_calls, "tool_calls"), skip_log)
     if not all(isinstance(call, dict) for call in calls):
         raise BadRecord("a tool call is not an object with a name and arguments. Fix it.")
     functions = [call.get("function", call) for call in calls]
@@ -146,11 +148,11 @@ def _all_calls(tool_calls: Any, others: list[Any], known: Fields, ledger: Ledger
     for call in calls:
         for holder in (call, call.get("function")):
             if isinstance(holder, dict) and not _CALL_KEYS.issuperset(holder):
-                known.account((item for item in holder.items() if item[0] not in _CALL_KEYS), "call", ledger)
+                known.account((item for item in holder.items() if item[0] not in _CALL_KEYS), "call", skip_log)
     return list(calls)
 
 
-def _text_and_calls(content: Any, ledger: Ledger) -> tuple[str, Any]:
+def _text_and_calls(content: Any, skip_log: SkipLog) -> tuple[str, Any]:
     """A call's JSON may follow a <think> block, or stand in <tool_call> tags among other text."""
     if not isinstance(content, str) or content.lstrip().startswith(("{", "[")):
         return "", parsed(content, "function_call") or [None]
@@ -161,9 +163,9 @@ def _text_and_calls(content: Any, ledger: Ledger) -> tuple[str, Any]:
     return thought + end, parsed(rest, "function_call") or [None]
 
 
-def _as_calls(value: Any, ledger: Ledger) -> list[Any]:
+def _as_calls(value: Any, skip_log: SkipLog) -> list[Any]:
     """One function with its arguments, or several, in the form of `tool_calls`."""
-    value = plain(parsed(value, "function_call"), ledger)
+    value = plain(parsed(value, "function_call"), skip_log)
     functions = [] if value is None else value if isinstance(value, list) else [value]
     if not all(isinstance(function, dict) for function in functions):
         raise BadRecord("a tool call is not an object with a name and arguments. Fix it.")
@@ -171,7 +173,7 @@ def _as_calls(value: Any, ledger: Ledger) -> list[Any]:
 
 
 def _parts(
-    parts: Sequence[Any], weight: float, known: Fields, ledger: Ledger
+    parts: Sequence[Any], weight: float, known: Fields, skip_log: SkipLog
 ) -> tuple[list[Region | Image], str, list[Any]]:
     """The regions, the reasoning and the calls among a message's parts."""
     regions: list[Region | Image] = []
@@ -181,22 +183,22 @@ def _parts(
         if not isinstance(kind, str) or kind not in _PART_KEYS:
             types = ", ".join(_PART_KEYS)
             raise BadRecord(f"a message has the part {given!r:.60}. Only these types can be read: {types}.")
-        part = known.without_ignored(given, ledger)
+        part = known.without_ignored(given, skip_log)
         key = next((key for key in _PART_KEYS[kind] if part.get(key) is not None), None)
         value = None if key is None else part[key]
         read = {"type", key, *LOSS_KEYS}
-        known.account((item for item in part.items() if item[0] not in read), "part", ledger)
+        known.account((item for item in part.items() if item[0] not in read), "part", skip_log)
         own_weight = weight_of(part, weight)
         if kind == "text":
-            regions.append(Region(checked_text(value, "a part's text", ledger), own_weight))
+            regions.append(Region(checked_text(value, "a part's text", skip_log), own_weight))
         elif kind in ("image", "image_url"):  # One with no source gets the next of `image_key`.
             regions.append(Image(_image_source(value)))
         elif own_weight != weight:
             raise BadRecord(f"a part of type {kind!r} has a loss weight of its own. Put that on its message.")
         elif kind == "tool_call":
-            calls += _as_calls(value or [None], ledger)
+            calls += _as_calls(value or [None], skip_log)
         else:
-            reasoning += checked_text(value, "a reasoning block", ledger)
+            reasoning += checked_text(value, "a reasoning block", skip_log)
     return regions, reasoning, calls
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..records.objects import BadRecord, MissingField, find_field
-from ..records.skip_log import Ledger
+from ..records.skip_log import SkipLog
 from ..util.cached import cached
 from .calls import wrapped
 from .fields import Fields, ignoring, unused_fields
@@ -19,7 +19,7 @@ _INPUT_KEYS = ("input", "context")  # What follows an instruction, in Alpaca and
 
 
 @dataclass(frozen=True)
-class Layout:
+class RecordParser:
     """Where a record keeps its sample, and which turns to train on."""
 
     messages_key: str | None
@@ -30,23 +30,23 @@ class Layout:
     fields: Fields
     other_keys: tuple[str | None, ...] = ()  # Where the record keeps its images and its caption.
 
-    def __call__(self, record: Any, ledger: Ledger) -> Sample:
+    def __call__(self, record: Any, skip_log: SkipLog) -> Sample:
         if isinstance(record, list) and self.messages_key:
             record = {self.messages_key: record}
-        record = self.fields.without_ignored(record if type(record) is dict else _mapping(record), ledger)
-        return self._finished(self._sample(record, ledger), record, ledger)
+        record = self.fields.without_ignored(record if type(record) is dict else _mapping(record), skip_log)
+        return self._finished(self._sample(record, skip_log), record, skip_log)
 
-    def caption(self, record: Any, key: str, ledger: Ledger) -> Sample:
-        record = self.fields.without_ignored(_mapping(record), ledger)
+    def caption(self, record: Any, key: str, skip_log: SkipLog) -> Sample:
+        record = self.fields.without_ignored(_mapping(record), skip_log)
         value = _field(record, key, "caption_key")
-        text = checked_text("" if value is None else value, repr(key), ledger)
-        return self._finished([Region(text, 1.0)], record, ledger) if text else []
+        text = checked_text("" if value is None else value, repr(key), skip_log)
+        return self._finished([Region(text, 1.0)], record, skip_log) if text else []
 
-    def _finished(self, sample: Sample, record: Mapping[str, Any], ledger: Ledger) -> Sample:
+    def _finished(self, sample: Sample, record: Mapping[str, Any], skip_log: SkipLog) -> Sample:
         """The sample with its row's weight, once every field of the row is accounted for."""
         used = self._chat_keys if isinstance(sample, Chat) else self._keys
         if others := [item for item in record.items() if item[0] not in used]:
-            self.fields.account(unused_fields(record, used) if self._is_nested else others, "row", ledger, sample)
+            self.fields.account(unused_fields(record, used) if self._is_nested else others, "row", skip_log, sample)
         return _with_row_weight(sample, record) if "weight" in record or "loss_weight" in record else sample
 
     @cached
@@ -75,7 +75,7 @@ class Layout:
         """The fields of a row that are variables of the template."""
         return sorted(self.fields.template_variables - self._keys - {*_SYSTEM_KEYS, "history", *TOOL_KEYS})
 
-    def _sample(self, record: Mapping[str, Any], ledger: Ledger) -> Sample:
+    def _sample(self, record: Mapping[str, Any], skip_log: SkipLog) -> Sample:
         prompt_weight = float(self.train_on == "all")
         if self.messages_key == "instruction":
             if "instruction" in record and "output" not in record:
@@ -84,13 +84,13 @@ class Layout:
                     " prompt_key, completion_key and chat_template (--prompt-key instruction --completion-key KEY"
                     " --chat-template default)."
                 )
-            messages = _history(record) + _exchange(*self._pair(record, "instruction", "output", ledger))
+            messages = _history(record) + _exchange(*self._pair(record, "instruction", "output", skip_log))
         elif self.messages_key:
             messages = listed(_field(record, self.messages_key, "messages_key"), self.messages_key)
             if record.get("history") is not None and self.messages_key != "history":
                 messages = _after_system(_history(record), messages)
         else:
-            prompt, completion = self._pair(record, str(self.prompt_key), str(self.completion_key), ledger)
+            prompt, completion = self._pair(record, str(self.prompt_key), str(self.completion_key), skip_log)
             if isinstance(prompt, str) and isinstance(completion, str) and not self.templated:
                 if self._system(record) or _history(record):
                     raise BadRecord(
@@ -100,16 +100,16 @@ class Layout:
                 return [Region(prompt, prompt_weight), Region(completion, 1.0)] if completion else []
             history = [] if self.prompt_key == "history" else _history(record)
             messages = _after_system(history, _exchange(prompt, completion, prompt_weight))
-        turns = read_turns(messages, prompt_weight, self.fields, ledger)
+        turns = read_turns(messages, prompt_weight, self.fields, skip_log)
         if turns and (system := self._system(record)):
-            [first] = read_turns([{"role": "system", "content": system}], prompt_weight, self.fields, ledger)
+            [first] = read_turns([{"role": "system", "content": system}], prompt_weight, self.fields, skip_log)
             if turns[0].role != "system":
                 turns.insert(0, first)
             elif [region.text for region in turns[0].regions] != [region.text for region in first.regions]:
-                ledger.counts["system_fields_replaced_by_a_system_message"] += 1
+                skip_log.counts["system_fields_replaced_by_a_system_message"] += 1
         if self.train_on == "last":
             turns = _only_last(turns)
-        return Chat(turns, self._variables(record, turns, ledger), prompt_weight)
+        return Chat(turns, self._variables(record, turns, skip_log), prompt_weight)
 
     def _system(self, record: Mapping[str, Any]) -> Any:
         if "system" not in record and "system_prompt" not in record:
@@ -119,20 +119,20 @@ class Layout:
             raise BadRecord(f"'system' and 'system_prompt' differ. Remove one. {ignoring(['system_prompt'])}")
         return given[0] if given else None
 
-    def _variables(self, record: Mapping[str, Any], turns: list[Turn], ledger: Ledger) -> dict[str, Any]:
+    def _variables(self, record: Mapping[str, Any], turns: list[Turn], skip_log: SkipLog) -> dict[str, Any]:
         variables: dict[str, Any] = {}
         tools: list[Any] = []
         if not self._variable_keys.isdisjoint(record):
             variables = {name: from_cell(record[name]) for name in self._settings if not is_empty(record.get(name))}
             # Under such a name, text is reasoning and no setting.
             texts = [(name, variables[name]) for name in REASONING_KEYS if isinstance(variables.get(name), str)]
-            self.fields.account(texts, "row", ledger, Chat(turns))
+            self.fields.account(texts, "row", skip_log, Chat(turns))
             given = parsed(record.get("chat_template_kwargs"), "chat_template_kwargs") or {}
             if not isinstance(given, dict):
                 raise BadRecord("'chat_template_kwargs' is not an object. Fix the value.")
             read = self.fields.template_variables | {"tools"}
             unread = [(f"chat_template_kwargs.{name}", value) for name, value in given.items() if name not in read]
-            self.fields.account(unread, "row", ledger, Chat(turns))
+            self.fields.account(unread, "row", skip_log, Chat(turns))
             variables |= {name: value for name, value in given.items() if name != "tools"}
             tools = _schemas(record, TOOL_KEYS)
             tools += [tool for tool in _schemas(given, ["tools"]) if tool not in tools]
@@ -142,18 +142,20 @@ class Layout:
                 tools += [tool for tool in _schemas(turn.fields, keys) if tool not in tools]
         if tools:
             variables["tools"] = tools
-        return plain(variables, ledger) if variables else variables
+        return plain(variables, skip_log) if variables else variables
 
-    def _pair(self, record: Mapping[str, Any], prompt_key: str, completion_key: str, ledger: Ledger) -> tuple[Any, Any]:
-        prompt = _text_or_messages(record, prompt_key, "prompt_key", ledger)
+    def _pair(
+        self, record: Mapping[str, Any], prompt_key: str, completion_key: str, skip_log: SkipLog
+    ) -> tuple[Any, Any]:
+        prompt = _text_or_messages(record, prompt_key, "prompt_key", skip_log)
         if prompt_key == "instruction":
             inputs = {key: record[key] for key in _INPUT_KEYS if key != completion_key and record.get(key)}
             if isinstance(prompt, str):
-                texts = [checked_text(value, repr(key), ledger) for key, value in inputs.items()]
+                texts = [checked_text(value, repr(key), skip_log) for key, value in inputs.items()]
                 prompt = "\n\n".join(filter(None, [prompt, *texts]))
             else:
-                self.fields.account(inputs.items(), "row", ledger)
-        return prompt, _text_or_messages(record, completion_key, "completion_key", ledger)
+                self.fields.account(inputs.items(), "row", skip_log)
+        return prompt, _text_or_messages(record, completion_key, "completion_key", skip_log)
 
 
 def _field(record: Mapping[str, Any], key: str, option: str) -> Any:
@@ -174,9 +176,9 @@ def _mapping(record: Any) -> Mapping[str, Any]:
     return record
 
 
-def _text_or_messages(record: Mapping[str, Any], key: str, option: str, ledger: Ledger) -> Any:
+def _text_or_messages(record: Mapping[str, Any], key: str, option: str, skip_log: SkipLog) -> Any:
     value = _field(record, key, option)
-    return value if isinstance(value, list) else checked_text("" if value is None else value, repr(key), ledger)
+    return value if isinstance(value, list) else checked_text("" if value is None else value, repr(key), skip_log)
 
 
 def _schemas(holder: Mapping[str, Any], keys: Iterable[str]) -> list[Any]:

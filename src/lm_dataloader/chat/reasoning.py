@@ -10,7 +10,7 @@ from .fields import ignoring
 from .messages import REASONING_KEYS
 from .sample import ASSISTANT, Chat, Region, Turn, untrained
 from .sentinels import HIDDEN_BRACKET, REASONING_TAGS
-from .template_probe import Grammar
+from .template_probe import TemplateProbe
 
 _OPEN, _CLOSE = REASONING_TAGS
 
@@ -19,7 +19,7 @@ def trains_reasoning(chat: Chat) -> bool:
     return any(_has_reasoning(turn) and _is_trained(turn) for turn in chat.turns)
 
 
-def samples_of(chat: Chat, grammar: Grammar, render: Callable[[Chat], str]) -> list[Chat]:
+def samples_of(chat: Chat, grammar: TemplateProbe, render: Callable[[Chat], str]) -> list[Chat]:
     """The chat itself if the template writes all reasoning that is to be trained, or else a chat for each reply."""
     if not any(map(_has_reasoning, chat.turns)):
         return [chat]
@@ -73,7 +73,7 @@ def _with_field(turn: Turn) -> Turn:
     return _with_text(turn, 0, answer.lstrip())._replace(fields=fields)
 
 
-def _left_out(chat: Chat, grammar: Grammar, render: Callable[[Chat], str]) -> bool:
+def _left_out(chat: Chat, grammar: TemplateProbe, render: Callable[[Chat], str]) -> bool:
     """Whether the template drops any reasoning that is to be trained. Two replies may think alike, so each is given
     a word of its own to look for."""
     turns, words = list(chat.turns), list[str]()
@@ -107,7 +107,7 @@ def _by_reply(chat: Chat) -> Iterator[Chat]:
         start = end
 
 
-def _with_last_reasoning(chat: Chat, grammar: Grammar, render: Callable[[Chat], str]) -> Chat:
+def _with_last_reasoning(chat: Chat, grammar: TemplateProbe, render: Callable[[Chat], str]) -> Chat:
     """Some templates are made for prompts alone, and write no reasoning at all. It then leads the reply's text."""
     if not _left_out(chat, grammar, render):
         return chat

@@ -8,16 +8,16 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ..records.objects import BadRecord
-from ..records.skip_log import Ledger
+from ..records.skip_log import SkipLog
 from .calls import count_calls_with_no_schema, function_name, with_template_calls, wrapped
 from .fields import Fields, ignoring, meaning_of
 from .messages import READ_KEYS, TOOL_KEYS
 from .reasoning import samples_of, trains_reasoning
 from .sample import ASSISTANT, Chat, Image, Passage, Region, Turn, untrained
 from .sentinels import HIDDEN_BRACKET, TAG_CLOSES, TAG_OPENS, Specials, add_images, find_landings, marked
-from .spans import Span, SpanFinder, cut, has_text, unknown_spans
+from .spans import CharRange, SpanFinder, cut, has_text, unknown_spans
 from .template import TAG_END, TAG_START, Template
-from .template_probe import Grammar, Message
+from .template_probe import Message, TemplateProbe
 from .values import is_empty
 
 _SLOT = re.compile(r"(Slot\d+text)")
@@ -39,25 +39,27 @@ class Renderer:
     def __init__(self, template: Template, specials: Iterable[str], added: Iterable[str] = ()) -> None:
         self.template, self.specials, self._added = template, Specials(specials), frozenset(added)
         self._frame = lru_cache(4096)(self._make_frame)
-        self._grammars = lru_cache(64)(lambda key: Grammar(template, json.loads(key), self.specials.texts, self._added))
+        self._grammars = lru_cache(64)(
+            lambda key: TemplateProbe(template, json.loads(key), self.specials.texts, self._added)
+        )
         self.grammar = self._grammars("{}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Renderer, (self.template, self.specials.texts, self._added)
 
-    def samples(self, chat: Chat, ledger: Ledger) -> list[Chat]:
+    def samples(self, chat: Chat, skip_log: SkipLog) -> list[Chat]:
         """The chats to render for one that was read, with calls and reasoning as this template takes them."""
         grammar = self._grammar_for(chat)
         if grammar.masks_reasoning and trains_reasoning(chat):  # A model that reasons is run with thinking on.
             chat = chat._replace(variables={"enable_thinking": True, **chat.variables})
             grammar = self._grammar_for(chat)
         if chat.variables or any(map(_has_calls, chat.turns)):
-            count_calls_with_no_schema(chat, ledger)
-            chat = with_template_calls(chat, grammar, ledger)
-        self._check_fields_read(chat, ledger)
+            count_calls_with_no_schema(chat, skip_log)
+            chat = with_template_calls(chat, grammar, skip_log)
+        self._check_fields_read(chat, skip_log)
         return samples_of(chat, grammar, lambda sample: self._rendered(sample)[1])
 
-    def _check_fields_read(self, chat: Chat, ledger: Ledger) -> None:
+    def _check_fields_read(self, chat: Chat, skip_log: SkipLog) -> None:
         """A template may look up a key only in parts, in schemas or in some messages. So where a message's field could
         change what is trained, see whether the rendering depends on it."""
         suspects = self.template.keys - READ_KEYS
@@ -74,9 +76,9 @@ class Renderer:
                 with suppress(BadRecord):
                     without = self._rendered(chat._replace(turns=turns))[1]
                 if without == text:
-                    Fields().account([(key, value)], "message", ledger)
+                    Fields().account([(key, value)], "message", skip_log)
 
-    def _grammar_for(self, chat: Chat) -> Grammar:
+    def _grammar_for(self, chat: Chat) -> TemplateProbe:
         settings = {name: value for name, value in chat.variables.items() if name not in ("tools", "documents")}
         return self._grammars(json.dumps(settings)) if settings else self.grammar
 
@@ -88,16 +90,16 @@ class Renderer:
             chat = chat._replace(turns=[_conventional(turn) for turn in chat.turns])
             return chat, self.template.render(self._messages(chat.turns), chat.variables)
 
-    def passage(self, chat: Chat, ledger: Ledger) -> Passage:
+    def passage(self, chat: Chat, skip_log: SkipLog) -> Passage:
         chat, text = self._rendered(chat)
         empty = [turn.role == ASSISTANT and _is_empty_reply(turn, text) for turn in chat.turns]
         if any(empty):  # Its end token would teach the model to stop at once.
-            ledger.counts["empty_replies_not_trained"] += sum(empty)
+            skip_log.counts["empty_replies_not_trained"] += sum(empty)
             turns = [
                 untrained(turn) if says_nothing else turn for turn, says_nothing in zip(chat.turns, empty, strict=True)
             ]
             chat = chat._replace(turns=turns)
-        passage = self._framed(chat, text, ledger) or self._traced(chat, text, ledger)
+        passage = self._framed(chat, text, skip_log) or self._traced(chat, text, skip_log)
         if HIDDEN_BRACKET in text:
             return passage._replace(texts=[piece.replace(HIDDEN_BRACKET, "<") for piece in passage.texts])
         return passage
@@ -116,7 +118,7 @@ class Renderer:
             messages.append({"role": role, "content": content, **fields} if regions else {"role": role, **fields})
         return messages
 
-    def _framed(self, chat: Chat, text: str, ledger: Ledger) -> Passage | None:
+    def _framed(self, chat: Chat, text: str, skip_log: SkipLog) -> Passage | None:
         """The quick way: most renderings are their messages' texts, set into a frame that many chats share.
 
         The frame has only the fields that hold text. If it gives the true rendering, the others did nothing.
@@ -147,7 +149,7 @@ class Renderer:
                 texts[place] = fillings[number]
             if "".join(texts) == text:
                 if frame.counts:
-                    ledger.counts.update(frame.counts)
+                    skip_log.counts.update(frame.counts)
                 return Passage(texts, frame.weights)
             fillings = [filling.strip() for filling in fillings]
         return None
@@ -158,10 +160,10 @@ class Renderer:
             Turn(role, [Region(slot(number), own)], weight, {name: slot(other) for name, other in numbers})
             for role, weight, own, number, numbers in shape
         ]
-        ledger = Ledger(False)
+        skip_log = SkipLog(False)
         try:
             text = self.template.render(self._messages(turns), {})
-            passage = self._traced(Chat(turns, {}, background), text, ledger)
+            passage = self._traced(Chat(turns, {}, background), text, skip_log)
         except BadRecord:
             return None
         if passage.quoted or any(text.count(turn.regions[0].text) != 1 for turn in turns):
@@ -173,9 +175,9 @@ class Renderer:
         ]
         texts = [piece for piece, _ in pieces]
         filled = [(place, int(piece[4:-4])) for place, piece in enumerate(texts) if _SLOT.fullmatch(piece)]
-        return _Frame(texts, [weight for _, weight in pieces], filled, dict(ledger.counts))
+        return _Frame(texts, [weight for _, weight in pieces], filled, dict(skip_log.counts))
 
-    def _traced(self, chat: Chat, text: str, ledger: Ledger) -> Passage:
+    def _traced(self, chat: Chat, text: str, skip_log: SkipLog) -> Passage:
         """The way that works for any chat."""
         turns = [marked(turn, number, self.specials) for number, turn in enumerate(chat.turns)]
         variables = self.specials.quote(dict(chat.variables)) | {TAG_START: TAG_OPENS, TAG_END: TAG_CLOSES}
@@ -193,10 +195,10 @@ class Renderer:
         grammar = self._grammar_for(chat)
         spans = SpanFinder(chat, text, landings, grammar).spans(self.template.tagged)
         _check_calls_trained(chat, text, spans)
-        _account(chat, {number for _, number in landings.order}, ledger)
+        _account(chat, {number for _, number in landings.order}, skip_log)
         tail = text[landings.order[-1][0] :] if landings.order else text
         if chat.turns[-1].role == ASSISTANT and not any(stop in tail for stop in grammar.stops):
-            ledger.counts["chats_with_no_last_end_token"] += 1
+            skip_log.counts["chats_with_no_last_end_token"] += 1
         quoted = set(landings.quoted)
         if any(len(turn.regions) > 1 for turn in chat.turns):  # Two regions can spell a special token between them.
             seams = landings.starts.values()
@@ -242,7 +244,7 @@ def _renamed(call: Message, name: str) -> Message:
     return call | {"name": name}
 
 
-def _check_calls_trained(chat: Chat, text: str, spans: Sequence[Span]) -> None:
+def _check_calls_trained(chat: Chat, text: str, spans: Sequence[CharRange]) -> None:
     """A call that is written outside its reply gets no loss."""
     for number, turn in enumerate(chat.turns):
         for call in (turn.role == ASSISTANT and turn.weight != chat.weight and turn.fields.get("tool_calls")) or ():
@@ -263,11 +265,11 @@ def _part(region: Region | Image) -> Message:
     return {"type": "image"} if isinstance(region, Image) else {"type": "text", "text": region.text}
 
 
-def _account(chat: Chat, written: set[int], ledger: Ledger) -> None:
+def _account(chat: Chat, written: set[int], skip_log: SkipLog) -> None:
     """Count what the template left out."""
     for number, turn in enumerate(chat.turns):
         if number not in written and has_text(turn):
-            ledger.counts["messages_left_out_by_template"] += 1
+            skip_log.counts["messages_left_out_by_template"] += 1
 
 
 def _conventional(turn: Turn) -> Turn:

@@ -78,7 +78,7 @@ def marked(turn: Turn, number: int, specials: Specials) -> Turn:
 
 
 @dataclass
-class Landings:
+class MessageOffsets:
     """Positions in the true rendering. A region has none where the template dropped that end of it."""
 
     starts: dict[Place, int] = field(default_factory=dict)
@@ -89,13 +89,13 @@ class Landings:
     repeated: set[int] = field(default_factory=set)  # Turns that the template wrote more than once.
 
 
-def find_landings(text: str, with_marks: str, turns: Sequence[Turn]) -> Landings | None:
+def find_landings(text: str, with_marks: str, turns: Sequence[Turn]) -> MessageOffsets | None:
     """None if the marks changed what the template did."""
     if "\\ud80" in with_marks and "\\ud80" not in text:  # The template escaped them.
         with_marks = re.sub(r"\\u(d80[012])", lambda match: chr(int(match[1], 16)), with_marks)
     if _MARK.sub("", with_marks) != text:
         return None
-    landings, removed = Landings(), 0
+    landings, removed = MessageOffsets(), 0
     for match in _MARK.finditer(with_marks):
         position, kind = match.start() - removed, match[1]
         removed += len(match[0])
@@ -117,7 +117,7 @@ def find_landings(text: str, with_marks: str, turns: Sequence[Turn]) -> Landings
     return landings
 
 
-def add_images(landings: Landings, text: str, turns: Sequence[Turn], token: str) -> None:
+def add_images(landings: MessageOffsets, text: str, turns: Sequence[Turn], token: str) -> None:
     """An image has no text to mark. It is where the template wrote the image token."""
     written = (match for match in re.finditer(re.escape(token), text) if match.start() not in landings.quoted)
     for number, turn in enumerate(turns):

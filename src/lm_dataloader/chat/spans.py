@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from ..records.objects import BadRecord
 from .sample import ASSISTANT, Chat, Turn
-from .sentinels import Landings
-from .template_probe import CALL_ID, TOOL_NAME, Grammar
+from .sentinels import MessageOffsets
+from .template_probe import CALL_ID, TOOL_NAME, TemplateProbe
 
 
-class Span(NamedTuple):
+class CharRange(NamedTuple):
     start: int
     end: int
     weight: float
@@ -25,11 +25,11 @@ def unknown_spans(reason: str) -> BadRecord:
 
 
 class SpanFinder:
-    def __init__(self, chat: Chat, text: str, landings: Landings, grammar: Grammar) -> None:
+    def __init__(self, chat: Chat, text: str, landings: MessageOffsets, grammar: TemplateProbe) -> None:
         self._turns, self._background = chat.turns, chat.weight
         self._text, self._landings, self._grammar = text, landings, grammar
 
-    def spans(self, tagged: bool) -> list[Span]:
+    def spans(self, tagged: bool) -> list[CharRange]:
         """Later spans lie over earlier ones."""
         spans = list(self._tagged_replies() if tagged else self._replies())
         for number, turn in enumerate(self._turns):
@@ -39,7 +39,7 @@ class SpanFinder:
                     start, end = self._landings.starts.get((number, place)), self._landings.ends.get((number, place))
                     if start is None or end is None or number in self._landings.repeated:
                         raise unknown_spans(f"the template does not write message {number + 1} once and whole")
-                    spans.append(Span(start, end, region.weight, number))
+                    spans.append(CharRange(start, end, region.weight, number))
         return spans
 
     def _text_end(self, number: int) -> int | None:
@@ -50,7 +50,7 @@ class SpanFinder:
         starts = (self._landings.starts.get((number, place)) for place in range(len(self._turns[number].regions)))
         return min((start for start in starts if start is not None), default=None)
 
-    def _replies(self) -> Iterator[Span]:
+    def _replies(self) -> Iterator[CharRange]:
         end = 0
         for number, turn in enumerate(self._turns):
             is_followed = number + 1 < len(self._turns) and self._turns[number + 1].role == ASSISTANT
@@ -59,7 +59,7 @@ class SpanFinder:
                     raise unknown_spans(f"the template writes message {number + 1} more than once")
                 start = self._start(number, end)
                 end = self._end(number, start, is_followed)
-                yield Span(start, end, turn.weight, number)
+                yield CharRange(start, end, turn.weight, number)
 
     def _start(self, number: int, last_reply_end: int) -> int:
         """Just after the reply's header."""
@@ -107,7 +107,7 @@ class SpanFinder:
             raise unknown_spans(f"nothing shows where the tool calls or reasoning of message {number + 1} end")
         return len(self._text.rstrip())
 
-    def _tagged_replies(self) -> Iterator[Span]:
+    def _tagged_replies(self) -> Iterator[CharRange]:
         edges = self._landings.tagged
         replies = [number for number, turn in enumerate(self._turns) if turn.role == ASSISTANT]
         ending_at = {self._text_end(number): number for number in replies}
@@ -123,7 +123,7 @@ class SpanFinder:
             if end == self._text_end(number):  # Some tags stop short of the end token, which must be learned too.
                 rest = len(self._text) - len(self._text[end:].lstrip())
                 end = next((rest + len(stop) for stop in self._grammar.stops if self._text.startswith(stop, rest)), end)
-            yield Span(start, end, turn.weight, number)
+            yield CharRange(start, end, turn.weight, number)
 
 
 def has_text(turn: Turn) -> bool:
@@ -143,7 +143,7 @@ def _with_names(text: str, before: Turn | None) -> str:
     return text.replace(CALL_ID, str(fields.get("tool_call_id"))).replace(TOOL_NAME, str(fields.get("name")))
 
 
-def cut(text: str, spans: Sequence[Span], background: float) -> tuple[list[str], list[float]]:
+def cut(text: str, spans: Sequence[CharRange], background: float) -> tuple[list[str], list[float]]:
     """`text` in pieces of one weight each."""
     edges = sorted({0, len(text), *(edge for span in spans for edge in span[:2])})
     numbers = {edge: number for number, edge in enumerate(edges)}

@@ -14,7 +14,7 @@ from jinja2.parser import Parser
 
 from ..errors import DataError
 from ..records.objects import BadRecord
-from ..storage.paths import place
+from ..storage.paths import as_path
 from ..storage.urls import StorageOptions
 from ..tokenize.reference import Reference
 from .sandbox import Sandbox
@@ -81,7 +81,7 @@ def find_templates(
         source = choice
     else:
         try:
-            source = re.sub(r"\r\n?", "\n", place(choice, storage_options).read_bytes().decode("utf-8-sig"))
+            source = re.sub(r"\r\n?", "\n", as_path(choice, storage_options).read_bytes().decode("utf-8-sig"))
         except (OSError, ValueError) as error:
             raise DataError(
                 f"chat_template is not Jinja text, one of {', '.join(map(repr, [*own, 'chatml']))}, or a UTF-8 file"

@@ -29,7 +29,7 @@ class Opening(NamedTuple):
     prompt: str  # A model is given this before it replies, so as much of it as a reply has is not trained.
 
 
-class Grammar:
+class TemplateProbe:
     def __init__(
         self, template: Template, variables: Mapping[str, Any], specials: Sequence[str], added: Iterable[str] = ()
     ) -> None:
@@ -138,14 +138,14 @@ class Grammar:
     @cached
     def refuses_reasoning(self) -> bool:
         """Whether it is only these variables that turn reasoning off."""
-        return not self.writes_reasoning and Grammar(self._template, {}, ()).writes_reasoning
+        return not self.writes_reasoning and TemplateProbe(self._template, {}, ()).writes_reasoning
 
     @cached
     def masks_reasoning(self) -> bool:
         """Whether reasoning is written outside the generation tags, as part of the prompt."""
         if not (self._template.tagged and self.writes_reasoning):
             return False
-        showing = Grammar(self._template, {**self._variables, TAG_START: _BEFORE, TAG_END: _AFTER}, ())
+        showing = TemplateProbe(self._template, {**self._variables, TAG_START: _BEFORE, TAG_END: _AFTER}, ())
         before = showing._reply(_REPLY, **_REASONING).partition(_WHY)[0]
         return before.count(_BEFORE) == before.count(_AFTER)
 

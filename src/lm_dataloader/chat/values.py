@@ -6,16 +6,16 @@ from numbers import Real
 from typing import Any
 
 from ..records.objects import REPEATED, BadRecord, mended
-from ..records.skip_log import Ledger
+from ..records.skip_log import SkipLog
 
 _MAX_WEIGHT = 1e30  # Within float32.
 
 
-def checked_text(value: Any, name: str, ledger: Ledger) -> str:
+def checked_text(value: Any, name: str, skip_log: SkipLog) -> str:
     if not isinstance(value, str):
         found = "appears twice" if value is REPEATED else f"holds {type(value).__name__}, not text"
         raise BadRecord(f"{name} {found}. Fix the value.")
-    return mended(str.__str__(value), ledger)
+    return mended(str.__str__(value), skip_log)
 
 
 def checked_weight(weight: Any) -> float:
@@ -60,16 +60,16 @@ def is_empty(value: Any) -> bool:
     return value is None or (isinstance(value, (list, dict)) and not value)
 
 
-def plain(value: Any, ledger: Ledger) -> Any:
+def plain(value: Any, skip_log: SkipLog) -> Any:
     """`value` made of JSON's types alone: the sandbox does not know which methods of other objects do harm."""
     if isinstance(value, str):
-        return checked_text(value, "", ledger)
+        return checked_text(value, "", skip_log)
     if value is None or type(value) in (bool, int, float):
         return value
     if isinstance(value, Mapping):
-        return {plain(key, ledger): plain(inner, ledger) for key, inner in value.items()}
+        return {plain(key, skip_log): plain(inner, skip_log) for key, inner in value.items()}
     if isinstance(value, list):
-        return [plain(inner, ledger) for inner in value]
+        return [plain(inner, skip_log) for inner in value]
     if value is REPEATED:
         raise BadRecord("a key appears twice in one object. Remove one.")
-    return plain(value.tolist(), ledger) if hasattr(value, "tolist") else str(value)
+    return plain(value.tolist(), skip_log) if hasattr(value, "tolist") else str(value)

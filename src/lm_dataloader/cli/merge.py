@@ -28,11 +28,11 @@ def _separated(names: str) -> list[str]:
 
 
 def _names_tokens(name: str) -> bool:
-    from ..storage.paths import place
+    from ..storage.paths import as_path
     from ..store.find import find_stores
 
     try:
-        return isfile(name) or "*" in shown(name) or bool(find_stores(place(name)))
+        return isfile(name) or "*" in shown(name) or bool(find_stores(as_path(name)))
     except DataError:
         return False
 

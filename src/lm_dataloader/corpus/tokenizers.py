@@ -20,15 +20,15 @@ class Tokenized(Protocol):
     def tokenizer_file(self) -> TokenizerFile | None: ...
 
 
-Source = TypeVar("Source", bound=Tokenized)
+T = TypeVar("T", bound=Tokenized)
 
 
-def widest_tokenizer(sources: Sequence[tuple[str, Source]], check: bool = True) -> Source:
+def widest_tokenizer(sources: Sequence[tuple[str, T]], check: bool = True) -> T:
     """Of these named sources, the one whose tokenizer knows the ids of all.
 
     Tokenizers must be alike, as far as they are recorded, except that one may add tokens after another's last id.
     """
-    distinct: dict[tuple[TokenizerInfo | None, str | None], tuple[str, Source]] = {}
+    distinct: dict[tuple[TokenizerInfo | None, str | None], tuple[str, T]] = {}
     for name, source in sources:
         info = source.tokenizer
         distinct.setdefault((info, info.definition if info else None), (name, source))

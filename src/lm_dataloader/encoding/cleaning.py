@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..records.chunk import TEXT
-from ..records.skip_log import Ledger
+from ..records.skip_log import SkipLog
 from ..util.extras import require
 from ..util.ranges import Ints
 from .options import Options
@@ -35,7 +35,7 @@ class Cleaner:
         self.repairs = bool(options.ftfy or options.wikitext)
         self.recipe = require("ftfy", "Repairing text").__version__ if options.ftfy else ""
 
-    def repaired(self, text: str, ledger: Ledger) -> str:
+    def repaired(self, text: str, skip_log: SkipLog) -> str:
         fixed = text
         if form := self._options.ftfy:
             fixed = require("ftfy", "Repairing text").fix_text(fixed, normalization=None if form == "none" else form)
@@ -43,31 +43,31 @@ class Cleaner:
             for pattern, replacement in _WIKITEXT:
                 fixed = pattern.sub(replacement, fixed)
         if fixed != text:
-            ledger.counts["texts_changed_by_cleaning"] += 1
+            skip_log.counts["texts_changed_by_cleaning"] += 1
         return fixed
 
-    def column(self, texts: pa.Array, ledger: Ledger) -> pa.Array:
+    def column(self, texts: pa.Array, skip_log: SkipLog) -> pa.Array:
         if self._options.strip:
             import pyarrow.compute as pc
 
             texts = pc.utf8_trim_whitespace(texts)
         if self.repairs:
-            texts = pa.array([text and self.repaired(text, ledger) for text in texts.to_pylist()], TEXT)
+            texts = pa.array([text and self.repaired(text, skip_log) for text in texts.to_pylist()], TEXT)
         return texts
 
-    def fragments(self, parts: Iterator[memoryview], ledger: Ledger) -> Iterator[memoryview]:
+    def fragments(self, parts: Iterator[memoryview], skip_log: SkipLog) -> Iterator[memoryview]:
         """One long document, in parts that are cut between characters. Only repairs need all of it at once."""
         if self._options.strip:
             parts = _stripped(parts)
         if self.repairs:
-            parts = iter([memoryview(self.repaired(b"".join(parts).decode(), ledger).encode())])
+            parts = iter([memoryview(self.repaired(b"".join(parts).decode(), skip_log).encode())])
         return parts
 
 
-def long_enough(sizes: Ints, options: Options, ledger: Ledger) -> Ints:
+def long_enough(sizes: Ints, options: Options, skip_log: SkipLog) -> Ints:
     kept = np.flatnonzero(sizes >= options.min_tokens)
     if short := len(sizes) - len(kept):
-        ledger.counts[f"documents_under_{options.min_tokens}_tokens_skipped"] += short
+        skip_log.counts[f"documents_under_{options.min_tokens}_tokens_skipped"] += short
     return kept
 
 

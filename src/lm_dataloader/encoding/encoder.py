@@ -17,7 +17,7 @@ from ..errors import DataError
 from ..images.processor import find_processor
 from ..records import chunk as chunks
 from ..records.chunk import IDS, TEXT, Chunk
-from ..records.skip_log import Ledger
+from ..records.skip_log import SkipLog
 from ..storage.urls import StorageOptions
 from ..store.format import token_dtype
 from ..tokenize.load import load_reference
@@ -26,7 +26,7 @@ from ..util.parallel import in_order
 from ..util.ragged import Ragged, text_array, utf8
 from .cleaning import Cleaner, long_enough
 from .given_ids import refuse_masks
-from .long_documents import Divider, Stretch
+from .long_documents import DocumentPart, LongDocumentSplitter
 from .options import Options
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class Documents:
     """Tokens, and the documents that they complete. A long document's first tokens come with no size yet."""
 
     tokens: NDArray[Any]
-    ledger: Ledger
+    skip_log: SkipLog
     sizes: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
     origins: Origins = field(default_factory=lambda: Origins([], np.empty(0, ORIGIN)))
     weights: NDArray[np.float32] | None = None  # For fine-tuning: each token's loss weight, as a target.
@@ -126,7 +126,7 @@ class Encoder:
         """The fields to read from each record. None: all of them."""
         return None if self.samples or self.key != self.options.json_key else [self.key]
 
-    def recipe(self, dated: bool = True, ignoring: Collection[str] = ()) -> str | None:
+    def settings_hash(self, dated: bool = True, ignoring: Collection[str] = ()) -> str | None:
         """A hash of all that decides the ids besides the input, or None for a callable: its code may have changed.
 
         Some chat templates write today's date. Without `dated`, ids made on another day count as the same.
@@ -139,9 +139,9 @@ class Encoder:
                 return None
             digest.update(definition[1] + bytes([self.tokenizer.reference.split_special_tokens]))
         if hook := self.options.read_hook:
-            if (vouched := getattr(hook, "recipe", None)) is None:  # Only hooks of our own say what they do.
+            if (hook_version := getattr(hook, "recipe", None)) is None:  # Only hooks of our own say what they do.
                 return None
-            digest.update(vouched.encode())
+            digest.update(hook_version.encode())
         digest.update(self.cleaner.recipe.encode())
         if self.samples:
             digest.update(f"{_SAMPLES_VERSION} {self.samples.recipe(dated)}".encode())
@@ -149,70 +149,74 @@ class Encoder:
             digest.update(self.samples.placer.folder.version.encode())
         return digest.hexdigest()
 
-    def exactly(self, job: Callable[[], None], repeatable: bool) -> None:
+    def run_with_engine_fallback(self, job: Callable[[], None], repeatable: bool) -> None:
         """Run `job`, and again with the next engine whenever one proves wrong."""
         if self.tokenizer and repeatable:
-            self.tokenizer.exactly(job)
+            self.tokenizer.run_with_engine_fallback(job)
         else:
             job()
 
-    def divide(self, source: Iterable[Chunk], fine: bool = False, stretch_bytes: int = 0) -> Iterator[Chunk | Stretch]:
+    def divide(
+        self, source: Iterable[Chunk], fine: bool = False, part_bytes: int = 0
+    ) -> Iterator[Chunk | DocumentPart]:
         """The chunks, with each long document of plain text in stretches."""
         if self.samples or not self.tokenizer:
             return iter(source)
-        size, added = stretch_bytes or chunks.CHUNK_BYTES // 2, len(self.prefix + self.suffix)
-        return Divider(self.key, self.tokenizer.cutter(fine), size, self.options, self.cleaner, added)(source)
+        size, added = part_bytes or chunks.CHUNK_BYTES // 2, len(self.prefix + self.suffix)
+        return LongDocumentSplitter(self.key, self.tokenizer.cutter(fine), size, self.options, self.cleaner, added)(
+            source
+        )
 
     def run(self, source: Iterable[Chunk], workers: int) -> Iterator[Documents]:
         """All the documents, in order."""
         return self.run_divided(self.divide(source), workers)
 
-    def run_divided(self, items: Iterable[Chunk | Stretch], workers: int, length: int = 0) -> Iterator[Documents]:
+    def run_divided(self, items: Iterable[Chunk | DocumentPart], workers: int, length: int = 0) -> Iterator[Documents]:
         """One result for each item. `length` counts the tokens so far of a long document that is under way."""
 
-        def encode(item: Chunk | Stretch) -> Documents | tuple[Stretch, NDArray[Any]]:
-            return (item, self.encode_stretch(item).ids) if isinstance(item, Stretch) else self.encode(item)
+        def encode(item: Chunk | DocumentPart) -> Documents | tuple[DocumentPart, NDArray[Any]]:
+            return (item, self.encode_part(item).ids) if isinstance(item, DocumentPart) else self.encode(item)
 
         for part in in_order((partial(encode, item) for item in items), workers):
             if isinstance(part, Documents):
                 yield part
                 continue
-            stretch, ids = part
+            document_part, ids = part
             prefix = self.prefix if len(ids) and not length else ()
-            suffix = self.suffix if stretch.last and length + len(ids) else ()
-            documents = Documents(Ragged.of([ids], self.dtype).wrap(prefix, suffix).ids, stretch.ledger)
+            suffix = self.suffix if document_part.last and length + len(ids) else ()
+            documents = Documents(Ragged.of([ids], self.dtype).wrap(prefix, suffix).ids, document_part.skip_log)
             length += len(documents.tokens)
-            if stretch.last and length:
-                documents.sizes, documents.origins = np.array([length]), _origins(stretch.record, np.array([0]))
+            if document_part.last and length:
+                documents.sizes, documents.origins = np.array([length]), _origins(document_part.record, np.array([0]))
                 length = 0
-            elif stretch.last:
-                stretch.count_empty()
+            elif document_part.last:
+                document_part.count_empty()
             yield documents
 
-    def encode_stretch(self, stretch: Stretch) -> Ragged:
+    def encode_part(self, document_part: DocumentPart) -> Ragged:
         """Each piece's own ids."""
         assert self.tokenizer
-        texts, _, skips = zip(*stretch.pieces, strict=True)
+        texts, _, skips = zip(*document_part.pieces, strict=True)
         ids, sizes = self.tokenizer.encode_pieces(text_array(texts), skips)
-        return Ragged(self._accepted(ids, stretch.record, stretch.ledger), sizes)
+        return Ragged(self._accepted(ids, document_part.record, document_part.skip_log), sizes)
 
     def encode(self, chunk: Chunk) -> Documents:
-        ledger = Ledger(self.options.skip_bad)
+        skip_log = SkipLog(self.options.skip_bad)
         if self.samples and self.tokenizer:
-            records, tokens, weights, images, kinds = self.samples.encode(chunk, self.tokenizer, ledger)
-            ids = self._accepted(tokens.ids, chunk, ledger, records, tokens.sizes)
-            return Documents(ids, ledger, tokens.sizes, _origins(chunk, records), weights.ids, records, images, kinds)
+            records, tokens, weights, images, kinds = self.samples.encode(chunk, self.tokenizer, skip_log)
+            ids = self._accepted(tokens.ids, chunk, skip_log, records, tokens.sizes)
+            return Documents(ids, skip_log, tokens.sizes, _origins(chunk, records), weights.ids, records, images, kinds)
         if self.key != self.options.json_key:
             refuse_masks(chunk)
-        values = chunk.column(self.key, TEXT if self.tokenizer else IDS, ledger)
-        records, encoded = self.encode_values(self.cleaner.column(values, ledger), chunk, ledger)
+        values = chunk.column(self.key, TEXT if self.tokenizer else IDS, skip_log)
+        records, encoded = self.encode_values(self.cleaner.column(values, skip_log), chunk, skip_log)
         if empty := len(values) - values.null_count - len(records):
-            ledger.counts["empty_documents_skipped"] += empty
-        if len(kept := long_enough(encoded.sizes, self.options, ledger)) < len(records):
+            skip_log.counts["empty_documents_skipped"] += empty
+        if len(kept := long_enough(encoded.sizes, self.options, skip_log)) < len(records):
             records, encoded = records[kept], encoded.take(kept)
-        return Documents(encoded.ids, ledger, encoded.sizes, _origins(chunk, records), records=records)
+        return Documents(encoded.ids, skip_log, encoded.sizes, _origins(chunk, records), records=records)
 
-    def encode_values(self, values: pa.Array, chunk: Chunk, ledger: Ledger) -> tuple[NDArray[np.int64], Ragged]:
+    def encode_values(self, values: pa.Array, chunk: Chunk, skip_log: SkipLog) -> tuple[NDArray[np.int64], Ragged]:
         """The values that have any tokens, and their documents."""
         sizes = np.diff(utf8(values)[1] if self.tokenizer else values.offsets.to_numpy())
         records = ((sizes > 0) & values.is_valid().to_numpy(zero_copy_only=False)).nonzero()[0]
@@ -220,7 +224,7 @@ class Encoder:
         encoded = (
             self.tokenizer.encode(values) if self.tokenizer else Ragged(values.flatten().to_numpy(), sizes[records])
         )
-        encoded = Ragged(self._accepted(encoded.ids, chunk, ledger, records, encoded.sizes), encoded.sizes)
+        encoded = Ragged(self._accepted(encoded.ids, chunk, skip_log, records, encoded.sizes), encoded.sizes)
         if not encoded.sizes.all():
             kept = encoded.sizes > 0
             records, encoded = records[kept], Ragged(encoded.ids, encoded.sizes[kept])
@@ -231,7 +235,7 @@ class Encoder:
         return records, encoded.wrap(self.prefix, self.suffix)
 
     def _accepted(
-        self, ids: NDArray[Any], chunk: Chunk, ledger: Ledger, records: Any = (0,), sizes: Any = None
+        self, ids: NDArray[Any], chunk: Chunk, skip_log: SkipLog, records: Any = (0,), sizes: Any = None
     ) -> NDArray[Any]:
         """`ids` in the store's type, with the control tokens among them counted."""
         if not len(ids):
@@ -247,7 +251,7 @@ class Encoder:
         if not self.samples and (specials := [id for id in self._specials if low <= id <= high]):
             near = ids[(ids >= specials[0]) & (ids <= specials[-1])]
             if found := int(np.isin(near, specials).sum()):
-                ledger.counts["special_tokens_in_text"] += found
+                skip_log.counts["special_tokens_in_text"] += found
         return ids
 
 

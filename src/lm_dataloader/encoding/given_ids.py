@@ -5,7 +5,7 @@ import numpy as np
 from ..errors import DataError
 from ..records.chunk import IDS, Chunk
 from ..records.select import take
-from ..records.skip_log import Ledger
+from ..records.skip_log import SkipLog
 
 # Fields that other tools put beside the ids, each with the value that takes a token out of the loss.
 _MASKS = {"labels": -100, "attention_mask": 0, "loss_mask": 0, "completion_mask": 0, "assistant_masks": 0}
@@ -13,9 +13,9 @@ _MASKS = {"labels": -100, "attention_mask": 0, "loss_mask": 0, "completion_mask"
 
 def refuse_masks(chunk: Chunk) -> None:
     """Ids alone would train on the padding and the prompts that such a field hides."""
-    first = take(chunk, np.arange(1)).objects(Ledger(skip_bad=True))[0] if len(chunk.lines) else None
+    first = take(chunk, np.arange(1)).objects(SkipLog(skip_bad=True))[0] if len(chunk.lines) else None
     for name in [name for name in _MASKS if isinstance(first, dict) and name in first]:
-        masks = chunk.column(name, IDS, Ledger(skip_bad=True))
+        masks = chunk.column(name, IDS, SkipLog(skip_bad=True))
         if len(hidden := (masks.flatten().to_numpy() == _MASKS[name]).nonzero()[0]):
             record = int(masks.value_parent_indices()[int(hidden[0])].as_py())
             raise DataError(

@@ -8,7 +8,7 @@ from ..chat.sample import Chat, Document, Image, Pair, Region, Sample, with_regi
 from ..chat.values import checked_weight
 from ..errors import DataError
 from ..records.objects import BadRecord, mended
-from ..records.skip_log import Ledger
+from ..records.skip_log import SkipLog
 from ..util.cached import cached
 from .cleaning import Cleaner
 
@@ -17,7 +17,7 @@ from .cleaning import Cleaner
 class Accounting(Protocol):
     """A hook that knows which fields it reads, and so can name or refuse the others."""
 
-    def account_for_fields(self, row: Any, sample: Sample, ledger: Ledger) -> None: ...
+    def account_for_fields(self, row: Any, sample: Sample, skip_log: SkipLog) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Hooked:
     def _accounting(self) -> Accounting | None:
         return self.hook if isinstance(self.hook, Accounting) else None
 
-    def __call__(self, record: Any, ledger: Ledger) -> Sample | None:
+    def __call__(self, record: Any, skip_log: SkipLog) -> Sample | None:
         try:
             sample = self.hook(record)
         except (BadRecord, DataError):
@@ -40,8 +40,8 @@ class Hooked:
         if not isinstance(sample, Chat | list | tuple):
             raise BadRecord(f"the read hook returned {type(sample).__name__}, not Regions or a Chat. Fix the hook.")
         if self._accounting:
-            self._accounting.account_for_fields(record, sample, ledger)
-        return _each_region(sample, lambda region: _checked(region, ledger))
+            self._accounting.account_for_fields(record, sample, skip_log)
+        return _each_region(sample, lambda region: _checked(region, skip_log))
 
 
 def is_text(sample: Sample) -> bool:
@@ -52,15 +52,15 @@ def is_text(sample: Sample) -> bool:
     return isinstance(sample, Document) or not weights or weights[0] == max(weights)
 
 
-def _checked(region: Any, ledger: Ledger) -> Region:
+def _checked(region: Any, skip_log: SkipLog) -> Region:
     if not isinstance(region, Region) or not isinstance(region.text, str):
         raise BadRecord(f"the read hook returned {region!r:.60}, not a Region of text. Fix the hook.")
-    return type(region)(mended(region.text, ledger), checked_weight(region.weight))
+    return type(region)(mended(region.text, skip_log), checked_weight(region.weight))
 
 
-def repaired(sample: Sample, cleaner: Cleaner, ledger: Ledger) -> Sample:
+def repaired(sample: Sample, cleaner: Cleaner, skip_log: SkipLog) -> Sample:
     def repair(region: Region) -> Region:
-        return region._replace(text=cleaner.repaired(region.text, ledger)) if type(region) is Region else region
+        return region._replace(text=cleaner.repaired(region.text, skip_log)) if type(region) is Region else region
 
     return _each_region(sample, repair)
 

@@ -22,7 +22,7 @@ from ..util.reports import log
 from .encoder import Documents, Encoder
 from .inputs import Input
 from .legs import Leg, Position, Route, whole_legs
-from .long_documents import Stretch
+from .long_documents import DocumentPart
 from .output import Output
 from .progress import Progress, no_documents, report_unfinished
 from .resume import CannotResume, Tally, usable_part
@@ -55,7 +55,7 @@ class Job:
         self.new_tokens = 0  # Those that this run made, and did not find done.
 
     def identity(self) -> str | None:
-        recipe, version = self.encoder.recipe(dated=False), self.source.version()
+        recipe, version = self.encoder.settings_hash(dated=False), self.source.version()
         return recipe and version and f"{recipe}-{version}"
 
     def legs(self) -> list[Leg]:
@@ -64,7 +64,9 @@ class Job:
     def run(self, overwrite: bool) -> MMapIndexedDataset:
         with self.output.locked():  # Of many ranks that call this at once, one writes and the rest find its store.
             fresh = overwrite or not self.output.exists()
-            self.encoder.exactly(partial(self.write, overwrite) if fresh else self.confirm, self.source.repeatable)
+            self.encoder.run_with_engine_fallback(
+                partial(self.write, overwrite) if fresh else self.confirm, self.source.repeatable
+            )
             if not fresh and read_checkpoint(self.output.folder):
                 report_unfinished(staging_folder(self.output.folder), "It is a replacement that --overwrite began.")
             return self.output.open()
@@ -169,9 +171,9 @@ class Job:
     def _documents(self, route: Route, open_tokens: int = 0) -> Generator[_Result, None, None]:
         pending: deque[tuple[Chunk, Position]] = deque()  # Read, and not yet tokenized.
 
-        def items() -> Iterator[Chunk | Stretch]:
+        def items() -> Iterator[Chunk | DocumentPart]:
             for item, position in route:
-                pending.append((item.record if isinstance(item, Stretch) else item, position))
+                pending.append((item.record if isinstance(item, DocumentPart) else item, position))
                 yield item
 
         source = items() if self.source.files else self.source.chunks(self.encoder.keys, self.workers)

@@ -8,15 +8,15 @@ import numpy as np
 import xxhash
 
 from ..records import chunk as chunks
-from ..records.chunk import Chunk, Fault, Mark
+from ..records.chunk import Chunk, Fault, SeekPoint
 from ..records.files import COLUMNAR, File
 from ..records.json import JsonChunk
 from ..records.read import Reader, joined
 from ..records.select import take
-from ..records.skip_log import Ledger
+from ..records.skip_log import SkipLog
 from ..records.text import TextChunk
 from .encoder import Encoder
-from .long_documents import Stretch
+from .long_documents import DocumentPart
 
 # The most that a resumed job reads again of small files.
 _LEG_CHUNKS = 128
@@ -28,7 +28,7 @@ class Leg(NamedTuple):
 
     files: list[File]
     size: int
-    start: Mark | None = None
+    start: SeekPoint | None = None
     stop: int | None = None
 
 
@@ -36,7 +36,7 @@ class Position(NamedTuple):
     """Steps are records, stretches of long documents and faults: unlike chunks, they are the same in every run."""
 
     leg: int = 0  # The number of files before it, which later files cannot change.
-    mark: Mark | None = None
+    mark: SeekPoint | None = None
     steps: int = 0  # Since the mark, or else since the leg's start.
     strays: Sequence[str] = ()  # In the archives of earlier legs.
     leg_steps: int = 0  # Since the leg's start.
@@ -44,7 +44,7 @@ class Position(NamedTuple):
     @classmethod
     def from_json(cls, fields: Sequence[Any]) -> "Position":
         leg, mark, steps, strays, leg_steps = fields
-        return cls(leg, mark and Mark(*mark), steps, strays, leg_steps)
+        return cls(leg, mark and SeekPoint(*mark), steps, strays, leg_steps)
 
 
 def whole_legs(files: Sequence[File]) -> list[Leg]:
@@ -86,7 +86,7 @@ class Route:
             size += leg.size
         return Leg(files, size)
 
-    def __iter__(self) -> Iterator[tuple[Chunk | Stretch, Position]]:
+    def __iter__(self) -> Iterator[tuple[Chunk | DocumentPart, Position]]:
         number, mark, done = self.start.leg, self.start.mark, self.start.steps
         leg_steps = self.start.leg_steps - done
         while number < len(self._legs):
@@ -95,10 +95,10 @@ class Route:
             alone = len(leg.files) == 1
             source = joined(reader.from_mark(leg.files[0], mark or leg.start, leg.stop)) if alone else reader
             for item in self._encoder.divide(source):
-                latest = item.record.mark if isinstance(item, Stretch) else item.mark
+                latest = item.record.mark if isinstance(item, DocumentPart) else item.mark
                 if alone and latest and latest is not mark:
                     mark, steps = latest, 0
-                count = 1 if isinstance(item, Stretch | Fault) else len(item.lines)
+                count = 1 if isinstance(item, DocumentPart | Fault) else len(item.lines)
                 skipped = min(done, count)
                 steps, leg_steps, done = steps + count, leg_steps + count, done - skipped
                 position = Position(number, mark, steps, self.strays, leg_steps)
@@ -147,9 +147,9 @@ def _version(leg: Leg) -> bytes:
     return ascii((files, leg.start and leg.start.offset, leg.stop)).encode()
 
 
-def _steps(item: Chunk | Stretch) -> Iterator[bytes]:
+def _steps(item: Chunk | DocumentPart) -> Iterator[bytes]:
     """All that each step of an item gives to the store: its origin and its contents."""
-    if isinstance(item, Stretch):
+    if isinstance(item, DocumentPart):
         text = b"".join(piece.text for piece in item.pieces)
         yield ascii((item.record.file_of(0), int(item.record.lines[0]), item.last, len(text))).encode() + text
     elif isinstance(item, Fault):
@@ -158,6 +158,6 @@ def _steps(item: Chunk | Stretch) -> Iterator[bytes]:
         if isinstance(item, JsonChunk | TextChunk):
             records = item.records().to_pylist()
         else:
-            records = [repr(record).encode() for record in item.objects(Ledger(skip_bad=True))]
+            records = [repr(record).encode() for record in item.objects(SkipLog(skip_bad=True))]
         for number, (line, record) in enumerate(zip(item.lines.tolist(), records, strict=True)):
             yield ascii((item.file_of(number), line, len(record))).encode() + record

@@ -10,7 +10,7 @@ from ..errors import DataError
 from ..records.chunk import TEXT, Chunk
 from ..records.json import JsonChunk
 from ..records.select import take
-from ..records.skip_log import Ledger
+from ..records.skip_log import SkipLog
 from ..records.text import Fragment, TextChunk
 from ..tokenize.cuts import Cutter, Piece, UncuttableError
 from ..util.ragged import utf8
@@ -19,23 +19,23 @@ from .options import Options
 
 
 @dataclass
-class Stretch:
+class DocumentPart:
     """Consecutive pieces of one document."""
 
     record: JsonChunk | TextChunk  # The document alone, or its first fragment.
     pieces: list[Piece]
     first: bool
     last: bool
-    ledger: Ledger
+    skip_log: SkipLog
 
     def count_empty(self) -> None:
         """For the last stretch of a document that had no tokens, unless it is counted as skipped already."""
-        if not any(name.endswith("_skipped") for name in +self.ledger.counts):
-            self.ledger.counts["empty_documents_skipped"] += 1
+        if not any(name.endswith("_skipped") for name in +self.skip_log.counts):
+            self.skip_log.counts["empty_documents_skipped"] += 1
 
 
 @dataclass(frozen=True)
-class Divider:
+class LongDocumentSplitter:
     """Takes each long document out of its chunk, and puts it in its place as stretches of about `size` bytes."""
 
     key: str
@@ -45,22 +45,22 @@ class Divider:
     cleaner: Cleaner
     added_tokens: int  # Around each document.
 
-    def __call__(self, chunks: Iterable[Chunk]) -> Iterator[Chunk | Stretch]:
+    def __call__(self, chunks: Iterable[Chunk]) -> Iterator[Chunk | DocumentPart]:
         chunks = iter(chunks)
         for chunk in chunks:
             if isinstance(chunk, Fragment):
-                yield from self._stretches(chunk, chunks)
+                yield from self._parts(chunk, chunks)
             elif isinstance(chunk, JsonChunk | TextChunk):
                 is_long = chunk.ends - chunk.starts > self.cutter.long_bytes
                 long = is_long.nonzero()[0]
                 for start, end in pairwise(sorted({0, *long.tolist(), *(long + 1).tolist(), len(is_long)})):
                     part = take(chunk, np.arange(start, end))
-                    yield from self._stretches(part, chunks) if is_long[start] else [part]
+                    yield from self._parts(part, chunks) if is_long[start] else [part]
             else:
                 yield chunk
 
-    def _stretches(self, record: JsonChunk | TextChunk, following: Iterator[Chunk]) -> Iterator[Stretch]:
-        reading = Ledger(self.options.skip_bad)
+    def _parts(self, record: JsonChunk | TextChunk, following: Iterator[Chunk]) -> Iterator[DocumentPart]:
+        reading = SkipLog(self.options.skip_bad)
 
         def fragments() -> Iterator[memoryview]:
             for part in chain([record], following):
@@ -74,20 +74,20 @@ class Divider:
             pieces = self.cutter.pieces(self.cleaner.fragments(fragments(), reading))
             for piece in self._if_long_enough(pieces, reading):
                 if held_bytes >= self.size:
-                    yield Stretch(record, held, first, False, Ledger(reading.skip_bad))
+                    yield DocumentPart(record, held, first, False, SkipLog(reading.skip_bad))
                     held, held_bytes, first = [], 0, False
                 held.append(piece)
                 held_bytes += len(piece.text)
         except UncuttableError as error:
             raise DataError(f"{record.file_of(0)}, line {record.lines[0]}: {error}") from None
-        yield Stretch(record, held, first, True, reading)
+        yield DocumentPart(record, held, first, True, reading)
 
-    def _if_long_enough(self, pieces: Iterator[Piece], ledger: Ledger) -> Iterator[Piece]:
+    def _if_long_enough(self, pieces: Iterator[Piece], skip_log: SkipLog) -> Iterator[Piece]:
         """The pieces, or an empty one for a document under `min_tokens`. Only so many tokens are made twice."""
         held, tokens = [], self.added_tokens
         while tokens < self.options.min_tokens and (piece := next(pieces, None)):
             held.append(piece)
             tokens += self.cutter.count(piece)
-        if tokens > self.added_tokens and not len(long_enough(np.array([tokens]), self.options, ledger)):
+        if tokens > self.added_tokens and not len(long_enough(np.array([tokens]), self.options, skip_log)):
             held = [Piece(b"", 0, 0)]
         return chain(held, pieces)

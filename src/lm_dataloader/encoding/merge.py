@@ -18,11 +18,11 @@ from ..corpus.kinds import Kinds
 from ..corpus.views import View, holders
 from ..corpus.weights import Weights
 from ..errors import DataError
-from ..storage.paths import Place
+from ..storage.paths import AnyPath
 from ..storage.remote.retry import Denied, Outage
 from ..storage.urls import StorageOptions
 from ..store.format import DTYPES
-from ..store.open import Source, open_tokenized
+from ..store.open import CorpusSource, open_tokenized
 from ..store.reader import MMapIndexedDataset, encoding_facts, first_encoding
 from ..store.writer import StoreWriter
 from ..util.ranges import Ints, Tokens, groups
@@ -45,7 +45,7 @@ class _Piece(NamedTuple):
 
 
 def merge_datasets(
-    datasets: Source,
+    datasets: CorpusSource,
     out_file: str | os.PathLike[str],
     *,
     overwrite: bool = False,
@@ -154,7 +154,7 @@ def _fill(writer: StoreWriter, corpus: Corpus, facts: dict[str, Any]) -> None:
             writer.append(*piece)
 
 
-def _check_output(corpus: Corpus, path: Place) -> None:
+def _check_output(corpus: Corpus, path: AnyPath) -> None:
     for held in holders(corpus):
         if isinstance(held, MMapIndexedDataset):
             place = held.path.resolve()

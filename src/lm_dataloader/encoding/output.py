@@ -11,7 +11,7 @@ from typing import Any
 from ..errors import DataError
 from ..storage.atomic import is_finished, locked, put_in_place, staging, staging_folder
 from ..storage.cache import Cache, cache_folder, key_of
-from ..storage.paths import Place, place
+from ..storage.paths import AnyPath, as_path
 from ..storage.urls import StorageOptions, is_url
 from ..store.format import INDEX, META, SUFFIX, TOKENS, store_path
 from ..store.meta import Meta
@@ -31,7 +31,7 @@ class Output:
     _advice = "The same command puts it in place."
 
     def __init__(self, folder: Path, reserve: Callable[[int], None] | None = None) -> None:
-        self.path: Place = folder
+        self.path: AnyPath = folder
         self.folder = folder
         self._reserve = reserve
 
@@ -124,7 +124,7 @@ class _BucketOutput(Output):
             raise DataError(f"{url} is a bucket. Name a store in it, as in {url.rstrip('/')}/web{SUFFIX}.")
         folder = cache_folder("uploads") / f"{key_of(self._bucket.url)}{SUFFIX}"
         super().__init__(folder, Cache().reserver(self._bucket.url, is_work=True))
-        self.path = place(self._bucket.url, options)
+        self.path = as_path(self._bucket.url, options)
         self._is_staged = False
 
     def locked(self) -> AbstractContextManager[None]:

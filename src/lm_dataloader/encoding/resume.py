@@ -21,7 +21,7 @@ def lasting_recipe(encoder: Encoder, dated: bool = True) -> str | None:
 
     Images are the exception: only with `skip_bad` is each decoded, so a run without it may have stored damaged ones.
     """
-    return encoder.recipe(dated, ignoring=() if encoder.options.has_images else ("skip_bad",))
+    return encoder.settings_hash(dated, ignoring=() if encoder.options.has_images else ("skip_bad",))
 
 
 def _settings(encoder: Encoder) -> dict[str, str | None]:
@@ -62,12 +62,12 @@ class Tally:
         self._writer.append(
             documents.tokens, documents.sizes, documents.origins, documents.weights, documents.images, documents.kinds
         )
-        self.counts += documents.ledger.counts
+        self.counts += documents.skip_log.counts
         # A chunk's problems are found kind by kind, and a resumed run cuts other chunks.
         files = {name: number for number, name in enumerate(documents.origins.sources)}
-        documents.ledger.skipped.sort(key=lambda entry: (files.get(entry.file, 0), entry.line))
-        self.first_problem = self.first_problem or documents.ledger.first_problem
-        for entry in documents.ledger.skipped:
+        documents.skip_log.skipped.sort(key=lambda entry: (files.get(entry.file, 0), entry.line))
+        self.first_problem = self.first_problem or documents.skip_log.first_problem
+        for entry in documents.skip_log.skipped:
             self._writer.skip(*entry)
         self._file, self._position = file, position
 

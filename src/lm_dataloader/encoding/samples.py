@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..chat.fields import Fields
-from ..chat.loss_weights import Weigher
-from ..chat.parse import Layout
+from ..chat.loss_weights import SampleTokenizer
+from ..chat.parse import RecordParser
 from ..chat.sample import Chat, Image, Passage, Sample
 from ..corpus.images import NO_IMAGES, Images
 from ..corpus.kinds import CONVERSATION, FURTHER_SAMPLE, TEXT, Kinds
@@ -19,7 +19,7 @@ from ..images.placing import Placed, Placer, spliced
 from ..images.processor import Processor
 from ..records.chunk import Chunk
 from ..records.objects import BadRecord
-from ..records.skip_log import Ledger
+from ..records.skip_log import SkipLog
 from ..records.text import Fragment
 from ..storage.urls import StorageOptions
 from ..tokenize.reference import Reference
@@ -60,13 +60,15 @@ class SampleEncoder:
         storage_options: StorageOptions = None,
     ) -> None:
         templated = options.chat_template is not None
-        self.weigher = Weigher(reference, options.chat_template, suffix, storage_options)
+        self.sample_tokenizer = SampleTokenizer(reference, options.chat_template, suffix, storage_options)
         fields = Fields(
             ignored=frozenset(options.ignore_fields or ()),
-            template_variables=frozenset(name for template in self.weigher.templates for name in template.variables),
-            template_keys=frozenset(key for template in self.weigher.templates for key in template.keys),
+            template_variables=frozenset(
+                name for template in self.sample_tokenizer.templates for name in template.variables
+            ),
+            template_keys=frozenset(key for template in self.sample_tokenizer.templates for key in template.keys),
         )
-        layout = Layout(
+        layout = RecordParser(
             messages_key=options.messages_key,
             prompt_key=options.prompt_key,
             completion_key=options.completion_key,
@@ -75,7 +77,7 @@ class SampleEncoder:
             fields=fields,
             other_keys=(options.image_key, options.caption_key),
         )
-        self.read: Callable[[Any, Ledger], Sample | None] = layout
+        self.read: Callable[[Any, SkipLog], Sample | None] = layout
         if options.read_hook:
             self.read = Hooked(options.read_hook)
         elif options.has_images:
@@ -83,60 +85,62 @@ class SampleEncoder:
             self.read = ImageLayout(layout, options.image_key, options.caption_key, options.image_token, trim)
         self._options, self._cleaner = options, Cleaner(options)
         self.notes: list[str] = []
-        if (options.messages_key or templated) and (note := self.weigher.stop_note()):
+        if (options.messages_key or templated) and (note := self.sample_tokenizer.stop_note()):
             self.notes.append(note)
             counts_log.warning("With this chat template, %s", note)
         self.placer = None
         if options.has_images:
             ids = (options.image_token_id, reference.specials.get(options.image_token), *suffix[-1:], reference.eos, 0)
             patches = np.full(options.num_patches, next(id for id in ids if id is not None), np.int64)
-            self.placer = Placer(self.weigher, options.image_dir, patches, processor)
+            self.placer = Placer(self.sample_tokenizer, options.image_dir, patches, processor)
 
     def recipe(self, dated: bool) -> str:
         """All of the templates that decides the ids."""
-        templates = self.weigher.templates
+        templates = self.sample_tokenizer.templates
         dates = [template.now.date() for template in templates if dated and "strftime_now" in template.source]
         sources = [(template.source, sorted(template.named_tokens.items())) for template in templates]
         return ascii((sources, dates)) + (self.placer.recipe() if self.placer else "")
 
     @_collecting_rarely()
-    def encode(self, chunk: Chunk, tokenizer: Tokenizer, ledger: Ledger) -> tuple[Ints, Ragged, Ragged, Images, Kinds]:
+    def encode(
+        self, chunk: Chunk, tokenizer: Tokenizer, skip_log: SkipLog
+    ) -> tuple[Ints, Ragged, Ragged, Images, Kinds]:
         """Each document's record, its tokens, their weights, its images and its kind. A record may give several."""
         if isinstance(chunk, Fragment):
             raise DataError(f"{chunk.files[0]} is too long to be one record. Divide it, as split_on does.")
         numbers, samples, passages = list[int](), list[Sample](), list[Passage]()
         placed: dict[int, list[Placed]] = {}  # By passage.
-        for number, record in enumerate(chunk.objects(ledger)):
+        for number, record in enumerate(chunk.objects(skip_log)):
             if record is None:
                 continue
             try:
-                sample = self.read(record, ledger)
+                sample = self.read(record, skip_log)
                 if sample is None:
-                    ledger.counts["rows_skipped_by_the_read_hook"] += 1
+                    skip_log.counts["rows_skipped_by_the_read_hook"] += 1
                     continue
                 if self._cleaner.repairs:
-                    sample = repaired(sample, self._cleaner, ledger)
+                    sample = repaired(sample, self._cleaner, skip_log)
                 if not (sample.turns if isinstance(sample, Chat) else sample):
-                    ledger.counts[UNTRAINED] += 1
+                    skip_log.counts[UNTRAINED] += 1
                     continue
                 limit = self._options.max_images
                 if limit is not None and len(_images_of(sample)) > limit:
-                    ledger.counts["rows_with_too_many_images_skipped"] += 1
+                    skip_log.counts["rows_with_too_many_images_skipped"] += 1
                     continue
-                own = self.weigher.samples(sample, ledger)
+                own = self.sample_tokenizer.samples(sample, skip_log)
                 # All are rendered before any is kept, so that a bad row is skipped whole.
-                for passage, own_images in [self._passage(one, chunk, number, ledger) for one in own]:
+                for passage, own_images in [self._passage(one, chunk, number, skip_log) for one in own]:
                     if own_images:
                         placed[len(passages)] = own_images
                     passages.append(passage)
                     numbers.append(number)
                 samples += own
                 if len(own) > 1:
-                    ledger.counts["chats_made_into_a_sample_for_each_reply"] += 1
+                    skip_log.counts["chats_made_into_a_sample_for_each_reply"] += 1
             except BadRecord as error:
-                chunk.bad(number, str(error), ledger)
+                chunk.bad(number, str(error), skip_log)
             except RecursionError:
-                chunk.bad(number, "the row is nested too deeply. Fix it.", ledger)
+                chunk.bad(number, "the row is nested too deeply. Fix it.", skip_log)
         records = np.array(numbers, np.int64)
         if not passages:
             return (
@@ -146,19 +150,19 @@ class SampleEncoder:
                 NO_IMAGES,
                 np.empty(0, np.uint8),
             )
-        tokens, weights, problems = self.weigher.encode(passages, tokenizer)
+        tokens, weights, problems = self.sample_tokenizer.encode(passages, tokenizer)
         bad = {numbers[place]: problem for place, problem in problems.items()}
         for number, problem in bad.items():
-            chunk.bad(number, problem, ledger)
-        truncator = Truncator(self._options, self.weigher, self.placer)
-        tokens, weights = truncator.apply(samples, placed, tokens, weights, tokenizer, ledger)
+            chunk.bad(number, problem, skip_log)
+        truncator = Truncator(self._options, self.sample_tokenizer, self.placer)
+        tokens, weights = truncator.apply(samples, placed, tokens, weights, tokenizer, skip_log)
         files = [image for place, images in placed.items() if place not in problems for image in images]
         tokens, weights, images = spliced(tokens, weights, files) if files else (tokens, weights, NO_IMAGES)
         kept = np.flatnonzero(np.diff(np.flatnonzero(weights.ids).searchsorted(weights.offsets)))
         kept = kept[~np.isin(records[kept], list(bad))] if bad else kept
         if untrained := len(set(numbers)) - len(np.unique(records[kept])) - len(bad):
-            ledger.counts[UNTRAINED] += untrained
-        kept = kept[long_enough(tokens.sizes[kept], self._options, ledger)]
+            skip_log.counts[UNTRAINED] += untrained
+        kept = kept[long_enough(tokens.sizes[kept], self._options, skip_log)]
         kinds = np.full(len(kept), CONVERSATION, np.uint8)
         kinds[1:][np.diff(records[kept]) == 0] = FURTHER_SAMPLE
         if self._options.read_hook:
@@ -168,12 +172,14 @@ class SampleEncoder:
         images = images.within(tokens.offsets[kept], tokens.sizes[kept])
         return records[kept], tokens.take(kept), weights.take(kept), images, kinds
 
-    def _passage(self, sample: Sample, chunk: Chunk, record: int, ledger: Ledger) -> tuple[Passage, list[Placed]]:
+    def _passage(self, sample: Sample, chunk: Chunk, record: int, skip_log: SkipLog) -> tuple[Passage, list[Placed]]:
         if not (images := _images_of(sample)):
-            return self.weigher.passage(sample, ledger), []
+            return self.sample_tokenizer.passage(sample, skip_log), []
         if not self.placer:
             raise BadRecord("the row has an image. Pass image_key (--image-key), or image_dir.")
-        return self.placer.place(sample, images, f"{chunk.file_of(record)}, {chunk.unit} {chunk.lines[record]}", ledger)
+        return self.placer.place(
+            sample, images, f"{chunk.file_of(record)}, {chunk.unit} {chunk.lines[record]}", skip_log
+        )
 
 
 def _images_of(sample: Sample) -> list[Image]:

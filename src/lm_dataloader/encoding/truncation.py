@@ -7,11 +7,11 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import NDArray
 
-from ..chat.loss_weights import Weigher, Weights
+from ..chat.loss_weights import SampleTokenizer, Weights
 from ..chat.sample import STAND_IN, Chat, Image, Region, Sample
 from ..images.placing import Placed, Placer
 from ..records.objects import BadRecord
-from ..records.skip_log import Ledger
+from ..records.skip_log import SkipLog
 from ..tokenize.tokenizer import Tokenizer
 from ..util.ragged import Ragged
 from .options import Options
@@ -24,7 +24,7 @@ _OTHER = 2.0**24
 @dataclass(frozen=True)
 class Truncator:
     options: Options
-    weigher: Weigher
+    sample_tokenizer: SampleTokenizer
     placer: Placer | None
 
     def apply(
@@ -34,7 +34,7 @@ class Truncator:
         tokens: Ragged,
         weights: Ragged,
         tokenizer: Tokenizer,
-        ledger: Ledger,
+        skip_log: SkipLog,
     ) -> tuple[Ragged, Ragged]:
         """A sample that cannot be shortened enough stays as it is, for the dataset's `overlong` rule."""
         if not self.options.truncate_to:
@@ -50,20 +50,20 @@ class Truncator:
                 keep[own] = self._tokens_to_keep(numbers, weights.ids[own], int(limits[long]))
                 sizes[long] = keep[own].sum()
         if count := int((sizes < tokens.sizes).sum()):
-            ledger.counts["samples_truncated"] += count
+            skip_log.counts["samples_truncated"] += count
         return Ragged(tokens.ids[keep], sizes), Ragged(weights.ids[keep], sizes)
 
     def _prompt_numbers(self, sample: Sample, images: int, tokenizer: Tokenizer) -> Weights:
         try:
             if images and self.placer:
-                passage = self.placer.passage(_numbered(sample), images, Ledger(False))
+                passage = self.placer.passage(_numbered(sample), images, SkipLog(False))
             else:
-                passage = self.weigher.passage(_numbered(sample), Ledger(False))
+                passage = self.sample_tokenizer.passage(_numbered(sample), SkipLog(False))
         except BadRecord:  # The template does not show where the prompts are.
             return np.empty(0, np.float32)
-        if passage.templated or not self.weigher.prefix:
+        if passage.templated or not self.sample_tokenizer.prefix:
             passage = passage._replace(first_weight=passage.weights[0])
-        return self.weigher.encode([passage], tokenizer).weights.ids
+        return self.sample_tokenizer.encode([passage], tokenizer).weights.ids
 
     def _tokens_to_keep(self, numbers: Weights, weights: Weights, limit: int) -> NDArray[np.bool_]:
         """Prompts shrink, longest first, and then the sample loses its end. All stay if that leaves too little."""

@@ -4,23 +4,25 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..chat.parse import Layout
+from ..chat.parse import RecordParser
 from ..chat.sample import Chat, Image, Region, Sample, regions_of, with_regions
 from ..chat.values import listed
 from ..records.objects import BadRecord, MissingField, find_field
-from ..records.skip_log import Ledger
+from ..records.skip_log import SkipLog
 
 
 @dataclass(frozen=True)
 class ImageLayout:
-    text: Layout
+    text: RecordParser
     image_key: str | None
     caption_key: str | None
     marker: str
     trim: bool  # Whether line breaks beside a marker go with it. A processor's template does its own spacing.
 
-    def __call__(self, record: Any, ledger: Ledger) -> Sample:
-        sample = self.text.caption(record, self.caption_key, ledger) if self.caption_key else self.text(record, ledger)
+    def __call__(self, record: Any, skip_log: SkipLog) -> Sample:
+        sample = (
+            self.text.caption(record, self.caption_key, skip_log) if self.caption_key else self.text(record, skip_log)
+        )
         if not regions_of(sample):
             return []
         sources = self._sources(record)
@@ -36,7 +38,7 @@ class ImageLayout:
         if not images and self.caption_key:
             raise BadRecord(f"the caption has no image under {self.image_key!r}. Fix the row, or image_key.")
         if not images:
-            ledger.counts["rows_with_no_image"] += 1
+            skip_log.counts["rows_with_no_image"] += 1
         given = map(Image, sources)
         return with_regions(sample, lambda regions: [next(given) if one == Image(None) else one for one in regions])
 

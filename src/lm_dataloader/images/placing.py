@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..chat.loss_weights import Weigher
+from ..chat.loss_weights import SampleTokenizer
 from ..chat.sample import STAND_IN, Chat, Image, Passage, Region, Sample, with_regions
 from ..corpus.images import ImageFile, Images
 from ..errors import DataError
 from ..records.objects import BadRecord
-from ..records.skip_log import Ledger
+from ..records.skip_log import SkipLog
 from ..util.ragged import Ragged
 from ..util.ranges import Ints, bounds, expand
 from .decode import Undecodable, check, upright_size
@@ -34,19 +34,23 @@ class Placed(NamedTuple):
 class Placer:
     """An image becomes `patches`, or what the processor makes of it."""
 
-    def __init__(self, weigher: Weigher, image_dir: str | None, patches: Ints, processor: Processor | None) -> None:
+    def __init__(
+        self, sample_tokenizer: SampleTokenizer, image_dir: str | None, patches: Ints, processor: Processor | None
+    ) -> None:
         self.folder = ImageFolder(image_dir)
-        self._weigher, self._patches, self._processor = weigher, patches, processor
-        self._stand_in = processor.image_token if processor else weigher.stand_in()
+        self._weigher, self._patches, self._processor = sample_tokenizer, patches, processor
+        self._stand_in = processor.image_token if processor else sample_tokenizer.stand_in()
         self._marks = re.compile(f"{_MARK}|{re.escape(self._stand_in)}" if processor else _MARK)
 
     def recipe(self) -> str:
         return self._processor.recipe() if self._processor else str(self._patches.tolist())
 
-    def place(self, sample: Sample, images: Sequence[Image], row: str, ledger: Ledger) -> tuple[Passage, list[Placed]]:
+    def place(
+        self, sample: Sample, images: Sequence[Image], row: str, skip_log: SkipLog
+    ) -> tuple[Passage, list[Placed]]:
         """Raises BadRecord."""
-        placed = [self._find(image, row, ledger.skip_bad) for image in images]
-        return self.passage(sample, len(images), ledger), placed
+        placed = [self._find(image, row, skip_log.skip_bad) for image in images]
+        return self.passage(sample, len(images), skip_log), placed
 
     def _find(self, image: Image, row: str, skip_bad: bool) -> Placed:
         """A fault past the header shows only in decoding. To skip its row, that has to be done now."""
@@ -60,13 +64,13 @@ class Placer:
         read: Callable[[], bytes] = file.read_bytes if isinstance(file, Path) else partial(bytes, file)
         return Placed(ImageFile(read, partial(str, f"{row}: {name}")), ids)
 
-    def passage(self, sample: Sample, count: int, ledger: Ledger) -> Passage:
+    def passage(self, sample: Sample, count: int, skip_log: SkipLog) -> Passage:
         if self._processor and isinstance(sample, Chat):  # Its template writes the image token.
             turns = [turn._replace(in_parts=True) for turn in sample.turns]
             sample = sample._replace(turns=turns, image_token=self._stand_in)
         else:
             sample = with_regions(sample, _as_text)
-        passage = self._weigher.passage(sample, ledger)
+        passage = self._weigher.passage(sample, skip_log)
         texts, weights, marks, start = [], [], [], 0
         for text, weight in zip(passage.texts, passage.weights, strict=True):
             done = 0

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..errors import positive
-from ..rows.base import Dataset
+from ..rows.base import RowDataset
 from ..rows.families import check_family
 from ..rows.formats import Format, check_isolation
 from ..rows.plan import Rows
@@ -16,7 +16,7 @@ class BatchMaker:
 
     def __init__(
         self,
-        dataset: Dataset,
+        dataset: RowDataset,
         format: str | Format,
         isolate_documents: bool | None,
         tensors: str,

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..rows.base import Dataset
+from ..rows.base import RowDataset
 from ..util.ranges import Ints
 
-OPEN = 2**60  # The length of an epoch whose end has not been read yet.
+UNKNOWN_LENGTH = 2**60  # The length of an epoch whose end has not been read yet.
 
 
-class Pace(NamedTuple):
+class BatchSizePhase(NamedTuple):
     """From `step` on, which begins at `row`, a step takes `step_rows` rows, or what is left of its epoch.
 
     With a stream, each epoch has a pace of its own, whose `epoch_rows` is OPEN and then the row at which it ends.
@@ -46,13 +46,13 @@ class Pace(NamedTuple):
         steps = self.steps_for(boundary - self.row) + epochs * self.steps_for(self.epoch_rows) + self.steps_for(rest)
         return self.step + steps
 
-    def ended(self, dataset: Dataset, row: int, end_step: int) -> "Pace":
+    def ended(self, dataset: RowDataset, row: int, end_step: int) -> "BatchSizePhase":
         """This pace, with its epoch's end if that bears on the steps before `end_step`. `row` is in the epoch."""
-        if self.epoch_rows != OPEN:
+        if self.epoch_rows != UNKNOWN_LENGTH:
             return self
         # With drop_last, a step is the epoch's last if the one after it would not be full.
         limit = self.open_row(end_step + 1 if self.drop_last else end_step)
-        return self._replace(epoch_rows=dataset.epoch_end(row, limit) or OPEN)
+        return self._replace(epoch_rows=dataset.epoch_end(row, limit) or UNKNOWN_LENGTH)
 
     def open_row(self, step: int) -> int:
         """The first row of `step`, if no epoch ends before it."""
@@ -71,7 +71,7 @@ class Pace(NamedTuple):
 class Cursor:
     """The next batch is number `batch` of step `step`. The last pace is the current one."""
 
-    paces: list[Pace]
+    phases: list[BatchSizePhase]
     batches_per_step: int
     epoch: int = 0
     step: int = 0
@@ -80,47 +80,47 @@ class Cursor:
     earliest_row: int = 0  # After a resume, streams cannot be read before this row.
 
     def copy(self) -> "Cursor":
-        return replace(self, paces=list(self.paces))
+        return replace(self, phases=list(self.phases))
 
     @property
     def step_start(self) -> int:
         """The first row of this step that streams can still give."""
-        return max(int(self.paces[-1].rows_of(self.step)[0]), self.earliest_row) if self.batch else self.row
+        return max(int(self.phases[-1].rows_of(self.step)[0]), self.earliest_row) if self.batch else self.row
 
     @property
     def row(self) -> int:
-        pace = self.paces[-1]
-        if pace.epoch_rows == OPEN and not self.batch:  # A stream asks at every step.
-            return pace.open_row(self.step)
-        first, count = pace.rows_of(self.step)
+        phase = self.phases[-1]
+        if phase.epoch_rows == UNKNOWN_LENGTH and not self.batch:  # A stream asks at every step.
+            return phase.open_row(self.step)
+        first, count = phase.rows_of(self.step)
         return int(first + -(-self.batch * count // self.batches_per_step))
 
     def epoch_end(self) -> int:
         """The first step of the next epoch."""
-        pace = self.paces[-1]
-        return pace.step_at(pace.epoch_end(int(pace.rows_of(self.step)[0])))
+        phase = self.phases[-1]
+        return phase.step_at(phase.epoch_end(int(phase.rows_of(self.step)[0])))
 
-    def pace_at(self, step: int) -> Pace:
+    def phase_at(self, step: int) -> BatchSizePhase:
         if step < 0:
             raise IndexError(f"Steps count from 0; got {step}.")
-        return next(pace for pace in reversed(self.paces) if pace.step <= step)
+        return next(phase for phase in reversed(self.phases) if phase.step <= step)
 
-    def ended_pace_at(self, step: int, dataset: Dataset) -> Pace:
+    def ended_phase_at(self, step: int, dataset: RowDataset) -> BatchSizePhase:
         """The pace of `step`. A stream is read far enough to know whether that step ends its epoch."""
         if not dataset.sized and step > self.step:
             raise IndexError(f"A stream cannot look past its next step, {self.step:,}.")
-        pace = self.pace_at(step)
-        return pace.ended(dataset, max(pace.open_row(step), self.earliest_row), step + 1)
+        phase = self.phase_at(step)
+        return phase.ended(dataset, max(phase.open_row(step), self.earliest_row), step + 1)
 
     def resize(self, step_rows: int, batches_per_step: int, epoch_rows: int, drop_last: bool) -> None:
         """Go on from the same row at a new pace."""
-        old, row = self.paces[-1], self.row
-        new = Pace(self.step, row, step_rows, epoch_rows, drop_last)
+        old, row = self.phases[-1], self.row
+        new = BatchSizePhase(self.step, row, step_rows, epoch_rows, drop_last)
         batch, misfit = divmod(self.batch * batches_per_step, self.batches_per_step)
         if new[2:] != old[2:] or misfit:
             if self.batch and row % old.epoch_rows == 0:  # Only filler was left of the step.
                 self.step, self.epoch, self.closing = self.step + 1, self.epoch + 1, True
-            if self.closing and row % epoch_rows and epoch_rows != OPEN:  # The epoch has been made longer.
+            if self.closing and row % epoch_rows and epoch_rows != UNKNOWN_LENGTH:  # The epoch has been made longer.
                 self.epoch, self.closing = self.epoch - 1, False
             if not new.steps_for(new.epoch_end(row) - row):  # What is left of the epoch is now dropped.
                 self.epoch, self.closing = self.epoch + 1, True
@@ -130,12 +130,12 @@ class Cursor:
 
     def return_to_step_start(self) -> None:
         """Deliver this step's batches again, if streams can still give them."""
-        if self.earliest_row <= self.paces[-1].rows_of(self.step)[0]:
+        if self.earliest_row <= self.phases[-1].rows_of(self.step)[0]:
             self.batch = 0
 
     def reopen(self) -> None:
         """Once a stream's epoch is over, begin one whose end is not known."""
-        if self.row >= self.paces[-1].epoch_rows:
+        if self.row >= self.phases[-1].epoch_rows:
             self._open_here()
 
     def restart(self, epoch: int) -> None:
@@ -145,17 +145,17 @@ class Cursor:
 
     def _open_here(self) -> None:
         step = self.step + (self.batch > 0)
-        self._change(self.paces[-1]._replace(step=step, row=self.row, epoch_rows=OPEN))
+        self._change(self.phases[-1]._replace(step=step, row=self.row, epoch_rows=UNKNOWN_LENGTH))
         self.step, self.batch = step, 0
 
     def jump(self, epoch: int) -> None:
         """Go to the start of an epoch."""
-        pace = self.paces[-1]
-        row = max(int(pace.rows_of(self.step)[0]) // pace.epoch_rows + epoch - self.epoch, 0) * pace.epoch_rows
-        self.paces = [earlier for earlier in self.paces if earlier.row <= row]
-        self.epoch, self.step, self.batch, self.closing = epoch, self.paces[-1].step_at(row), 0, False
-        if self.paces[-1] != pace:
-            self._change(pace._replace(step=self.step, row=row))
+        phase = self.phases[-1]
+        row = max(int(phase.rows_of(self.step)[0]) // phase.epoch_rows + epoch - self.epoch, 0) * phase.epoch_rows
+        self.phases = [earlier for earlier in self.phases if earlier.row <= row]
+        self.epoch, self.step, self.batch, self.closing = epoch, self.phases[-1].step_at(row), 0, False
+        if self.phases[-1] != phase:
+            self._change(phase._replace(step=self.step, row=row))
 
-    def _change(self, pace: Pace) -> None:
-        self.paces = [*(earlier for earlier in self.paces if earlier.step < pace.step), pace]
+    def _change(self, phase: BatchSizePhase) -> None:
+        self.phases = [*(earlier for earlier in self.phases if earlier.step < phase.step), phase]

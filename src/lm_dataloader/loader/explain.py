@@ -11,7 +11,7 @@ import numpy as np
 from ..corpus.base import Corpus, item_number
 from ..encoding.decoding import given_decoder, own_decoder
 from ..errors import positive
-from ..rows.base import Dataset
+from ..rows.base import RowDataset
 from ..rows.dataset import LMDataset
 from ..rows.provenance import origins_of, pieces_at, positions_of, sources
 from ..tokenize.decode import Decoder
@@ -67,7 +67,7 @@ class Explanation(list[Span]):
 class Run(NamedTuple):
     """A run's rows, and how they were cut into steps."""
 
-    dataset: Dataset
+    dataset: RowDataset
     cursor: Cursor
     batch_size: int
     evaluation: bool
@@ -97,31 +97,31 @@ class Run(NamedTuple):
         self, step: int, rank: int | None, stated: int | None
     ) -> tuple[Ints, list[tuple[int | None, int | None, int]]]:
         """The positions of a step's rows, and each one's rank, batch and row."""
-        pace = self.cursor.ended_pace_at(step, self.dataset)
+        phase = self.cursor.ended_phase_at(step, self.dataset)
         if stated is None:
-            world_size, misfit = divmod(pace.step_rows, self.batch_size * self.cursor.batches_per_step)
-            known = not misfit and step >= self.own_from and pace.step_rows == self.cursor.paces[-1].step_rows
+            world_size, misfit = divmod(phase.step_rows, self.batch_size * self.cursor.batches_per_step)
+            known = not misfit and step >= self.own_from and phase.step_rows == self.cursor.phases[-1].step_rows
         else:
             world_size, known = positive("world_size", stated), True
-            if pace.step_rows % (self.batch_size * world_size):
+            if phase.step_rows % (self.batch_size * world_size):
                 raise ValueError(
-                    f"Step {step:,} has {pace.step_rows:,} rows, which {world_size:,} ranks cannot take in batches of"
+                    f"Step {step:,} has {phase.step_rows:,} rows, which {world_size:,} ranks cannot take in batches of"
                     f" {self.batch_size:,}. Give the Loader the run's batch_size, and load the run's state."
                 )
         if rank is not None and not known:
             raise ValueError(f"The ranks of step {step:,} are not known. Give its world_size, or leave rank out.")
         if rank is not None and not 0 <= rank < world_size:
             raise ValueError(f"There is no rank {rank} among {world_size:,}. Give the run's world_size.")
-        size = self.batch_size if known else pace.step_rows
-        slots = np.arange(pace.step_rows // size)
-        positions = pace.positions(np.full(len(slots), step), slots, len(slots), size)
+        size = self.batch_size if known else phase.step_rows
+        slots = np.arange(phase.step_rows // size)
+        positions = phase.positions(np.full(len(slots), step), slots, len(slots), size)
         chosen, places = [], list[tuple[int | None, int | None, int]]()
         for number in np.flatnonzero(positions >= 0).tolist():
             batch, holder = divmod(number // size, world_size) if known else (None, None)
             if rank in (None, holder):
                 chosen.append(number)
                 places.append((holder, batch, number % size))
-        return positions[chosen] % pace.epoch_rows if self.evaluation else positions[chosen], places
+        return positions[chosen] % phase.epoch_rows if self.evaluation else positions[chosen], places
 
     def find(self, document: int, source: str | int | None, until: int | None) -> list[int]:
         leaves = {name: leaf for name, (leaf, _) in sources(self.dataset).items()}
@@ -133,19 +133,19 @@ class Run(NamedTuple):
         if until is None and not self.dataset.sized:
             raise ValueError("Nobody knows where a stream's epoch ends. Give until=, the step at which to stop.")
         if until is None:
-            until = self.cursor.paces[-1].steps_for(len(self.dataset)) if self.evaluation else self.cursor.epoch_end()
-        end = int(self.cursor.pace_at(until).rows_of(until)[0])
+            until = self.cursor.phases[-1].steps_for(len(self.dataset)) if self.evaluation else self.cursor.epoch_end()
+        end = int(self.cursor.phase_at(until).rows_of(until)[0])
         end = min(end, len(self.dataset)) if self.evaluation else end
         positions = positions_of(self.dataset, name, item_number(document, len(leaf.corpus)), end)
         return sorted({step for step in map(self._step_of, positions.tolist()) if step is not None})
 
     def _step_of(self, position: int) -> int | None:
         """None for a row that `drop_last` leaves out."""
-        pace = next(pace for pace in reversed(self.cursor.paces) if pace.row <= position)
-        epoch_end = pace.epoch_end(position)
-        first = max(pace.row, epoch_end - pace.epoch_rows)
-        steps = (position - first) // pace.step_rows
-        return pace.step_at(first) + steps if steps < pace.steps_for(epoch_end - first) else None
+        phase = next(phase for phase in reversed(self.cursor.phases) if phase.row <= position)
+        epoch_end = phase.epoch_end(position)
+        first = max(phase.row, epoch_end - phase.epoch_rows)
+        steps = (position - first) // phase.step_rows
+        return phase.step_at(first) + steps if steps < phase.steps_for(epoch_end - first) else None
 
 
 def _read(corpus: Corpus, document: int, start: int, end: int) -> Tokens:

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from ..errors import DataError, positive
-from ..rows.base import Dataset, check_unchanged_items
+from ..rows.base import RowDataset, check_unchanged_items
 from ..rows.formats import Format
 from ..rows.plan import Rows
 from ..util.extras import require
 from ..util.fixed import fixed
 from ..util.reports import log
 from .batches import BatchMaker, trim_multiple
-from .cursor import OPEN, Cursor, Pace
+from .cursor import UNKNOWN_LENGTH, BatchSizePhase, Cursor
 from .deepspeed import fill_auto_batch_size
 from .prefetch import Feed
 from .ranks import find_rank
@@ -63,7 +63,7 @@ class Loader:
         **record_options: Any,
     ) -> None:
         trim = None
-        if not isinstance(dataset, Dataset):
+        if not isinstance(dataset, RowDataset):
             from .records import as_dataset  # Rows of tokens have no need of the tables.
 
             width = None if pad_to == "longest" else pad_to
@@ -79,7 +79,7 @@ class Loader:
         check_unchanged_items(dataset)
         if evaluation and drop_last:
             raise ValueError("Evaluation scores every target, so it cannot drop the last rows.")
-        self.dataset: Dataset = (dataset.for_evaluation() if evaluation else dataset).reopened()
+        self.dataset: RowDataset = (dataset.for_evaluation() if evaluation else dataset).reopened()
         tensors = tensors or ("np" if format == "segments" else "pt")
         self._make_batch = BatchMaker(self.dataset, format, isolate_documents, tensors, device, trim)
         self.batch_size = positive("batch_size", batch_size)
@@ -91,7 +91,7 @@ class Loader:
         self._loaded: Cursor | None = None  # As the last state had it.
         self._skip_next_loop = False
         self._ahead: tuple[tuple[int, Feed, int], Iterator[Rows]] | None = None
-        self._counted: tuple[Pace, int, list[int]] | None = None
+        self._counted: tuple[BatchSizePhase, int, list[int]] | None = None
         self._cursor = self._current()[0]
         self._has_model = False
         if model is not None:
@@ -105,7 +105,7 @@ class Loader:
         self._has_model = True
 
     def _start(self) -> Cursor:
-        return Cursor([Pace(0, 0, 1, len(self.dataset) if self.dataset.sized else OPEN, False)], 1)
+        return Cursor([BatchSizePhase(0, 0, 1, len(self.dataset) if self.dataset.sized else UNKNOWN_LENGTH, False)], 1)
 
     def _current(self) -> tuple[Cursor, Feed]:
         """The cursor as it would go on at this Loader's sizes, and this rank's batches. The Loader does not change.
@@ -121,14 +121,14 @@ class Loader:
                 f" times {world_size:,} ranks."
             )
         cursor = self._cursor.copy()
-        epoch_rows = len(self.dataset) if self.dataset.sized else cursor.paces[-1].epoch_rows
+        epoch_rows = len(self.dataset) if self.dataset.sized else cursor.phases[-1].epoch_rows
         self._check_steps(epoch_rows, step_rows)
         cursor.resize(step_rows, step_rows // batch_rows, epoch_rows, self.drop_last)
         if not self.dataset.sized:
             cursor.reopen()
-        pace = cursor.paces[-1]
+        phase = cursor.phases[-1]
         return cursor, Feed(
-            self.dataset, pace, rank, world_size, self.batch_size, self.isolate_documents, self.evaluation
+            self.dataset, phase, rank, world_size, self.batch_size, self.isolate_documents, self.evaluation
         )
 
     def _feed(self) -> Feed:
@@ -140,16 +140,16 @@ class Loader:
 
     def _check_last_step(self, cursor: Cursor, end: int) -> None:
         """On every rank alike, so that none is left waiting for one that failed."""
-        pace = cursor.paces[-1]
-        if pace.epoch_rows != OPEN and pace.rows_of(end - 1)[1] < pace.step_rows // self.batch_size:
+        phase = cursor.phases[-1]
+        if phase.epoch_rows != UNKNOWN_LENGTH and phase.rows_of(end - 1)[1] < phase.step_rows // self.batch_size:
             self.dataset.check_filler()
 
     def _look_for_end(self, cursor: Cursor) -> int:
         """Read a stream far enough to know whether this step ends its epoch. Returns the next epoch's first step."""
-        pace = cursor.ended_pace_at(cursor.step, self.dataset)
-        self._check_steps(pace.epoch_rows, pace.step_rows)
-        cursor.paces[-1] = pace
-        return pace.step_at(pace.epoch_rows)
+        phase = cursor.ended_phase_at(cursor.step, self.dataset)
+        self._check_steps(phase.epoch_rows, phase.step_rows)
+        cursor.phases[-1] = phase
+        return phase.step_at(phase.epoch_rows)
 
     @property
     def rank(self) -> int:
@@ -177,12 +177,12 @@ class Loader:
     @property
     def dropped_rows(self) -> int:
         """Rows that `drop_last` leaves out of each epoch."""
-        return len(self.dataset) % self._feed().pace.step_rows if self.drop_last else 0
+        return len(self.dataset) % self._feed().phase.step_rows if self.drop_last else 0
 
     def __len__(self) -> int:
         """Batches in a whole epoch."""
         feed = self._feed()
-        return feed.pace.steps_for(len(self.dataset)) * feed.batches_per_step
+        return feed.phase.steps_for(len(self.dataset)) * feed.batches_per_step
 
     def __iter__(self) -> Iterator[Any]:
         return watched(self, self._loop())
@@ -210,7 +210,7 @@ class Loader:
         if number == end:  # After a resize, drop_last drops what was left of a stream's epoch.
             cursor.epoch += 1
             return True
-        feed = replace(feed, pace=cursor.paces[-1])
+        feed = replace(feed, phase=cursor.phases[-1])
         self._check_last_step(cursor, end // per_step)
         process = os.getpid()  # A forked child does not have the thread that reads.
         ahead, self._ahead = self._ahead, None
@@ -218,7 +218,7 @@ class Loader:
         del ahead
         while True:
             self._ahead = None  # After an error, the next loop starts afresh at the same batch.
-            if not (self.dataset.cheap_plans or cursor.batch):
+            if not (self.dataset.is_random_access or cursor.batch):
                 self.dataset.release(cursor.row)
                 if streamed:
                     end = self._look_for_end(cursor) * per_step
@@ -241,7 +241,7 @@ class Loader:
     def batch(self, step: int, index: int = 0) -> Any:
         """This rank's batch number `index` of any step. The cursor does not move."""
         cursor, feed = self._current()
-        feed = replace(feed, pace=cursor.ended_pace_at(step, self.dataset))
+        feed = replace(feed, phase=cursor.ended_phase_at(step, self.dataset))
         if not 0 <= index < feed.batches_per_step:
             raise IndexError(f"Step {step:,} has {feed.batches_per_step:,} batches; got index {index}.")
         rows = feed.read(feed.plan(step * feed.batches_per_step + index, 1))
@@ -252,13 +252,16 @@ class Loader:
         cursor, feed = self._current()
         if step is None:
             step = cursor.step if cursor.batch else max(cursor.step - 1, 0)
-        pace = cursor.ended_pace_at(step, self.dataset)
-        counted_pace, first, counts = self._counted or (None, 0, [])
-        if counted_pace != pace or not 0 <= step - first < len(counts):
-            first, steps = step, np.arange(step, step + self.dataset.cheap_plans * _COUNTED_ROWS // pace.step_rows + 1)
-            plan = feed.plan_rows(pace.positions(steps, np.zeros_like(steps), 1, pace.step_rows))
+        phase = cursor.ended_phase_at(step, self.dataset)
+        counted_phase, first, counts = self._counted or (None, 0, [])
+        if counted_phase != phase or not 0 <= step - first < len(counts):
+            first, steps = (
+                step,
+                np.arange(step, step + self.dataset.is_random_access * _COUNTED_ROWS // phase.step_rows + 1),
+            )
+            plan = feed.plan_rows(phase.positions(steps, np.zeros_like(steps), 1, phase.step_rows))
             counts = plan.targets().reshape(len(steps), -1).sum(axis=1).tolist()
-            self._counted = pace, first, counts
+            self._counted = phase, first, counts
         return counts[step - first]
 
     def explain(
@@ -282,8 +285,8 @@ class Loader:
         (cursor, feed), loaded, own_from = self._current(), self._loaded, 0
         looking = feed.world_size == 1 and self._place[1] is None and loaded and loaded.row == cursor.row
         if loaded:
-            own_from = OPEN if looking else loaded.step + (loaded.batch > 0)
-            if looking and self.global_batch_size is None and loaded.paces[-1].step_rows != self.batch_size:
+            own_from = UNKNOWN_LENGTH if looking else loaded.step + (loaded.batch > 0)
+            if looking and self.global_batch_size is None and loaded.phases[-1].step_rows != self.batch_size:
                 cursor = loaded
         return Run(self.dataset, cursor, self.batch_size, self.evaluation, own_from)
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..corpus.base import item_number
-from ..rows.base import Dataset, check_unchanged_items
+from ..rows.base import RowDataset, check_unchanged_items
 from ..rows.formats import megatron
 from ..util.reports import log
 
@@ -38,9 +38,9 @@ _REFUSED = {
 
 
 def dataset_provider(
-    train: Dataset,
-    valid: Dataset | list[Dataset] | None = None,
-    test: Dataset | None = None,
+    train: RowDataset,
+    valid: RowDataset | list[RowDataset] | None = None,
+    test: RowDataset | None = None,
     *,
     isolate_documents: bool | None = None,
     args: Any = None,
@@ -74,7 +74,7 @@ def dataset_provider(
         splits = import_module("megatron.core.datasets.utils").Split
         train_count, valid_count, test_count = (count or 0 for count in num_samples)
 
-        def samples(dataset: Dataset, split: Any, count: int, filler: int = 0) -> _Samples:
+        def samples(dataset: RowDataset, split: Any, count: int, filler: int = 0) -> _Samples:
             _check_model(dataset, settings)
             return _Samples(dataset, _isolation(dataset, settings, isolate_documents), split, count, filler)
 
@@ -105,7 +105,7 @@ def dataset_provider(
 class _Samples:
     """The first `count` rows of a dataset, over any number of epochs, as the items that Megatron collates."""
 
-    dataset: Dataset
+    dataset: RowDataset
     isolate: bool | None
     split: Any  # By this, Megatron chooses the sampler and the batch size.
     count: int
@@ -125,7 +125,7 @@ class _Samples:
         return [{name: values[row] for name, values in batch.items()} for row in range(len(positions))]
 
 
-def _listed(datasets: Dataset | list[Dataset] | None) -> list[Dataset]:
+def _listed(datasets: RowDataset | list[RowDataset] | None) -> list[RowDataset]:
     if datasets is None:
         return []
     return datasets if isinstance(datasets, list) else [datasets]
@@ -142,10 +142,10 @@ def _eval_size(args: Any, name: str) -> int:
 
 
 def _check_dataset(dataset: Any) -> None:
-    if not isinstance(dataset, Dataset):
+    if not isinstance(dataset, RowDataset):
         raise TypeError(f"dataset_provider takes an LMDataset or a blend, not a {type(dataset).__name__}.")
     check_unchanged_items(dataset)
-    if not dataset.cheap_plans:
+    if not dataset.is_random_access:
         raise TypeError("Megatron reads samples by their numbers, which a stream cannot give. Use an LMDataset.")
     if dataset.image_transform is not None:
         raise ValueError("This dataset has images, which pretrain_gpt.py would leave out. Read it with a Loader.")
@@ -180,7 +180,7 @@ def _turn_off_attention_mask(args: Any) -> None:
         log.warning("These batches have no attention mask, so --no-create-attention-mask-in-dataloader is now set.")
 
 
-def _check_model(dataset: Dataset, args: Any) -> None:
+def _check_model(dataset: RowDataset, args: Any) -> None:
     if dataset.seq_length != args.seq_length:
         raise ValueError(
             f"The dataset's seq_length is {dataset.seq_length:,}, but --seq-length is {args.seq_length:,}."
@@ -195,7 +195,7 @@ def _check_model(dataset: Dataset, args: Any) -> None:
         )
 
 
-def _isolation(dataset: Dataset, args: Any, asked: bool | None) -> bool | None:
+def _isolation(dataset: RowDataset, args: Any, asked: bool | None) -> bool | None:
     """How to read `dataset`, so that its rows have `cu_seqlens` exactly when Megatron heeds them."""
     sft, masking = _is_set(args, "sft"), _is_set(args, "dataloader_inter_document_masking")
     if not (sft or masking or (dataset.isolated if asked is None else asked)):
@@ -222,7 +222,7 @@ def _isolation(dataset: Dataset, args: Any, asked: bool | None) -> bool | None:
     return isolate
 
 
-def _check_context_parallel(dataset: Dataset, sft: bool, chunks: int) -> None:
+def _check_context_parallel(dataset: RowDataset, sft: bool, chunks: int) -> None:
     if not sft:
         raise ValueError(
             "With context parallelism, pass --sft to keep documents apart. Without it Megatron cuts whole rows among"

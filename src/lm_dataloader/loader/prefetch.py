@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..rows.base import Dataset
+from ..rows.base import RowDataset
 from ..rows.plan import Plan, Rows
 from ..util.ranges import Ints
-from .cursor import Pace
+from .cursor import BatchSizePhase
 
 # Each plan and each read has a fixed cost for every source in it, which these spread thin.
 _PLAN_ROWS = 2**17
@@ -24,8 +24,8 @@ _READS_AHEAD = 2
 class Feed:
     """One rank's endless batches. They are numbered as if the whole run had gone at this pace."""
 
-    dataset: Dataset
-    pace: Pace
+    dataset: RowDataset
+    phase: BatchSizePhase
     rank: int
     world_size: int
     batch_size: int
@@ -34,18 +34,18 @@ class Feed:
 
     @property
     def batches_per_step(self) -> int:
-        return -(-self.pace.step_rows // (self.batch_size * self.world_size))
+        return -(-self.phase.step_rows // (self.batch_size * self.world_size))
 
     def plan_rows(self, positions: Ints) -> Plan:
         real = np.flatnonzero(positions >= 0)
-        chosen = positions[real] % self.pace.epoch_rows if self.repeat_first_epoch else positions[real]
+        chosen = positions[real] % self.phase.epoch_rows if self.repeat_first_epoch else positions[real]
         plan = self.dataset.plan(chosen, self.isolate)
         return plan if len(real) == len(positions) else plan.with_filler(positions < 0)
 
     def plan(self, first: int, count: int) -> Plan:
         steps, batches = np.divmod(np.arange(first, first + count), self.batches_per_step)
         slots, slots_per_step = batches * self.world_size + self.rank, self.batches_per_step * self.world_size
-        return self.plan_rows(self.pace.positions(steps, slots, slots_per_step, self.batch_size))
+        return self.plan_rows(self.phase.positions(steps, slots, slots_per_step, self.batch_size))
 
     def read(self, plan: Plan) -> Rows:
         return self.dataset.read(plan, self.isolate)
@@ -58,7 +58,7 @@ class Feed:
     def batches(self, first: int) -> Iterator[Rows]:
         """Every batch from number `first` on."""
         yield self.read(self.plan(first, 1))  # At once, and with no thread for a caller who wants no more.
-        reads = self._reads(first + 1) if self.dataset.cheap_plans else self._short_reads(first + 1)
+        reads = self._reads(first + 1) if self.dataset.is_random_access else self._short_reads(first + 1)
         size = self.batch_size
         pool = ThreadPoolExecutor(1, "lm_dataloader")  # Its thread ends when this generator is dropped.
         ahead = deque(pool.submit(next, reads) for _ in range(_READS_AHEAD))
@@ -79,9 +79,9 @@ class Feed:
         while True:
             if not self.dataset.sized:
                 step, batch = divmod(first, per_step)
-                row = feed.pace.open_row(step) + batch * self.batch_size * self.world_size
-                pace = feed.pace.ended(self.dataset, row, (first + count - 1) // per_step + 1)
-                feed, count = replace(self, pace=pace), min(count, pace.step_at(pace.epoch_rows) * per_step - first)
+                row = feed.phase.open_row(step) + batch * self.batch_size * self.world_size
+                phase = feed.phase.ended(self.dataset, row, (first + count - 1) // per_step + 1)
+                feed, count = replace(self, phase=phase), min(count, phase.step_at(phase.epoch_rows) * per_step - first)
                 if count <= 0:
                     return
             yield feed.read(feed.plan(first, count)), count

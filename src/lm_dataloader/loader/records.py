@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from ..errors import positive
 from ..order import permute
 from ..records.values import to_batch
-from ..rows.base import Dataset
+from ..rows.base import RowDataset
 from ..rows.formats import Batch, Convert, Format
-from ..rows.streamed import Built, Mark, Streamed
+from ..rows.streamed import BuiltPool, PoolCheckpoint, Streamed
 from ..tables import stream, table
 from ..tables.features import Padding
 from ..tables.storage import common_schema, conformed
@@ -55,10 +55,10 @@ class Records(NamedTuple):
         return self
 
 
-class _Batched(Dataset):
+class _Batched(RowDataset):
     seq_length = 512  # A guess, which only sets how far the Loader reads ahead.
     tokenizer = None
-    padded, isolated, cheap_plans = True, False, False
+    padded, isolated, is_random_access = True, False, False
     _collate: Collate
 
     def formatter(self, format: str | Format) -> Format:
@@ -100,7 +100,7 @@ class _Stream(_Batched, Streamed):
         self._stream, self._collate = copy.copy(records), collate
         self._example: pa.RecordBatch | None = None
 
-    def _build(self, mark: Mark) -> Built:
+    def _build(self, mark: PoolCheckpoint) -> BuiltPool:
         reading, self._reading = self._reading, None
         if reading and reading[0] is mark.cursor:
             blocks, block = reading[1]
@@ -111,9 +111,9 @@ class _Stream(_Batched, Streamed):
         self._reading = following and (following, (blocks, next_block))
         records = to_batch(block)
         self._example = self._example or records.slice(0, 1)
-        return Built(len(records), records, following)
+        return BuiltPool(len(records), records, following)
 
-    def _why_empty(self, last: Built) -> str:
+    def _why_empty(self, last: BuiltPool) -> str:
         return "The stream has no records."
 
     def plan(self, positions: Ints, isolate: bool | None) -> Any:
@@ -137,7 +137,7 @@ def as_dataset(
     pad_to: int | None = None,
     pad_to_multiple_of: int = 1,
     pad_token_id: int | None = None,
-) -> Dataset:
+) -> RowDataset:
     if not isinstance(records, table.Dataset | stream.IterableDataset):
         kind = f"{type(records).__module__.partition('.')[0]}.{type(records).__name__}"
         raise TypeError(

@@ -11,18 +11,18 @@ from typing import Any
 from ..corpus.split import SPLIT_VERSION
 from ..errors import DataError
 from ..order import ORDER_VERSION
-from ..rows.base import Dataset
-from ..rows.streamed import Mark
+from ..rows.base import RowDataset
+from ..rows.streamed import PoolCheckpoint
 from ..store.checksums import CHECKSUMS, checksums_differ
 from ..util.checksum import checksum_of
-from .cursor import Cursor, Pace
+from .cursor import BatchSizePhase, Cursor
 
 _SHOWN = 6
 _ORDER = " order"  # Ends the name of a kind of dataset whose order is not that of version 1.
 _POSITION = ("epoch", "row", "step", "batch", "batches_per_step", "closing", "paces", "streams")
 
 
-def save_state(cursor: Cursor, dataset: Dataset) -> dict[str, Any]:
+def save_state(cursor: Cursor, dataset: RowDataset) -> dict[str, Any]:
     row = cursor.row
     streams = dataset.streams(cursor.step_start)  # From there, so that a resumed run can count the step's targets.
     orders = [[f"{kind}{_ORDER}", version] for kind, version in dataset.order_versions().items()]
@@ -34,9 +34,9 @@ def save_state(cursor: Cursor, dataset: Dataset) -> dict[str, Any]:
         "batch": cursor.batch,
         "batches_per_step": cursor.batches_per_step,
         "closing": cursor.closing,
-        "paces": [list(pace) for pace in cursor.paces],
+        "paces": [list(phase) for phase in cursor.phases],
         "data": [[name, value] for name, value in dataset.describe(row).items()] + orders,
-        "streams": json.dumps({name: stream.mark_at(own) for name, (stream, own) in streams.items()}),
+        "streams": json.dumps({name: stream.checkpoint_at(own) for name, (stream, own) in streams.items()}),
     }
     return state | {"checksum": _checksum(state)}
 
@@ -46,18 +46,18 @@ def _checksum(state: Mapping[str, Any]) -> str:
     return checksum_of([state[key] for key in _POSITION])
 
 
-def load_state(state: Mapping[str, Any], dataset: Dataset) -> tuple[Cursor, Dataset]:
+def load_state(state: Mapping[str, Any], dataset: RowDataset) -> tuple[Cursor, RowDataset]:
     """The cursor in `state`, and a copy of `dataset` that goes on from it, if that has the same rows up to it."""
     try:
         if state["version"] != ORDER_VERSION:
             raise DataError(f"The state has version {state['version']}, not {ORDER_VERSION}. Upgrade lm_dataloader.")
         if state["checksum"] != _checksum(state):
             raise DataError("The state is damaged or was edited. Load another checkpoint.")
-        paces = [Pace(*pace) for pace in state["paces"]]
-        cursor = Cursor(paces, *(state[key] for key in ("batches_per_step", "epoch", "step", "batch", "closing")))
+        phases = [BatchSizePhase(*phase) for phase in state["paces"]]
+        cursor = Cursor(phases, *(state[key] for key in ("batches_per_step", "epoch", "step", "batch", "closing")))
         row, saved = state["row"], dict(state["data"])
         orders = {name.removesuffix(_ORDER): saved.pop(name) for name in list(saved) if name.endswith(_ORDER)}
-        marks = {name: Mark(*mark) for name, mark in json.loads(state["streams"]).items()}
+        marks = {name: PoolCheckpoint(*mark) for name, mark in json.loads(state["streams"]).items()}
     except DataError:
         raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:

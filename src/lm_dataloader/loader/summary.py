@@ -15,12 +15,12 @@ _COUNTS = ("rows", "trained", "masked", "padded", "dropped", "dropped_rows")
 
 
 def summarize(feed: Feed) -> dict[str, Any]:
-    dataset, pace = feed.dataset, feed.pace
+    dataset, phase = feed.dataset, feed.phase
     if not all(isinstance(source, LMDataset) for source, _ in sources(dataset).values()):
         raise TypeError("summary counts the tokens of LMDatasets. Those of a stream or a table are not known ahead.")
     dataset.check_alignment(feed.isolate)
-    steps = pace.steps_for(len(dataset))
-    rows = min(len(dataset), steps * pace.step_rows)
+    steps = phase.steps_for(len(dataset))
+    rows = min(len(dataset), steps * phase.step_rows)
     undropped = sources(dataset, len(dataset))
     ledger: dict[str, dict[str, Any]] = {}
     for name, (source, used) in sources(dataset, rows).items():
@@ -36,7 +36,7 @@ def summarize(feed: Feed) -> dict[str, Any]:
             "dropped": source.dropped_tokens,
             "dropped_rows": undropped[name][1] - used,
         }
-    filler = steps * pace.step_rows - rows
+    filler = steps * phase.step_rows - rows
     total = {key: sum(line[key] for line in ledger.values()) for key in _COUNTS}
     total["rows"] += filler
     total["padded"] += filler * dataset.seq_length

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import DataError
-from ..rows.base import Dataset
+from ..rows.base import RowDataset
 from ..rows.formats import Convert, pair, position_ids
 from ..rows.plan import Rows
 from ..tokenize.compare import difference
@@ -46,7 +46,7 @@ class TitanLoader(BaseDataLoader):  # type: ignore[misc]
     class Config(BaseDataLoader.Config):  # type: ignore[misc]
         """It also has torchtitan's `max_num_documents` and `num_mtp_layers`."""
 
-        dataset: Dataset
+        dataset: RowDataset
         """An LMDataset, an LMStream or a blend. A microbatch is a whole number of its rows, end to end."""
         global_batch_size: int | None = None
         """The rows in one of the trainer's steps. With it, each step has the same rows on any number of ranks."""
@@ -147,8 +147,8 @@ def _check_documents(count: int, max_num_documents: int | None) -> None:
         )
 
 
-def _check_dataset(dataset: Dataset) -> None:
-    if not isinstance(dataset, Dataset):
+def _check_dataset(dataset: RowDataset) -> None:
+    if not isinstance(dataset, RowDataset):
         raise TypeError(f"dataset must be an LMDataset, an LMStream or a blend; got {type(dataset).__name__}.")
     if dataset.image_transform:
         raise DataError("This data has images, and TitanLoader gives only tokens. Use data with text alone.")
@@ -173,7 +173,7 @@ def _rows_per_microbatch(seq_length: int, max_context_length: int, num_tokens: i
     return num_tokens // seq_length
 
 
-def _check_tokenizer(dataset: Dataset, tokenizer: BaseTokenizer) -> None:
+def _check_tokenizer(dataset: RowDataset, tokenizer: BaseTokenizer) -> None:
     """Compare as much as the data records. The trainer's tokenizer may add tokens after the data's last id."""
     if dataset.tokenizer is None:
         return

@@ -15,7 +15,7 @@ from accelerate.utils import recursively_apply  # type: ignore[import-untyped]
 from transformers.trainer import TRAINER_STATE_NAME
 
 from ..errors import DataError
-from ..rows.base import Dataset
+from ..rows.base import RowDataset
 from ..rows.formats import NO_LOSS
 from .loader import Loader
 from .model_loss import count_targets
@@ -32,7 +32,7 @@ class LoaderMixin(transformers.Trainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
         dataset = given.get("train_dataset")
-        if isinstance(dataset, Dataset):
+        if isinstance(dataset, RowDataset):
             check_collator(given.get("data_collator"), dataset)
         elif dataset is not None:
             raise TypeError(_wrong_dataset(dataset))
@@ -50,7 +50,7 @@ class LoaderMixin(transformers.Trainer):
         """The arguments for the constructor of the trainer that is fed."""
         return given
 
-    def _check_settings(self, dataset: Dataset, training: bool) -> None:
+    def _check_settings(self, dataset: RowDataset, training: bool) -> None:
         check_parallelism(self, dataset)
         if training:
             check_training_arguments(self.args, dataset)
@@ -60,7 +60,7 @@ class LoaderMixin(transformers.Trainer):
 
     # Loaders
 
-    def _make_loader(self, dataset: Dataset, batch_size: int, **options: Any) -> Loader:
+    def _make_loader(self, dataset: RowDataset, batch_size: int, **options: Any) -> Loader:
         self._check_settings(dataset, training=not options.get("evaluation"))
         if not dataset.shares_rows and not self._needs_one_shape():
             options.update(pad_to="longest", pad_to_multiple_of=getattr(self.args, "pad_to_multiple_of", None) or 1)
@@ -109,7 +109,7 @@ class LoaderMixin(transformers.Trainer):
             self.model_wrapped = self.model  # type: ignore[assignment]
 
     def get_train_dataloader(self) -> Any:
-        if not isinstance(self.train_dataset, Dataset):
+        if not isinstance(self.train_dataset, RowDataset):
             raise TypeError(_wrong_dataset(self.train_dataset))
         loader = self._make_loader(
             self.train_dataset,
@@ -154,7 +154,7 @@ class LoaderMixin(transformers.Trainer):
     # Evaluation
 
     def _get_dataloader(self, dataset: Any, description: str, batch_size: int, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(dataset, Dataset):
+        if not isinstance(dataset, RowDataset):
             return super()._get_dataloader(dataset, description, batch_size, *args, **kwargs)
         return _Evaluation(self._make_loader(dataset, batch_size, evaluation=True), self._before_first_batch)
 

@@ -5,7 +5,7 @@ from typing import Any
 import transformers
 from packaging.specifiers import SpecifierSet
 
-from ..rows.base import Dataset
+from ..rows.base import RowDataset
 from ..rows.items import collate_images
 
 # Earlier, the Trainer has no `get_resumed_dataloader`, and TRL counts the tokens of only one row of a batch.
@@ -21,7 +21,7 @@ def check_release(library: Any) -> None:
         )
 
 
-def check_parallelism(trainer: Any, dataset: Dataset) -> None:
+def check_parallelism(trainer: Any, dataset: RowDataset) -> None:
     if trainer.args.n_gpu > 1:
         raise ValueError(
             f"One process sees {trainer.args.n_gpu} GPUs, and DataParallel would cut each batch's boundaries apart."
@@ -48,7 +48,7 @@ def check_no_context_parallelism(trainer: Any) -> None:
         )
 
 
-def check_training_arguments(args: Any, dataset: Dataset) -> None:
+def check_training_arguments(args: Any, dataset: RowDataset) -> None:
     if args.train_sampling_strategy not in ("random", "sequential"):
         raise ValueError(
             f"train_sampling_strategy={args.train_sampling_strategy!r} would change the dataset's own order."
@@ -63,7 +63,7 @@ def check_training_arguments(args: Any, dataset: Dataset) -> None:
         )
 
 
-def check_collator(collator: Any, dataset: Dataset) -> None:
+def check_collator(collator: Any, dataset: RowDataset) -> None:
     """A Loader makes whole batches, so the only collators it can stand in for are those that just stack and pad."""
     if collator in (None, transformers.default_data_collator, collate_images):
         return

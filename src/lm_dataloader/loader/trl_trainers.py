@@ -10,7 +10,7 @@ import torch
 import trl
 from trl.trainer import sft_config, sft_trainer
 
-from ..rows.base import Dataset
+from ..rows.base import RowDataset
 from ..rows.formats import NO_LOSS
 from ..util.reports import log
 from .model_loss import count_targets
@@ -67,15 +67,15 @@ class SFTTrainer(LoaderMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
     def _prepare_dataset(
         self, dataset: Any, processing_class: Any, args: Any, packing: bool, formatting_func: Any, dataset_name: str
     ) -> Any:
-        if isinstance(dataset, Dataset) or dataset is self._stand_in:
+        if isinstance(dataset, RowDataset) or dataset is self._stand_in:
             return dataset
         return super()._prepare_dataset(dataset, processing_class, args, packing, formatting_func, dataset_name)
 
     def _reject_skip_prepare_without_labels(self, datasets: dict[str, Any], data_collator: Any) -> None:
-        others = {name: dataset for name, dataset in datasets.items() if not isinstance(dataset, Dataset)}
+        others = {name: dataset for name, dataset in datasets.items() if not isinstance(dataset, RowDataset)}
         super()._reject_skip_prepare_without_labels(others, data_collator)
 
-    def _check_settings(self, dataset: Dataset, training: bool) -> None:
+    def _check_settings(self, dataset: RowDataset, training: bool) -> None:
         super()._check_settings(dataset, training)
         args: Any = self.args
         _check_packing(args, dataset, training)
@@ -130,7 +130,7 @@ class SFTTrainer(LoaderMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
         return "train" if model.training else "eval"
 
 
-def _check_packing(args: Any, dataset: Dataset, training: bool) -> None:
+def _check_packing(args: Any, dataset: RowDataset, training: bool) -> None:
     """`packing=False` is TRL's default, and so says nothing. Any other choice must be what the dataset does."""
     name = "packing" if training or args.eval_packing is None else "eval_packing"
     if getattr(args, name):

@@ -14,7 +14,7 @@ from ..encoding.options import Options
 from ..encoding.output import Output
 from ..storage.atomic import locked, staged
 from ..storage.cache import Cache, Pin, cache_folder
-from ..storage.manifest import is_intact, seal
+from ..storage.manifest import matches_manifest, write_manifest
 from ..storage.urls import StorageOptions
 from ..store.meta import read_meta
 from ..store.reader import MMapIndexedDataset, encoding_facts
@@ -36,7 +36,7 @@ def open_raw(
     settings = Options(**options)
     source = Input(paths, settings, storage_options)
     encoder = Encoder(tokenizer, settings, workers, storage_options)
-    recipe, version = encoder.recipe(), source.version()
+    recipe, version = encoder.settings_hash(), source.version()
     folder = _folder(source, encoder) if recipe and version else _temporary_folder()
     if not (source.files and all(reads_at_random(file, settings.encoding) for file in source.files)):
         return _cached_store(source, encoder, folder.with_suffix(".lmd"), workers)
@@ -44,15 +44,15 @@ def open_raw(
     def write() -> None:
         with staged(folder) as staging:
             count(source, encoder, workers, staging)
-            seal(staging)
+            write_manifest(staging)
 
     def summary() -> Any:
         return json.loads((folder / SUMMARY).read_bytes())
 
     def is_valid() -> bool:
-        return is_intact(folder) and summary()["version"] == version
+        return matches_manifest(folder) and summary()["version"] == version
 
-    pin = Cache().get_or_build(folder, is_valid, lambda: encoder.exactly(write, source.repeatable))
+    pin = Cache().get_or_build(folder, is_valid, lambda: encoder.run_with_engine_fallback(write, source.repeatable))
     with locked(folder):  # So that the summary and the index are of one count.
         corpus = RawCorpus(source.files, encoder, folder, summary(), workers)
     pin.keep_for(corpus)
@@ -62,7 +62,7 @@ def open_raw(
 
 def _folder(source: Input, encoder: Encoder) -> Path:
     """Named for the job and not for the files' contents, so that a new count takes the place of a stale one."""
-    job = ascii((_INDEX_VERSION, encoder.recipe(), [file.identity for file in source.files]))
+    job = ascii((_INDEX_VERSION, encoder.settings_hash(), [file.identity for file in source.files]))
     return cache_folder("raw") / xxhash.xxh3_128_hexdigest(job.encode())
 
 
@@ -87,7 +87,7 @@ def _cached_store(source: Input, encoder: Encoder, path: Path, workers: int) -> 
             " LMD_CACHE_GB bounds the cache. LMStream would write nothing.",
             path,
         )
-        encoder.exactly(lambda: job.write(overwrite=True), source.repeatable)
+        encoder.run_with_engine_fallback(lambda: job.write(overwrite=True), source.repeatable)
 
     pin = cache.get_or_build(path, is_valid, build)
     with locked(path):

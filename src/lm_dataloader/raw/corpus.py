@@ -47,7 +47,7 @@ class RawCorpus(Corpus):
             self.records_kinds = True
             self.weight_dtype = np.dtype(np.float32 if summary["fractions"] else bool)
         if encoder.tokenizer:
-            encoder.tokenizer.allow_for(_READING_MEMORY)
+            encoder.tokenizer.reserve_memory(_READING_MEMORY)
         self.notes = encoder.notes
         self._last: _Tokenized | None = None
         self._files, self._encoder, self._workers = files, encoder, workers
@@ -189,7 +189,7 @@ class RawCorpus(Corpus):
             return made
         starts, sizes = bounds(made.sizes)[wanted], made.sizes[wanted]
         tokens, weights = gather(made.tokens, starts, sizes), gather(made.weights, starts, sizes)
-        return Documents(tokens, made.ledger, sizes, weights=weights, images=made.images.within(starts, sizes))
+        return Documents(tokens, made.skip_log, sizes, weights=weights, images=made.images.within(starts, sizes))
 
     def _bytes(self, units: Units) -> pa.Array:
         lengths = units["length"].astype(np.int64)

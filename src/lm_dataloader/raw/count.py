@@ -15,12 +15,12 @@ import pyarrow as pa
 from ..corpus.weights import has_fractions
 from ..encoding.encoder import Encoder
 from ..encoding.inputs import Input
-from ..encoding.long_documents import Stretch
+from ..encoding.long_documents import DocumentPart
 from ..encoding.progress import Progress, no_documents
 from ..errors import DataError
 from ..records.chunk import ByteChunk, Chunk
 from ..records.json import JsonChunk
-from ..records.skip_log import Ledger
+from ..records.skip_log import SkipLog
 from ..storage.mapped import MappedFile
 from ..tokenize.cuts import FINE_BYTES
 from ..util.parallel import in_order
@@ -33,9 +33,9 @@ _LONGEST_PIECE = 4 * FINE_BYTES
 class _Counted(NamedTuple):
     units: Units
     sizes: Ints
-    ledger: Ledger
+    skip_log: SkipLog
     kept: Tokens | None = None  # The tokens of the KEPT units, end to end.
-    stretch: Stretch | None = None  # None: each unit is a document.
+    document_part: DocumentPart | None = None  # None: each unit is a document.
     fractions: bool = False  # Whether any loss weight is neither 0 nor 1.
 
 
@@ -47,7 +47,7 @@ def count(source: Input, encoder: Encoder, workers: int, folder: Path) -> None:
         bar = stack.enter_context(Progress(source.size, None, "Counting tokens"))
         for counted in in_order(_Counter(source, encoder).tasks(workers), workers):
             index.add(counted)
-            counts += counted.ledger.counts
+            counts += counted.skip_log.counts
             fractions |= counted.fractions
             bar.show(source.bytes_read, int(counted.sizes.sum()))
         index.finish()
@@ -69,7 +69,7 @@ class _Counter:
     def tasks(self, workers: int) -> Iterator[Callable[[], _Counted]]:
         data, position, previous = np.empty(0, np.uint8), 0, 0
         for item in self._encoder.divide(self._source.chunks(self._encoder.keys, workers), fine=True):
-            if not isinstance(item, Stretch):
+            if not isinstance(item, DocumentPart):
                 yield partial(self._records, item)
                 continue
             is_json = isinstance(item.record, JsonChunk)
@@ -84,9 +84,9 @@ class _Counter:
             position, previous = int(edges[0, -1]), int(lengths[-1])
             yield partial(self._pieces, item, data, *edges)
 
-    def _text_position(self, stretch: Stretch) -> int:
+    def _text_position(self, document_part: DocumentPart) -> int:
         """Where a long document's text seems to start in its file. `_pieces` finds out if that is so."""
-        record = stretch.record
+        record = document_part.record
         start = int(record.starts[0])
         if isinstance(record, JsonChunk):
             name = re.escape(self._encoder.key.rpartition(".")[2].encode())
@@ -115,23 +115,25 @@ class _Counter:
             units["position"] = (chunk.starts + chunk.shifts)[documents.records]
             units["length"] = (chunk.ends - chunk.starts)[documents.records]
         fractions = documents.weights is not None and has_fractions(documents.weights)
-        return _Counted(units, documents.sizes, documents.ledger, fractions=fractions)
+        return _Counted(units, documents.sizes, documents.skip_log, fractions=fractions)
 
-    def _pieces(self, stretch: Stretch, data: np.ndarray, starts: Ints, ends: Ints) -> _Counted:
-        encoded = self._encoder.encode_stretch(stretch)
+    def _pieces(self, document_part: DocumentPart, data: np.ndarray, starts: Ints, ends: Ints) -> _Counted:
+        encoded = self._encoder.encode_part(document_part)
         raw = pa.array([data[start:end].tobytes() for start, end in zip(starts, ends, strict=True)], pa.large_binary())
-        texts = piece_texts(raw, isinstance(stretch.record, JsonChunk)).cast(pa.large_binary()).to_pylist()
+        texts = piece_texts(raw, isinstance(document_part.record, JsonChunk)).cast(pa.large_binary()).to_pylist()
         readable = np.array(
             [
                 text == piece.text and len(text) <= _LONGEST_PIECE
-                for text, piece in zip(texts, stretch.pieces, strict=True)
+                for text, piece in zip(texts, document_part.pieces, strict=True)
             ]
         )
-        units = self._units(stretch.record, np.zeros(len(starts), np.int64))
+        units = self._units(document_part.record, np.zeros(len(starts), np.int64))
         units["kind"] = np.where(readable, PIECE, KEPT)
         units["position"], units["length"] = starts, ends - starts
-        units["skip"] = readable * [piece.skip for piece in stretch.pieces]
-        return _Counted(units, encoded.sizes, stretch.ledger, encoded.take((~readable).nonzero()[0]).ids, stretch)
+        units["skip"] = readable * [piece.skip for piece in document_part.pieces]
+        return _Counted(
+            units, encoded.sizes, document_part.skip_log, encoded.take((~readable).nonzero()[0]).ids, document_part
+        )
 
 
 class _IndexWriter:
@@ -144,8 +146,8 @@ class _IndexWriter:
         self.documents = self.units = self._tokens = self._kept = 0
 
     def add(self, counted: _Counted) -> None:
-        units, sizes, kept, stretch = counted.units, counted.sizes, counted.kept, counted.stretch
-        if stretch is None:
+        units, sizes, kept, document_part = counted.units, counted.sizes, counted.kept, counted.document_part
+        if document_part is None:
             self._write(DOCUMENTS, self._tokens + bounds(sizes)[:-1])
             self.documents += len(sizes)
             self._add_units(units, sizes)
@@ -155,11 +157,11 @@ class _IndexWriter:
             self.documents, self._inside = self.documents + 1, True
             self._add_ids(units[:1], self._encoder.prefix)
         self._add_units(units[sizes > 0], sizes[sizes > 0], kept)
-        if stretch.last and self._inside:
+        if document_part.last and self._inside:
             self._add_ids(units[:1], self._encoder.suffix)
             self._inside = False
-        elif stretch.last:
-            stretch.count_empty()
+        elif document_part.last:
+            document_part.count_empty()
 
     def _add_ids(self, like: Units, ids: tuple[int, ...]) -> None:
         if ids:

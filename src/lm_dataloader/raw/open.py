@@ -12,16 +12,16 @@ from ..errors import DataError
 from ..records.files import kind_of
 from ..records.strays import is_stray, may_describe_data
 from ..storage.listing import list_paths
-from ..storage.paths import place
+from ..storage.paths import as_path
 from ..storage.remote.retry import Outage
 from ..storage.urls import StorageOptions, is_url, public, shown
 from ..store.find import SeveralCorpora, find_stores
 from ..store.format import SUFFIX
-from ..store.open import Source, open_tokenized
+from ..store.open import CorpusSource, open_tokenized
 
 
 def open_corpus(
-    source: Source,
+    source: CorpusSource,
     *,
     tokenizer: Any = None,
     dtype: DTypeLike | None = None,
@@ -73,13 +73,13 @@ def _is_raw(source: Any, hinted: bool, storage_options: StorageOptions) -> bool:
     if not hinted or name.rstrip("/").endswith(SUFFIX):
         return False
     try:
-        stores = find_stores(place(source, storage_options))
+        stores = find_stores(as_path(source, storage_options))
     except (SeveralCorpora, Outage):
         raise
     except DataError:
         return True
     if stores and (os.path.isdir(name) or "*" in name) and (raw := _first_raw_file(source, storage_options)):
-        if os.path.isdir(name) and not Path(str(stores[0])).is_relative_to(str(place(source))):
+        if os.path.isdir(name) and not Path(str(stores[0])).is_relative_to(str(as_path(source))):
             return True  # It names the folder `books`, not the `books.lmd` beside it.
         raise DataError(f"{shown(source)} has both stores and raw files, such as {raw}. Choose one kind with a glob.")
     return not stores

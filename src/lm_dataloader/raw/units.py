@@ -13,7 +13,7 @@ from ..records.chunk import TEXT, ByteChunk
 from ..records.files import File
 from ..records.json import JsonChunk, escapes
 from ..records.select import as_lines
-from ..records.skip_log import Ledger
+from ..records.skip_log import SkipLog
 from ..records.text import TextChunk
 from ..util.ranges import Ints, bounds
 
@@ -55,7 +55,7 @@ def piece_texts(raw: pa.Array, is_json: bool) -> pa.Array:
     """The text that these bytes from inside a text file or a JSON string stand for, or null."""
     quotes = (b'{"text":"', b'"}') if is_json else (b"", b"")
     chunk = as_chunk(raw, is_json, *quotes, files=[""], lines=np.zeros(len(raw), np.int64))
-    return chunk.column("text", TEXT, Ledger(skip_bad=True))
+    return chunk.column("text", TEXT, SkipLog(skip_bad=True))
 
 
 def raw_lengths(data: NDArray[np.uint8], lengths: Ints, is_json: bool) -> Ints:

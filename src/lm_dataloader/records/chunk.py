@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..util.ranges import Ints
-from .skip_log import Ledger
+from .skip_log import SkipLog
 from .values import Block
 
 CHUNK_BYTES = 2 * 2**20
@@ -20,12 +20,12 @@ IDS = pa.large_list(pa.int64())
 NOT_UTF8 = "the text is not valid UTF-8. Pass the file's encoding (--encoding cp1252, for one)."
 
 
-class Mark(NamedTuple):
+class SeekPoint(NamedTuple):
     """A place from which a file can be read again, as plain data."""
 
     offset: int  # In bytes, as `ByteChunk.shifts` counts them; in Parquet and Arrow files, in groups of rows.
     line: int
-    learnt: dict[str, Any]  # What the start of the file told of its layout.
+    parser_state: dict[str, Any]  # What the start of the file told of its layout.
 
 
 @dataclass(kw_only=True)
@@ -33,48 +33,48 @@ class Chunk(ABC):
     files: list[str]
     lines: Ints  # Where each record starts, from 1.
     file_numbers: Ints | None = None  # Each record's place in `files`, where there are several.
-    mark: Mark | None = None  # Where the chunk starts, if reading can start there.
+    mark: SeekPoint | None = None  # Where the chunk starts, if reading can start there.
     unit: ClassVar[str] = "line"
 
     @abstractmethod
-    def column(self, key: str, kind: pa.DataType, ledger: Ledger) -> pa.Array:
+    def column(self, key: str, kind: pa.DataType, skip_log: SkipLog) -> pa.Array:
         """Each record's `key`, as TEXT or IDS: empty for a null, and null for a bad record that was skipped."""
 
-    def objects(self, ledger: Ledger) -> list[Any]:
+    def objects(self, skip_log: SkipLog) -> list[Any]:
         """Each record as Python objects with all of its fields, and None for a bad record that was skipped."""
-        return [None if text is None else {"text": text} for text in self.column("text", TEXT, ledger).to_pylist()]
+        return [None if text is None else {"text": text} for text in self.column("text", TEXT, skip_log).to_pylist()]
 
-    def table(self, ledger: Ledger) -> pa.RecordBatch:
+    def table(self, skip_log: SkipLog) -> pa.RecordBatch:
         """Every field of the good records."""
-        return pa.record_batch({"text": self.column("text", TEXT, ledger).drop_null().cast(pa.string())})
+        return pa.record_batch({"text": self.column("text", TEXT, skip_log).drop_null().cast(pa.string())})
 
-    def block(self, ledger: Ledger) -> Block:
+    def block(self, skip_log: SkipLog) -> Block:
         """The good records, each with its own keys and types whatever its neighbours have."""
-        return self.table(ledger)
+        return self.table(skip_log)
 
     def file_of(self, record: int) -> str:
         return self.files[0 if self.file_numbers is None else self.file_numbers[record]]
 
-    def bad(self, record: int, problem: str, ledger: Ledger) -> None:
-        ledger.bad(self.file_of(record), int(self.lines[record]), problem, unit=self.unit)
+    def bad(self, record: int, problem: str, skip_log: SkipLog) -> None:
+        skip_log.bad(self.file_of(record), int(self.lines[record]), problem, unit=self.unit)
 
-    def decoded(self, values: pa.Array, ledger: Ledger) -> pa.Array:
+    def decoded(self, values: pa.Array, skip_log: SkipLog) -> pa.Array:
         """Binary values as text."""
         try:
             return values.cast(TEXT)
         except pa.ArrowInvalid:
             return pa.array(
-                [self._decode(record, data, ledger) for record, data in enumerate(values.to_pylist())], TEXT
+                [self._decode(record, data, skip_log) for record, data in enumerate(values.to_pylist())], TEXT
             )
 
-    def _decode(self, record: int, data: bytes | None, ledger: Ledger) -> str | None:
+    def _decode(self, record: int, data: bytes | None, skip_log: SkipLog) -> str | None:
         try:
             return None if data is None else data.decode()
         except UnicodeDecodeError as error:
-            return self.undecodable(record, error, ledger)
+            return self.undecodable(record, error, skip_log)
 
-    def undecodable(self, record: int, error: UnicodeDecodeError, ledger: Ledger) -> str | None:
-        self.bad(record, NOT_UTF8, ledger)
+    def undecodable(self, record: int, error: UnicodeDecodeError, skip_log: SkipLog) -> str | None:
+        self.bad(record, NOT_UTF8, skip_log)
         return None
 
 
@@ -90,8 +90,8 @@ class Fault(Chunk):
     def at(cls, file: str, line: int, problem: str, unit: str = "line") -> Self:
         return cls(files=[file], lines=np.empty(0, np.int64), problem=problem, line=line, line_unit=unit)
 
-    def column(self, key: str, kind: pa.DataType, ledger: Ledger) -> pa.Array:
-        ledger.bad(self.files[0], self.line, self.problem, count="damaged_files", unit=self.line_unit)
+    def column(self, key: str, kind: pa.DataType, skip_log: SkipLog) -> pa.Array:
+        skip_log.bad(self.files[0], self.line, self.problem, count="damaged_files", unit=self.line_unit)
         return pa.array([], kind)
 
 

@@ -14,9 +14,9 @@ import pyarrow.compute as pc
 from ..errors import DataError
 from ..util.parallel import in_order
 from . import chunk
-from .chunk import TEXT, Chunk, Fault, Mark, missing_key, wrong_type
+from .chunk import TEXT, Chunk, Fault, SeekPoint, missing_key, wrong_type
 from .objects import ObjectChunk
-from .skip_log import Ledger
+from .skip_log import SkipLog
 from .values import to_records
 
 _BATCHES_AHEAD = 4  # Of each row group that is decoded on another thread.
@@ -31,11 +31,11 @@ class ArrowChunk(Chunk):
     schema: pa.Schema  # The whole file's; `batch` may have only the columns in use.
     unit = "row"
 
-    def column(self, key: str, kind: pa.DataType, ledger: Ledger) -> pa.Array:
+    def column(self, key: str, kind: pa.DataType, skip_log: SkipLog) -> pa.Array:
         top = self.batch.schema.get_field_index(key.partition(".")[0])
         if top >= 0 and isinstance(self.batch.schema.types[top], pa.JsonType):
             records = to_records(self.batch.select([top]))
-            return ObjectChunk(files=self.files, lines=self.lines, records=records).column(key, kind, ledger)
+            return ObjectChunk(files=self.files, lines=self.lines, records=records).column(key, kind, skip_log)
         values = _find(self.batch, key)
         if values is None:
             problem = missing_key(key, [name for field in self.schema for name in _leaves(field)], "column")
@@ -43,18 +43,18 @@ class ArrowChunk(Chunk):
             if pa.types.is_dictionary(values.type):
                 values = values.dictionary_decode()
             if kind == TEXT and _holds_text(values.type):
-                return self.decoded(values.cast(pa.large_binary()), ledger).fill_null("")
+                return self.decoded(values.cast(pa.large_binary()), skip_log).fill_null("")
             if kind != TEXT and _holds_ids(values):
                 return values.cast(kind).fill_null(pa.scalar([], kind))
             problem = wrong_type(key, values.type, kind)
         for record in range(len(self.lines)):
-            self.bad(record, problem, ledger)
+            self.bad(record, problem, skip_log)
         return pa.nulls(len(self.lines), kind)
 
-    def objects(self, ledger: Ledger) -> list[Any]:
+    def objects(self, skip_log: SkipLog) -> list[Any]:
         return [{name: _own_fields(value) for name, value in row.items()} for row in to_records(self.batch)]
 
-    def table(self, ledger: Ledger) -> pa.RecordBatch:
+    def table(self, skip_log: SkipLog) -> pa.RecordBatch:
         names = self.batch.schema.names
         if repeated := [name for name in names if names.count(name) > 1]:
             raise DataError(f"{self.files[0]}: two columns are named {repeated[0]!r}. Rename one.")
@@ -117,7 +117,7 @@ def _chunks(
             step = max(1, len(batch) * chunk.CHUNK_BYTES // max(1, batch.nbytes))
             for start in range(0, len(batch), step):
                 part = batch.slice(start, step)
-                mark = None if start or group is None else Mark(group, row, {})
+                mark = None if start or group is None else SeekPoint(group, row, {})
                 yield ArrowChunk(files=[file], lines=row + np.arange(len(part)), mark=mark, batch=part, schema=schema)
                 row += len(part)
     except (pa.ArrowException, OSError) as error:
@@ -129,11 +129,11 @@ def file_chunks(
     source: BinaryIO | pa.NativeFile,
     file_format: str,
     keys: Keys,
-    start: Mark | None = None,
+    start: SeekPoint | None = None,
     workers: int = 1,
 ) -> Iterator[Chunk]:
     """With several `workers`, `file` is a local path."""
-    first, row, _ = start or Mark(0, 1, {})
+    first, row, _ = start or SeekPoint(0, 1, {})
     try:
         if file_format != "parquet":
             schema, batches = _arrow(source, first)

@@ -17,7 +17,7 @@ from ..errors import DataError
 from ..util.ranges import Ints
 from .chunk import NOT_UTF8, TEXT, ByteChunk, byte_ranges, column_named, missing_key
 from .framing import NONE, Frame, Framer
-from .skip_log import Ledger
+from .skip_log import SkipLog
 
 _QUOTED = rb'"[^"]*+(?:""[^"]*+)*+"'
 _END = rb"(?:\r\n?|\n|\Z)"
@@ -34,7 +34,7 @@ class CsvChunk(ByteChunk):
     malformed: list[int]
     counted: bool  # If not, `malformed` is empty: Arrow counts each row's fields as it splits them.
 
-    def column(self, key: str, kind: pa.DataType, ledger: Ledger) -> pa.Array:
+    def column(self, key: str, kind: pa.DataType, skip_log: SkipLog) -> pa.Array:
         if kind != TEXT:
             raise DataError(f"{self.files[0]} holds text, so it needs a tokenizer (--tokenizer).")
         key = column_named(key, self.names)
@@ -42,18 +42,18 @@ class CsvChunk(ByteChunk):
             problem = f"two columns are named {key!r}. Rename one."
             if key not in self.names:
                 problem = missing_key(key, self.names, "column") + " The header must be the file's first line."
-            ledger.bad(self.files[0], 1, problem, count="damaged_files")
+            skip_log.bad(self.files[0], 1, problem, count="damaged_files")
             return pa.nulls(len(self.lines), kind)
-        return self._texts([self.names.index(key)], TEXT, ledger)[0]
+        return self._texts([self.names.index(key)], TEXT, skip_log)[0]
 
-    def table(self, ledger: Ledger) -> pa.RecordBatch:
+    def table(self, skip_log: SkipLog) -> pa.RecordBatch:
         """Every field as text: only the whole of a column shows whether it holds numbers."""
         names = [name or f"Unnamed: {number}" for number, name in enumerate(self.names)]  # As pandas has it.
         if repeated := [name for name in names if names.count(name) > 1]:
             raise DataError(f"{self.files[0]}, line 1: two columns are named {repeated[0]!r}. Rename one.")
         if any("\ufffd" in name for name in names):
             raise DataError(f"{self.files[0]}, line 1: {NOT_UTF8}")
-        columns = self._texts(list(range(len(names))), pa.string(), ledger)
+        columns = self._texts(list(range(len(names))), pa.string(), skip_log)
         for number, column in enumerate(columns):  # Only an index, which comes first, has values and no name.
             if not self.names[number] and any(self.names[:number]) and pc.any(pc.not_equal(column, "")).as_py():
                 raise DataError(
@@ -62,15 +62,15 @@ class CsvChunk(ByteChunk):
                 )
         return pa.record_batch(columns, names).drop_null()
 
-    def _texts(self, columns: list[int], kind: pa.DataType, ledger: Ledger) -> list[pa.Array]:
+    def _texts(self, columns: list[int], kind: pa.DataType, skip_log: SkipLog) -> list[pa.Array]:
         data = pa.py_buffer(self.data)[self.starts[0] : self.ends[-1]]
         # Arrow would take a U+FEFF that starts the first row for a BOM, unless a newline is put before it.
         if not self.malformed and data[:3].to_pybytes() != codecs.BOM_UTF8:
             with suppress(pa.ArrowInvalid):  # A row has the wrong number of fields, or is not UTF-8.
                 return self._fields(data, columns, kind)
-        return [values.cast(kind) for values in self._checked_texts(columns, ledger)]
+        return [values.cast(kind) for values in self._checked_texts(columns, skip_log)]
 
-    def _checked_texts(self, columns: list[int], ledger: Ledger) -> list[pa.Array]:
+    def _checked_texts(self, columns: list[int], skip_log: SkipLog) -> list[pa.Array]:
         rows, malformed = self.records(), self.malformed
         if not self.counted:
             pattern = _row_pattern(self.delimiter, len(self.names), self.quoted)
@@ -79,23 +79,25 @@ class CsvChunk(ByteChunk):
         good = np.ones(len(self.lines), bool)
         good[malformed] = False
         for record in malformed:
-            self.bad(record, self._problem(rows[record].as_py()), ledger)
+            self.bad(record, self._problem(rows[record].as_py()), skip_log)
         if not good.any():
             return [pa.nulls(len(good), TEXT)] * len(columns)
         nothing, newline = (pa.scalar(text, pa.large_binary()) for text in (b"", b"\n"))
         data = pc.binary_join_element_wise(newline, rows.filter(good), nothing).buffers()[2]
         places = pa.array(good.cumsum() - 1, mask=~good)
-        return [self.decoded(values.take(places), ledger) for values in self._fields(data, columns, pa.large_binary())]
+        return [
+            self.decoded(values.take(places), skip_log) for values in self._fields(data, columns, pa.large_binary())
+        ]
 
-    def objects(self, ledger: Ledger) -> list[Any]:
+    def objects(self, skip_log: SkipLog) -> list[Any]:
         rows: list[Any] = [{} for _ in self.lines]
         for name in filter(None, self.names):
-            problems = Ledger(ledger.skip_bad)
+            problems = SkipLog(skip_log.skip_bad)
             for row, value in zip(rows, self.column(name, TEXT, problems).to_pylist(), strict=True):
                 row[name] = value
             for entry in problems.skipped:  # A malformed row is bad in every column, but counts once.
-                if entry not in ledger.skipped:
-                    ledger.bad(*entry)
+                if entry not in skip_log.skipped:
+                    skip_log.bad(*entry)
         return [None if None in row.values() else row for row in rows]
 
     def _problem(self, row: bytes) -> str:
@@ -217,7 +219,7 @@ class CsvFramer(Framer):
         names = re.findall(f"{comma}({_QUOTED.decode()}(?={comma}|$)|[^{comma}]*)", self._delimiter + header)
         return [name[1:-1].replace('""', '"') if re.fullmatch(_QUOTED.decode(), name) else name for name in names]
 
-    def learnt(self) -> dict[str, Any]:
+    def parser_state(self) -> dict[str, Any]:
         return {
             "delimiter": self._delimiter,
             "quoted": self._quoted,

@@ -11,7 +11,7 @@ from ..errors import DataError
 from ..storage.compression import COMPRESSIONS
 from ..storage.held_out import check_splits
 from ..storage.listing import list_paths, normalized
-from ..storage.paths import place
+from ..storage.paths import as_path
 from ..storage.urls import StorageOptions, is_url, shown, with_credentials
 from ..util.parallel import in_order
 from ..util.reports import counts_log
@@ -177,7 +177,7 @@ def _sift(found: _Found, file_format: str | None, given: str, options: StorageOp
     """Move to the strays the files that only their neighbours show not to be data."""
 
     def read(path: str) -> bytes | None:
-        file = place(with_credentials(path, given) if is_url(path) else path, options)
+        file = as_path(with_credentials(path, given) if is_url(path) else path, options)
         return file.read_bytes() if file.is_file() else None
 
     paths = list(found.files)

@@ -11,7 +11,7 @@ import numpy as np
 from ..storage.compression import DamagedError
 from ..util.ranges import Ints
 from . import chunk
-from .chunk import ByteChunk, Chunk, Fault, Mark
+from .chunk import ByteChunk, Chunk, Fault, SeekPoint
 
 NONE: Ints = np.empty(0, np.int64)
 _LONG_LINE_BYTES = 2**11
@@ -37,7 +37,7 @@ class Framer(ABC):
     def chunks(self, file: str, data: bytes, frame: Frame, lines: Ints) -> Iterable[ByteChunk]:
         """The chunks for the last frame."""
 
-    def learnt(self) -> dict[str, Any] | None:
+    def parser_state(self) -> dict[str, Any] | None:
         """The arguments for a framer that takes over at the next buffer. None where none can."""
         return {}
 
@@ -118,7 +118,7 @@ def cut(
         data = b"".join(parts)
         del parts
         newlines = NONE if final and framer.takes_whole_file else _newlines(data)
-        mark = None if (learnt := framer.learnt()) is None else Mark(position, line, learnt)
+        mark = None if (parser_state := framer.parser_state()) is None else SeekPoint(position, line, parser_state)
         frame = framer.frame(data, newlines, final)
         for part in framer.chunks(file, data, frame, line + newlines.searchsorted(frame.starts)):
             part.shifts, part.mark, mark = position, mark, None

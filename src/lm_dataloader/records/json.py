@@ -16,7 +16,7 @@ from ..util.ranges import Ints
 from .chunk import NOT_UTF8, ByteChunk, Chunk, Fault, between
 from .framing import NONE, Frame, Framer, line_ranges
 from .objects import REPEATED, BadRecord, mended, value_of
-from .skip_log import Ledger
+from .skip_log import SkipLog
 from .values import Block, Record, is_shallow, to_batch
 
 _OPENING = re.compile(rb"\s*(?:(\[)|(\{[ \t\r]*\n)|\{[^\n]*\n|[^\s{])")
@@ -28,25 +28,25 @@ _MAX_PARSED_BYTES = 2**31 - 2  # Arrow's parser counts in int32.
 class JsonChunk(ByteChunk):
     """Between its records there is only white space."""
 
-    def column(self, key: str, kind: pa.DataType, ledger: Ledger) -> pa.Array:
+    def column(self, key: str, kind: pa.DataType, skip_log: SkipLog) -> pa.Array:
         values = self._parse_with_arrow(key, kind)
         if values is None:
-            return pa.array([self._parse(record, key, kind, ledger) for record in range(len(self.lines))], kind)
+            return pa.array([self._parse(record, key, kind, skip_log) for record in range(len(self.lines))], kind)
         if values.null_count:  # Arrow does not tell a missing key from a null.
             nulls = values.is_null().to_numpy(zero_copy_only=False).nonzero()[0]
             order = np.arange(len(values))
             order[nulls] = len(values) + np.arange(len(nulls))
-            again = pa.array([self._parse(record, key, kind, ledger) for record in nulls], kind)
+            again = pa.array([self._parse(record, key, kind, skip_log) for record in nulls], kind)
             values = pa.concat_arrays([values, again]).take(order)
         return values
 
-    def objects(self, ledger: Ledger) -> list[Any]:
+    def objects(self, skip_log: SkipLog) -> list[Any]:
         records: list[Any] = []
         for number, data in enumerate(self.records().to_pylist()):
             try:
                 records.append(_loads(data.decode()) or {})
             except (UnicodeDecodeError, BadRecord) as error:
-                self.bad(number, str(error) if isinstance(error, BadRecord) else NOT_UTF8, ledger)
+                self.bad(number, str(error) if isinstance(error, BadRecord) else NOT_UTF8, skip_log)
                 records.append(None)
         return records
 
@@ -77,16 +77,16 @@ class JsonChunk(ByteChunk):
             pa.json.ParseOptions(schema, unexpected_field_behavior="infer" if schema is None else "ignore"),
         )
 
-    def table(self, ledger: Ledger) -> pa.RecordBatch:
+    def table(self, skip_log: SkipLog) -> pa.RecordBatch:
         batch = self._all_with_arrow()
         if batch is None or not all(_is_exact(column, floats_for_integers=True) for column in batch.columns):
-            return to_batch(self._all_with_python(ledger))
+            return to_batch(self._all_with_python(skip_log))
         return batch
 
-    def block(self, ledger: Ledger) -> Block:
+    def block(self, skip_log: SkipLog) -> Block:
         batch = self._all_with_arrow()
         if batch is None or not all(_is_exact(column) and not column.null_count for column in batch.columns):
-            return self._all_with_python(ledger)
+            return self._all_with_python(skip_log)
         return batch
 
     def _all_with_arrow(self) -> pa.RecordBatch | None:
@@ -102,31 +102,31 @@ class JsonChunk(ByteChunk):
         batches = table.to_batches()
         return batches[0] if len(batches) == 1 and len(table) == len(self.lines) else None
 
-    def _all_with_python(self, ledger: Ledger) -> list[Record]:
+    def _all_with_python(self, skip_log: SkipLog) -> list[Record]:
         records = []
         for number, data in enumerate(self.records().to_pylist()):
             try:
                 record = _loads(data.decode(), _NO_REPEATS)
                 if not isinstance(record, dict):
                     raise BadRecord(f"the record is {type(record).__name__}, not an object. Fix the row.")
-                records.append(_all_mended(record, ledger) if _SURROGATE.search(data) else record)
+                records.append(_all_mended(record, skip_log) if _SURROGATE.search(data) else record)
             except (UnicodeDecodeError, BadRecord) as error:
-                self.bad(number, str(error) if isinstance(error, BadRecord) else NOT_UTF8, ledger)
+                self.bad(number, str(error) if isinstance(error, BadRecord) else NOT_UTF8, skip_log)
         return records
 
-    def _parse(self, record: int, key: str, kind: pa.DataType, ledger: Ledger) -> Any:
+    def _parse(self, record: int, key: str, kind: pa.DataType, skip_log: SkipLog) -> Any:
         data = bytes(self.data[self.starts[record] : self.ends[record]])
         try:
             try:
-                return value_of(_loads(data.decode()), key, kind, ledger)
+                return value_of(_loads(data.decode()), key, kind, skip_log)
             except UnicodeDecodeError:
                 # Bad bytes matter only in the field in use, where two ways to mend them disagree.
-                value = value_of(_loads(data.decode(errors="ignore")), key, kind, ledger)
-                if value != value_of(_loads(data.decode(errors="replace")), key, kind, Ledger(False)):
+                value = value_of(_loads(data.decode(errors="ignore")), key, kind, skip_log)
+                if value != value_of(_loads(data.decode(errors="replace")), key, kind, SkipLog(False)):
                     raise BadRecord(NOT_UTF8) from None
                 return value
         except BadRecord as error:
-            self.bad(record, str(error), ledger)
+            self.bad(record, str(error), skip_log)
             return None
 
 
@@ -152,12 +152,12 @@ def _is_exact(values: pa.Array, floats_for_integers: bool = False) -> bool:
     return True
 
 
-def _all_mended(value: Any, ledger: Ledger) -> Any:
+def _all_mended(value: Any, skip_log: SkipLog) -> Any:
     if isinstance(value, list):
-        return [_all_mended(item, ledger) for item in value]
+        return [_all_mended(item, skip_log) for item in value]
     if isinstance(value, dict):
-        return {mended(key, ledger): _all_mended(item, ledger) for key, item in value.items()}
-    return mended(value, ledger) if isinstance(value, str) else value
+        return {mended(key, skip_log): _all_mended(item, skip_log) for key, item in value.items()}
+    return mended(value, skip_log) if isinstance(value, str) else value
 
 
 def _refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -242,7 +242,7 @@ class JsonFramer(Framer):
                 view = blanked.data
             yield JsonChunk(files=[file], lines=lines, data=view[: frame.used], starts=frame.starts, ends=frame.ends)
 
-    def learnt(self) -> dict[str, Any]:
+    def parser_state(self) -> dict[str, Any]:
         return {"layout": self._layout}
 
     def finish(self, file: str, line: int) -> Iterable[Chunk]:

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from . import chunk
 from .chunk import TEXT, Chunk, missing_key, wrong_type
-from .skip_log import Ledger
+from .skip_log import SkipLog
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _WHOLE_RECORD_BYTES = 2048  # A guess, which only sets the size of chunks.
@@ -26,7 +26,7 @@ class MissingField(BadRecord):
     """Callers may know a better remedy."""
 
 
-def value_of(record: object, key: str, kind: pa.DataType, ledger: Ledger) -> Any:
+def value_of(record: object, key: str, kind: pa.DataType, skip_log: SkipLog) -> Any:
     """The record's `key` as it is, never converted from another type."""
     if not isinstance(record, Mapping):
         raise BadRecord(f"the record is {type(record).__name__}, not an object with the key {key!r}. Fix the row.")
@@ -34,7 +34,7 @@ def value_of(record: object, key: str, kind: pa.DataType, ledger: Ledger) -> Any
     if value is None:
         return "" if kind == TEXT else []
     if kind == TEXT and isinstance(value, str):
-        return mended(value, ledger)
+        return mended(value, skip_log)
     if kind != TEXT:
         ids = value.tolist() if hasattr(value, "tolist") else value
         if isinstance(ids, list | tuple) and _are_integers(ids):
@@ -47,7 +47,7 @@ def _are_integers(ids: Sequence[Any]) -> bool:
     return whole and min(ids, default=0) >= -(2**63) and max(ids, default=0) < 2**63
 
 
-def mended(text: str, ledger: Ledger) -> str:
+def mended(text: str, skip_log: SkipLog) -> str:
     """`text` with U+FFFD for each lone surrogate."""
     try:
         text.isascii() or text.encode()
@@ -55,7 +55,7 @@ def mended(text: str, ledger: Ledger) -> str:
         # Halves of a pair belong together; a lone one cannot be UTF-8.
         text = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
         text, replaced = _SURROGATE.subn("\ufffd", text)
-        ledger.counts["lone_surrogates_replaced"] += replaced
+        skip_log.counts["lone_surrogates_replaced"] += replaced
     return text
 
 
@@ -88,17 +88,17 @@ class ObjectChunk(Chunk):
     records: list[Any]
     unit = "item"
 
-    def column(self, key: str, kind: pa.DataType, ledger: Ledger) -> pa.Array:
+    def column(self, key: str, kind: pa.DataType, skip_log: SkipLog) -> pa.Array:
         values: list[Any] = []
         for number, record in enumerate(self.records):
             try:
-                values.append(value_of(record if isinstance(record, Mapping) else {key: record}, key, kind, ledger))
+                values.append(value_of(record if isinstance(record, Mapping) else {key: record}, key, kind, skip_log))
             except BadRecord as error:
-                self.bad(number, str(error), ledger)
+                self.bad(number, str(error), skip_log)
                 values.append(None)
         return pa.array(values, kind)
 
-    def objects(self, ledger: Ledger) -> list[Any]:
+    def objects(self, skip_log: SkipLog) -> list[Any]:
         return [{} if record is None else record for record in self.records]
 
 

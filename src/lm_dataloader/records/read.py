@@ -17,7 +17,7 @@ from ..util.parallel import in_order
 from . import chunk, columnar, tar
 from . import zip as zip_archive
 from .archives import MemberNames
-from .chunk import ByteChunk, Chunk, Fault, Mark
+from .chunk import ByteChunk, Chunk, Fault, SeekPoint
 from .csv import CsvFramer
 from .files import COLUMNAR, File, Kind, contents, kind_of, refuse_copies, unknown_format
 from .framing import Framer, cut, is_unmarked
@@ -62,7 +62,7 @@ class Reader:
         slow = file.version and self._workers > 1 and {file.kind.compression, file.kind.tar_compression} & _SLOW
         return reader, chain(list(islice(chunks, _CHUNKS_AHEAD)), chunks) if slow else chunks
 
-    def from_mark(self, file: File, mark: Mark | None, stop: int | None = None) -> Iterator[Chunk]:
+    def from_mark(self, file: File, mark: SeekPoint | None, stop: int | None = None) -> Iterator[Chunk]:
         """One file's chunks from a mark, up to the offset of a later one. It gives marks only where a file can seek."""
         seekable = file.kind == Kind(file.kind.format) and self._reading.encoding.startswith("utf-8") and file.version
         if mark is None or file.kind in COLUMNAR:
@@ -75,7 +75,7 @@ class Reader:
             with file.open(mark.offset) as stream:
                 end = file.size if stop is None else stop
                 pieces = self._counted(lambda: stream.read(min(chunk.CHUNK_BYTES, end - stream.tell())))
-                framer = self._framer(str(file.kind.format), **mark.learnt)
+                framer = self._framer(str(file.kind.format), **mark.parser_state)
                 yield from cut(file.path, pieces, "utf-8", framer, mark.offset, mark.line)
 
     def _small_files(self) -> Iterator[Chunk]:
@@ -91,7 +91,7 @@ class Reader:
                     part for file, data in run for part in self._chunks(file.path, iter([data]), file.kind)
                 )
 
-    def chunks_of(self, file: File, mark: Mark | None = None) -> Iterator[Chunk]:
+    def chunks_of(self, file: File, mark: SeekPoint | None = None) -> Iterator[Chunk]:
         before = self.bytes_read
         with file.open() as stream:
             if file.kind.is_zip and file.version and file.size > MAX_POINTER_BYTES:
@@ -176,13 +176,13 @@ class Reader:
             yield from self._chunks(name, data, kind)
         names.check()
 
-    def _framer(self, file_format: str, **learnt: Any) -> Framer:
+    def _framer(self, file_format: str, **parser_state: Any) -> Framer:
         if file_format == "json":
-            return JsonFramer(**learnt)
+            return JsonFramer(**parser_state)
         if file_format == "text":
             return TextFramer(self._reading.split_on)
         delimiter = self._reading.delimiter or ("\t" if file_format == "tsv" else None)
-        return CsvFramer(**learnt) if learnt else CsvFramer(delimiter, self._reading.quoted)
+        return CsvFramer(**parser_state) if parser_state else CsvFramer(delimiter, self._reading.quoted)
 
 
 def first_format(file: File) -> str | None:

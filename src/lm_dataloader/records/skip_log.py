@@ -14,7 +14,7 @@ class Skipped(NamedTuple):
 
 
 @dataclass
-class Ledger:
+class SkipLog:
     skip_bad: bool
     counts: Counter[str] = field(default_factory=Counter)
     skipped: list[Skipped] = field(default_factory=list)

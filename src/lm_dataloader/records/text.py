@@ -15,7 +15,7 @@ from ..storage.compression import DamagedError
 from ..util.ranges import Ints
 from .chunk import NOT_UTF8, TEXT, ByteChunk, Chunk, between
 from .framing import NONE, Frame, Framer, line_ranges
-from .skip_log import Ledger
+from .skip_log import SkipLog
 
 # A document longer than this is never held whole, but passed on in fragments.
 LONG_BYTES = 4 * 2**20
@@ -23,12 +23,12 @@ LONG_BYTES = 4 * 2**20
 
 @dataclass(kw_only=True)
 class TextChunk(ByteChunk):
-    def column(self, key: str, kind: pa.DataType, ledger: Ledger) -> pa.Array:
+    def column(self, key: str, kind: pa.DataType, skip_log: SkipLog) -> pa.Array:
         if kind != TEXT:
             raise DataError(f"{self.files[0]} is plain text, so it needs a tokenizer (--tokenizer).")
-        texts = self.decoded(self.records(), ledger)
+        texts = self.decoded(self.records(), skip_log)
         if (np.frombuffer(self.data, np.uint8) == 13).any():
-            ledger.counts["crlf_line_ends_changed"] += pc.sum(pc.count_substring(texts, "\r\n")).as_py() or 0
+            skip_log.counts["crlf_line_ends_changed"] += pc.sum(pc.count_substring(texts, "\r\n")).as_py() or 0
             texts = pc.replace_substring(texts, "\r\n", "\n")
         return texts
 
@@ -41,15 +41,15 @@ class TextChunk(ByteChunk):
         data = b"\n".join(texts)
         return cls(files=files, file_numbers=numbers, lines=lines, data=data, starts=starts, ends=ends, shifts=-starts)
 
-    def undecodable(self, record: int, error: UnicodeDecodeError, ledger: Ledger) -> str | None:
+    def undecodable(self, record: int, error: UnicodeDecodeError, skip_log: SkipLog) -> str | None:
         file, line = self.file_of(record), int(self.lines[record]) + error.object.count(b"\n", 0, error.start)
         if len(error.object) <= LONG_BYTES and not isinstance(self, Fragment):
-            ledger.bad(file, line, NOT_UTF8)
+            skip_log.bad(file, line, NOT_UTF8)
             return None
         # Most of a long document may be written already, so only its bad bytes are skipped.
         for line, data in enumerate(error.object.split(b"\n"), int(self.lines[record])):
             if len(data.decode(errors="ignore").encode()) < len(data):
-                ledger.bad(file, line, NOT_UTF8, count="lines_with_bad_bytes_skipped")
+                skip_log.bad(file, line, NOT_UTF8, count="lines_with_bad_bytes_skipped")
         return error.object.decode(errors="ignore")
 
 
@@ -131,7 +131,7 @@ class TextFramer(Framer):
         if len(lines):
             yield TextChunk(files=[file], lines=lines, data=view, starts=starts, ends=ends)
 
-    def learnt(self) -> dict[str, Any] | None:
+    def parser_state(self) -> dict[str, Any] | None:
         return None if self._unfinished else {}
 
     def finish(self, file: str, line: int) -> Iterable[Chunk]:

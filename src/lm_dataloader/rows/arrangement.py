@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 from ..corpus.base import Corpus
 from ..errors import positive
 from .fit import Fit
-from .modes import Layout, Pack, Pad
+from .modes import Pack, Pad, RowLayout
 from .overlong import check_overlong, within_rows
 
 MODES = ("pack", "fit", "pad")
@@ -45,7 +45,7 @@ class Arrangement(NamedTuple):
             return corpus, {}
         return within_rows(corpus, self.seq_length, self.overlong, guess_kinds)
 
-    def lay_out(self, corpus: Corpus, exact: bool) -> Layout:
+    def lay_out(self, corpus: Corpus, exact: bool) -> RowLayout:
         if self.mode == "pack":
             return Pack(corpus, self.seq_length, self.stride, exact)
         return Fit(corpus, self.seq_length, self.align) if self.mode == "fit" else Pad(corpus, self.seq_length)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from .streamed import Streamed
 
 
-class Dataset(Uncached, ABC):
+class RowDataset(Uncached, ABC):
     """An endless sequence of rows, of which `len()` are one epoch."""
 
     seq_length: int
@@ -34,7 +34,7 @@ class Dataset(Uncached, ABC):
     shares_rows = False  # Whether a row can hold more than one document.
     align = 1  # Divides the length of every isolated sequence.
     sized = True  # False where only reading shows where an epoch ends.
-    cheap_plans = True  # False where planning reads the data, and so must not run far ahead.
+    is_random_access = True  # False where planning reads the data, and so must not run far ahead.
     weight_dtype: np.dtype[Any] | None = None  # As on a corpus.
     image_transform: Transform | None = None  # None: it has no images.
     _format: str | None = None
@@ -52,7 +52,7 @@ class Dataset(Uncached, ABC):
         """All that decides the rows before `position`, as plain data with names that a user would know."""
 
     @abstractmethod
-    def for_evaluation(self) -> "Dataset":
+    def for_evaluation(self) -> "RowDataset":
         """A dataset whose first epoch has each of this one's targets once."""
 
     def order_versions(self) -> dict[str, int]:
@@ -178,12 +178,12 @@ class Dataset(Uncached, ABC):
         return dict_items(rows, self.padded, None if self._format in (None, "hf") else self.formatter(self._format))
 
 
-def _is_overridden(dataset: Dataset, method: str) -> bool:
+def _is_overridden(dataset: RowDataset, method: str) -> bool:
     """Whether a user's subclass has its own version of one of our methods."""
     return not getattr(type(dataset), method).__module__.startswith("lm_dataloader.")
 
 
-def check_unchanged_items(dataset: Dataset) -> None:
+def check_unchanged_items(dataset: RowDataset) -> None:
     """A Loader or a blend reads many rows at once and never asks for an item, so it would pass over such a method."""
     for method in ("__getitem__", "__getitems__", "__iter__"):
         if _is_overridden(dataset, method):

@@ -17,13 +17,13 @@ from ..order import Interleaving, integer_weights
 from ..util.cached import cached
 from ..util.fixed import fixed
 from ..util.ranges import Ints, groups
-from .base import Dataset, check_unchanged_items
+from .base import RowDataset, check_unchanged_items
 from .images import common_transform
 from .plan import Plan
 from .streamed import Streamed
 from .twins import find_twins
 
-Weights = Sequence[float] | Mapping[str, float]
+BlendWeights = Sequence[float] | Mapping[str, float]
 
 
 _ORDER_VERSION = 2  # In version 1, two sources with the same rows and seed gave them in the same order.
@@ -39,7 +39,7 @@ class _Phase(NamedTuple):
 
 
 @fixed("seq_length", "weights", "num_samples", "schedule", "temperature")
-class BlendableDataset(Dataset):
+class BlendableDataset(RowDataset):
     """Rows from a list or a dict of datasets, in the ratio of `weights`. A source that runs out starts a new pass.
 
     With no weights, each row comes once in an epoch; a `temperature` above 1 moves those shares towards equal.
@@ -50,17 +50,17 @@ class BlendableDataset(Dataset):
 
     def __init__(
         self,
-        datasets: Sequence[Dataset] | Mapping[str, Dataset],
-        weights: Weights | None = None,
+        datasets: Sequence[RowDataset] | Mapping[str, RowDataset],
+        weights: BlendWeights | None = None,
         *,
         num_samples: int | None = None,
-        schedule: Mapping[int, Weights] | None = None,
+        schedule: Mapping[int, BlendWeights] | None = None,
         temperature: float | None = None,
         check_tokenizers: bool = True,
     ) -> None:
         named = datasets.items() if isinstance(datasets, Mapping) else enumerate(datasets)
         self.datasets = {str(name): dataset for name, dataset in named}
-        if not self.datasets or not all(isinstance(dataset, Dataset) for dataset in self.datasets.values()):
+        if not self.datasets or not all(isinstance(dataset, RowDataset) for dataset in self.datasets.values()):
             raise TypeError("A blend takes one or more datasets. Wrap each corpus or path in LMDataset.")
         for dataset in self.datasets.values():
             check_unchanged_items(dataset)
@@ -92,7 +92,7 @@ class BlendableDataset(Dataset):
         self.align = next(iter(aligns), 1)
         self.num_samples = None if num_samples is None else positive("num_samples", num_samples)
         self.sized = self.num_samples is not None or all(source.sized for source in self._sources)
-        self.cheap_plans = all(source.cheap_plans for source in self._sources)
+        self.is_random_access = all(source.is_random_access for source in self._sources)
 
         changes = dict(schedule or {})
         if 0 in changes and (weights is not None or temperature is not None):
@@ -117,7 +117,7 @@ class BlendableDataset(Dataset):
         if self._twins:
             self._reseed(self._twins, "")
 
-    def _leaves(self, prefix: str = "") -> Iterator[tuple[str, Dataset]]:
+    def _leaves(self, prefix: str = "") -> Iterator[tuple[str, RowDataset]]:
         """Each source that is no blend, as it was given, with a name such as `outer/inner`."""
         for name, dataset in self._given.items():
             if isinstance(dataset, BlendableDataset):
@@ -172,7 +172,7 @@ class BlendableDataset(Dataset):
         exponent = context.divide(1, decimal.Decimal(str(temperature)))
         return {name: context.power(len(dataset), exponent) for name, dataset in self.datasets.items()}
 
-    def _by_name(self, weights: Weights) -> dict[str, Fraction]:
+    def _by_name(self, weights: BlendWeights) -> dict[str, Fraction]:
         if isinstance(weights, Mapping):
             named = {str(name): weight for name, weight in weights.items()}
         elif len(weights) == len(self.datasets):
@@ -201,13 +201,13 @@ class BlendableDataset(Dataset):
         return min(source.passes(used, most) for source, used, weight in shares if weight)
 
     def streams(self, position: int) -> dict[str, tuple[Streamed, int]]:
-        if self.cheap_plans:
+        if self.is_random_access:
             return {}
         found = ((name, self.datasets[name].streams(used)) for name, used in self.counts(position).items())
         return {f"{name}/{inner}": stream for name, streams in found for inner, stream in streams.items()}
 
     def reopened(self) -> Self:
-        if self.cheap_plans:
+        if self.is_random_access:
             return self
         blend = copy.copy(self)
         blend.datasets = {name: dataset.reopened() for name, dataset in self.datasets.items()}
@@ -215,7 +215,7 @@ class BlendableDataset(Dataset):
         return blend
 
     def _positions(self, indices: Sequence[int]) -> Ints:
-        if not self.cheap_plans:
+        if not self.is_random_access:
             raise TypeError("A blend that holds a stream has no random access. Read it with a Loader.")
         return super()._positions(indices)
 
@@ -266,7 +266,7 @@ class BlendableDataset(Dataset):
 
     def for_evaluation(self) -> "BlendableDataset":
         """Each source that has a share at all, once through: weights would repeat some targets and skip others."""
-        if not self.cheap_plans:
+        if not self.is_random_access:
             raise ValueError("A blend that holds a stream cannot score each target once. Evaluate each source alone.")
         weighted = np.any([phase.interleaving.weights for phase in self._phases], axis=0)
         sources = {n: self.datasets[n].for_evaluation() for n, w in zip(self._names, weighted, strict=True) if w}
@@ -274,7 +274,7 @@ class BlendableDataset(Dataset):
         return BlendableDataset(sources, num_samples=None if whole else self.num_samples, check_tokenizers=False)
 
     def __repr__(self) -> str:
-        if not self.cheap_plans:
+        if not self.is_random_access:
             shares = self.counts(self.num_samples or 10**9)
             lines = [
                 f"  {name}: {rows / sum(shares.values()):.2%} of the rows, {self.datasets[name]!r}"

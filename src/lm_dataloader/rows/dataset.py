@@ -14,22 +14,22 @@ from ..errors import DataError, positive
 from ..order import keyed_hash, permute, unpermute
 from ..raw.open import open_corpus
 from ..store.checksums import CHECKSUMS, checksums_of
-from ..store.open import Source
+from ..store.open import CorpusSource
 from ..util.cached import cached
 from ..util.fixed import fixed
 from ..util.ranges import Ints
 from ..util.reports import describe_counts, report_counts
 from .arrangement import Arrangement
-from .base import Dataset
+from .base import RowDataset
 from .blocks import block_order, block_positions, fetching_blocks
 from .images import Transform, choose_transform
-from .modes import Layout
+from .modes import RowLayout
 from .overlong import kept_numbers, kinds_matter
 from .plan import Plan
 
 
 @fixed("corpus", "seq_length", "num_samples", "seed", "mode", "overlong", "stride", "align", "shuffle", "exclude")
-class LMDataset(Dataset):
+class LMDataset(RowDataset):
     """Rows of up to `seq_length + 1` tokens from a corpus, or from anything that `open_corpus` takes.
 
     `mode="pack"` gives a window every `stride` tokens over the documents laid end to end, `"fit"` packs whole
@@ -47,7 +47,7 @@ class LMDataset(Dataset):
 
     def __init__(
         self,
-        data_prefix: Source,
+        data_prefix: CorpusSource,
         seq_length: int,
         num_samples: int | None = None,
         seed: int = 0,
@@ -97,7 +97,7 @@ class LMDataset(Dataset):
             )
 
     @cached
-    def layout(self) -> Layout:
+    def layout(self) -> RowLayout:
         layout = self._arrangement.lay_out(self.fitting, exact=self.evaluation)
         layout.corpus = blanked(self.fitting, kept_numbers(self.fitting, self.exclude))  # Only now: no row may move.
         return layout

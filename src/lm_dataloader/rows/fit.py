@@ -7,7 +7,7 @@ import numpy as np
 
 from ..corpus.base import Corpus
 from ..util.ranges import Ints, bounds, expand
-from .modes import Layout, count_pieces
+from .modes import RowLayout, count_pieces
 from .plan import Plan
 
 
@@ -62,7 +62,7 @@ def _best_fit(histogram: Ints, width: int) -> list[_Group]:
     return sorted(group for groups in by_room.values() for group in groups)
 
 
-class Fit(Layout):
+class Fit(RowLayout):
     """A long document first fills rows of its own. The last piece of every document is then packed.
 
     With `align`, pieces are packed by their widths, which are their lengths rounded up to a multiple of it.

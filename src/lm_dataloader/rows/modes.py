@@ -9,7 +9,7 @@ from ..util.ranges import Ints, bounds, expand
 from .plan import Plan
 
 
-class Layout(ABC):
+class RowLayout(ABC):
     """A fixed list of `size` rows, each of up to `seq_length + 1` tokens."""
 
     size: int
@@ -35,7 +35,7 @@ class Layout(ABC):
         return lengths
 
 
-class Pack(Layout):
+class Pack(RowLayout):
     """A window every `stride` tokens. `exact` keeps the tail, and makes each token a target only once."""
 
     def __init__(self, corpus: Corpus, seq_length: int, stride: int, exact: bool) -> None:
@@ -77,7 +77,7 @@ def count_pieces(sizes: Ints, seq_length: int) -> Ints:
     return (sizes + (seq_length - 2)) // seq_length * (sizes > 1)
 
 
-class Pad(Layout):
+class Pad(RowLayout):
     """One document in each row."""
 
     def __init__(self, corpus: Corpus, seq_length: int) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..corpus.base import Corpus
 from ..util.ranges import Ints, bounds, expand, groups
-from .base import Dataset
+from .base import RowDataset
 from .blend import BlendableDataset
 from .dataset import LMDataset
 from .overlong import kept_numbers, original_numbers
@@ -28,7 +28,7 @@ class Piece(NamedTuple):
     end: int
 
 
-def sources(dataset: Dataset, rows: int = 0, name: str = "") -> dict[str, tuple[Dataset, int]]:
+def sources(dataset: RowDataset, rows: int = 0, name: str = "") -> dict[str, tuple[RowDataset, int]]:
     """Each source by name (`outer/inner` in nested blends), with how many of the first `rows` rows it gives."""
     if not isinstance(dataset, BlendableDataset):
         return {name or ONLY_SOURCE: (dataset, rows)}
@@ -42,12 +42,12 @@ def _path(outer: str, inner: str) -> str:
     return f"{outer}/{inner}" if outer else inner
 
 
-def pieces_at(dataset: Dataset, positions: Ints) -> list[Piece]:
+def pieces_at(dataset: RowDataset, positions: Ints) -> list[Piece]:
     """What the rows at `positions` hold, in order. Rows are numbered by their place in `positions`."""
     return sorted(_pieces(dataset, positions, np.arange(len(positions)), ""), key=lambda piece: piece[:2])
 
 
-def _pieces(dataset: Dataset, positions: Ints, rows: Ints, name: str) -> Iterator[Piece]:
+def _pieces(dataset: RowDataset, positions: Ints, rows: Ints, name: str) -> Iterator[Piece]:
     if isinstance(dataset, BlendableDataset):
         for inner, places, own in dataset.deal(positions):
             yield from _pieces(dataset.datasets[inner], own, rows[places], _path(name, inner))
@@ -95,7 +95,7 @@ def origins_of(corpus: Corpus, documents: Ints) -> list[tuple[str | None, int | 
     return [(file, line) if file else (None, None) for file, line in named]
 
 
-def positions_of(dataset: Dataset, source: str, document: int, end: int, name: str = "") -> Ints:
+def positions_of(dataset: RowDataset, source: str, document: int, end: int, name: str = "") -> Ints:
     """The positions before `end` of the rows that hold any of a source's document."""
     found = [np.empty(0, np.int64)]
     if isinstance(dataset, BlendableDataset):

@@ -13,55 +13,55 @@ from typing import Any, NamedTuple, NoReturn, Self
 
 from ..errors import DataError
 from ..util.ranges import Ints
-from .base import Dataset
+from .base import RowDataset
 
 _ROW = attrgetter("row")
 
 
-class Mark(NamedTuple):
+class PoolCheckpoint(NamedTuple):
     row: int = 0  # The pool's first, counted over all passes.
     passes: int = 0  # How many came before.
     epoch: int = 0  # Decides the order. The same as `passes` until `set_epoch` is called.
     cursor: Any = None  # Plain data that says where its input starts. None at the start of a pass.
-    witness: Any = None  # Plain data by which a resumed run knows the pool again.
+    lengths_digest: Any = None  # Plain data by which a resumed run knows the pool again.
     version: int = 1  # Of the order. Marks that were saved without one have the first.
 
 
-class Built(NamedTuple):
+class BuiltPool(NamedTuple):
     size: int  # In rows.
     contents: Any
     following: Any  # The next pool's cursor. None after the last of a pass.
-    witness: Any = None
+    lengths_digest: Any = None
 
 
-class Streamed(Dataset):
+class Streamed(RowDataset):
     sized = False
-    cheap_plans = False
+    is_random_access = False
 
     def __init__(self, version: int = 1) -> None:
-        self._begin(Mark(version=version))
+        self._begin(PoolCheckpoint(version=version))
 
     @abstractmethod
-    def _build(self, mark: Mark) -> Built: ...
+    def _build(self, mark: PoolCheckpoint) -> BuiltPool: ...
 
     @abstractmethod
-    def _why_empty(self, last: Built) -> str:
+    def _why_empty(self, last: BuiltPool) -> str:
         """The error for a pass that had no row."""
 
-    def resume(self, mark: Mark) -> None:
+    def resume(self, mark: PoolCheckpoint) -> None:
         """Go on from a saved mark, in the order version that it has."""
         self._begin(mark)
 
-    def _begin(self, mark: Mark) -> None:
+    def _begin(self, mark: PoolCheckpoint) -> None:
         self._marks, self._floor = [mark], mark.row
         self._forget()
 
     def restart(self, row: int = 0, passes: int = 0, epoch: int = 0) -> None:
         """Begin a pass in the order of `epoch`, with `row` as the number of its first row."""
-        self._begin(Mark(row, passes, epoch, version=self._marks[0].version))
+        self._begin(PoolCheckpoint(row, passes, epoch, version=self._marks[0].version))
 
     def _forget(self) -> None:
-        self._pools: dict[int, Built] = {}
+        self._pools: dict[int, BuiltPool] = {}
         self._reading: tuple[Any, Any] | None = None  # For `_build`: a reader that stopped at some cursor.
         self._lock, self._process = threading.Lock(), os.getpid()
 
@@ -77,13 +77,13 @@ class Streamed(Dataset):
     def release(self, position: int) -> None:
         self._floor = position
 
-    def mark_at(self, position: int) -> Mark:
+    def checkpoint_at(self, position: int) -> PoolCheckpoint:
         """A mark from which the rows from `position` on follow. The same however far ahead we have read."""
         while self._marks[-1].row < position:
             self._pool(len(self._marks) - 1)
         number = bisect_left(self._marks, position, key=_ROW)
         mark = self._marks[number]
-        return self._marks[number - 1] if mark.row > position else mark._replace(witness=None)
+        return self._marks[number - 1] if mark.row > position else mark._replace(lengths_digest=None)
 
     def passes(self, position: int, most: float = float("inf")) -> int:
         while True:
@@ -112,7 +112,7 @@ class Streamed(Dataset):
             rest = rest[count:]
         return found
 
-    def _pool_before(self, mark: Mark) -> Built | None:
+    def _pool_before(self, mark: PoolCheckpoint) -> BuiltPool | None:
         """The pool that ends at `mark`, if it is still held."""
         return next((pool for number, pool in self._pools.items() if self._marks[number + 1] is mark), None)
 
@@ -120,17 +120,17 @@ class Streamed(Dataset):
         if self._process != os.getpid():  # A forked child must not share its parent's open files, or its lock.
             self._forget()
 
-    def _pool(self, number: int) -> Built:
+    def _pool(self, number: int) -> BuiltPool:
         self._check_process()
         if pool := self._pools.get(number):
             return pool
         with self._lock:
             if number not in self._pools:
                 mark, pool = self._marks[number], self._build(self._marks[number])
-                self._marks[number] = mark._replace(witness=pool.witness)
+                self._marks[number] = mark._replace(lengths_digest=pool.lengths_digest)
                 if number + 1 == len(self._marks):
                     ended = pool.following is None
-                    following = mark._replace(row=mark.row + pool.size, cursor=pool.following, witness=None)
+                    following = mark._replace(row=mark.row + pool.size, cursor=pool.following, lengths_digest=None)
                     if ended:
                         following = following._replace(passes=mark.passes + 1, epoch=mark.epoch + 1)
                     same_row = self._marks[bisect_left(self._marks, following.row, key=_ROW) :]

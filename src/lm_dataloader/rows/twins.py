@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 
-from .base import Dataset
+from .base import RowDataset
 
 
-def find_twins(datasets: Mapping[str, Dataset]) -> set[str]:
+def find_twins(datasets: Mapping[str, RowDataset]) -> set[str]:
     """The names of the datasets that have the same rows as another, in the same order.
 
     Each round of `twin_keys` parts most of those that are left, so that few are ever read.

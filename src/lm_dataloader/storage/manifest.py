@@ -13,11 +13,11 @@ def _digest(folder: Path) -> bytes:
     return digest_of([(path.name, status.st_size, status.st_mtime_ns) for path, status in files]).encode()
 
 
-def seal(folder: Path) -> None:
+def write_manifest(folder: Path) -> None:
     (folder / _SEAL).write_bytes(_digest(folder))
 
 
-def is_intact(folder: Path) -> bool:
+def matches_manifest(folder: Path) -> bool:
     with suppress(OSError):
         return (folder / _SEAL).read_bytes() == _digest(folder)
     return False

@@ -96,10 +96,12 @@ class RemotePath:
                 raise found
 
 
-Place = Path | RemotePath
+AnyPath = Path | RemotePath
 
 
-def place(name: "str | os.PathLike[str] | Place", options: StorageOptions = None, download: bool = False) -> Place:
+def as_path(
+    name: "str | os.PathLike[str] | AnyPath", options: StorageOptions = None, download: bool = False
+) -> AnyPath:
     if isinstance(name, RemotePath):
         return name
     if not is_url(name):
@@ -107,11 +109,11 @@ def place(name: "str | os.PathLike[str] | Place", options: StorageOptions = None
     return RemotePath(normalized(name), _Site(name, options, download))
 
 
-def ending_in(path: Place, ending: str) -> Place:
+def ending_in(path: AnyPath, ending: str) -> AnyPath:
     return RemotePath(path.url + ending, path.site) if isinstance(path, RemotePath) else Path(f"{path}{ending}")
 
 
-def is_provided(path: Place) -> bool:
+def is_provided(path: AnyPath) -> bool:
     """Whether an optional file is there. A denial counts as absence only from a server that denies absent names too."""
     if isinstance(path, RemotePath) and isinstance(denial := path._look_up(), Denied):
         absent = path.with_name("no-such-file")
@@ -120,7 +122,7 @@ def is_provided(path: Place) -> bool:
     return path.is_file()
 
 
-def files_under(path: Place) -> list[Place]:
+def files_under(path: AnyPath) -> list[AnyPath]:
     """The files that a file, folder or glob names, but for hidden ones: those are still being written."""
     if isinstance(path, Path):
         listing = list_paths(str(path))
@@ -138,7 +140,7 @@ def files_under(path: Place) -> list[Place]:
     return [RemotePath(url, path.site) for url in listing.files]
 
 
-def refuse_pointer(path: Place) -> None:
+def refuse_pointer(path: AnyPath) -> None:
     """Raise if a Git LFS pointer stands where this file should be."""
     if path.is_file():
         size = path.stat().st_size if isinstance(path, Path) else path.file().size

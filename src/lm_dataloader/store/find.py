@@ -11,7 +11,7 @@ from ..corpus.base import Corpus
 from ..errors import DataError
 from ..storage.held_out import MixedSplits, check_splits
 from ..storage.listing import names_within, normalized
-from ..storage.paths import Place, RemotePath, ending_in, files_under, refuse_pointer
+from ..storage.paths import AnyPath, RemotePath, ending_in, files_under, refuse_pointer
 from ..storage.remote.retry import Denied, Missing
 from ..util.parallel import in_order
 from ..util.reports import counts_log
@@ -35,12 +35,12 @@ _NOT_TOKENS = re.compile(
 class SeveralCorpora(DataError):
     """A folder's stores must not be one corpus. `children` are those of its files and folders that hold tokens."""
 
-    def __init__(self, message: str, children: Sequence[Place] = ()) -> None:
+    def __init__(self, message: str, children: Sequence[AnyPath] = ()) -> None:
         super().__init__(message)
         self.children = children
 
 
-def find_stores(path: Place) -> list[Place]:
+def find_stores(path: AnyPath) -> list[AnyPath]:
     """The `.idx` of each store, or else its file of tokens or mask, with `part2` before `part10`. Perhaps none."""
     files = files_under(path) or files_under(ending_in(path, SUFFIX))
     stores = {file.parent for file in files if file.name == INDEX}
@@ -60,7 +60,7 @@ def find_stores(path: Place) -> list[Place]:
     return mains
 
 
-def _main_file(file: Place, stores: set[Place]) -> Place | None:
+def _main_file(file: AnyPath, stores: set[AnyPath]) -> AnyPath | None:
     # Passing over half a store would lose its documents without a word, so it is found, and refused on opening.
     if file.suffix == SUFFIX:
         return file / INDEX
@@ -73,7 +73,7 @@ def _main_file(file: Place, stores: set[Place]) -> Place | None:
     return file if file.suffix in _TOKEN_FILES else None
 
 
-def _refuse_leak(given: Place, mains: list[Place]) -> None:
+def _refuse_leak(given: AnyPath, mains: list[AnyPath]) -> None:
     """nanoGPT, llm.c and fairseq keep training and validation files side by side."""
     folder, paths = normalized(str(given)), [normalized(str(_store_of(main))) for main in mains]
     try:
@@ -86,26 +86,26 @@ def _refuse_leak(given: Place, mains: list[Place]) -> None:
         raise SeveralCorpora(str(error), list(dict.fromkeys(children))) from None
 
 
-def _store_of(main: Place) -> Place:
+def _store_of(main: AnyPath) -> AnyPath:
     return main.parent if main.name == INDEX else main
 
 
-def _ancestor(path: Place, levels: int) -> Place:
+def _ancestor(path: AnyPath, levels: int) -> AnyPath:
     for _ in range(levels):
         path = path.parent
     return path
 
 
-def _each_once(mains: list[Place]) -> list[Place]:
+def _each_once(mains: list[AnyPath]) -> list[AnyPath]:
     """A link such as `latest.lmd` leads to a store that is found under its own name too."""
-    first: dict[Place, Place] = {}
+    first: dict[AnyPath, AnyPath] = {}
     for main in mains:
         if first.setdefault(real := main.resolve(), main) != main:
             counts_log.warning("%s is %s again, and is read once.", _store_of(main), _store_of(first[real]))
     return list(first.values())
 
 
-def refuse_overlap(corpora: Sequence[Corpus], remedy: str, mains: Sequence[Place] = ()) -> None:
+def refuse_overlap(corpora: Sequence[Corpus], remedy: str, mains: Sequence[AnyPath] = ()) -> None:
     if len(corpora) > 1 and (pair := find_overlap(corpora)):
         first, second = (getattr(corpus, "path", corpus) for corpus in pair)
         raise SeveralCorpora(
@@ -115,7 +115,7 @@ def refuse_overlap(corpora: Sequence[Corpus], remedy: str, mains: Sequence[Place
         )
 
 
-def _refuse_unclaimed(masks: list[Place], corpora: list[Corpus]) -> None:
+def _refuse_unclaimed(masks: list[AnyPath], corpora: list[Corpus]) -> None:
     claimed = {str(corpus.mask_path) for corpus in corpora if isinstance(corpus, Masked)}
     for mask in masks:
         if str(mask) not in claimed:
@@ -126,7 +126,7 @@ def _refuse_unclaimed(masks: list[Place], corpora: list[Corpus]) -> None:
             )
 
 
-def _refuse_other_arrays(mains: list[Place]) -> None:
+def _refuse_other_arrays(mains: list[AnyPath]) -> None:
     """Lengths, positions and a model's weights can be read as integers too."""
     for main in mains if len(mains) > 1 else ():
         if main.suffix != ".ds" and _NOT_TOKENS.fullmatch(main.stem) and not main.with_suffix(".idx").is_file():
@@ -136,7 +136,7 @@ def _refuse_other_arrays(mains: list[Place]) -> None:
             )
 
 
-def _refuse_lost_index(mains: list[Place]) -> None:
+def _refuse_lost_index(mains: list[AnyPath]) -> None:
     """`dtype` would make any such file readable, as one document and perhaps as the wrong ids."""
     files = [main for main in mains if main.suffix == ".bin"]
     bare = [main for main in files if not main.with_suffix(".idx").is_file()]
@@ -147,7 +147,7 @@ def _refuse_lost_index(mains: list[Place]) -> None:
         )
 
 
-def _refuse_lost_mask(mains: list[Place], corpora: list[Corpus]) -> None:
+def _refuse_lost_mask(mains: list[AnyPath], corpora: list[Corpus]) -> None:
     """Shards of one tool all have a mask, or none has. One that lost its own would be trained on whole."""
     masked = {main.suffix: main for main, corpus in zip(mains, corpora, strict=True) if isinstance(corpus, Masked)}
     for main, corpus in zip(mains, corpora, strict=True):
@@ -158,12 +158,12 @@ def _refuse_lost_mask(mains: list[Place], corpora: list[Corpus]) -> None:
             )
 
 
-def _natural_order(path: Place) -> tuple[list[str | int], str]:
+def _natural_order(path: AnyPath) -> tuple[list[str | int], str]:
     name = str(path).replace("\\", "/")
     return [int(piece) if i % 2 else piece for i, piece in enumerate(re.split(r"([0-9]+)", name))], name
 
 
-def open_stores(path: Place, dtype: DTypeLike | None = None, eod_token: int | None = None) -> list[Corpus]:
+def open_stores(path: AnyPath, dtype: DTypeLike | None = None, eod_token: int | None = None) -> list[Corpus]:
     """Every corpus that `find_stores` finds. `dtype` and `eod_token` are for files that do not record them."""
     found = find_stores(path)
     masks = list(filter(looks_like_mask if len(found) > 1 else is_mask, found))
@@ -184,7 +184,7 @@ def open_stores(path: Place, dtype: DTypeLike | None = None, eod_token: int | No
     return corpora
 
 
-def _open(main: Place, dtype: DTypeLike | None, eod_token: int | None) -> Corpus:
+def _open(main: AnyPath, dtype: DTypeLike | None, eod_token: int | None) -> Corpus:
     try:
         return _open_by_format(main, dtype, eod_token)
     except (Denied, Missing):
@@ -196,7 +196,7 @@ def _open(main: Place, dtype: DTypeLike | None, eod_token: int | None) -> Corpus
         raise
 
 
-def _open_by_format(main: Place, dtype: DTypeLike | None, eod_token: int | None) -> Corpus:
+def _open_by_format(main: AnyPath, dtype: DTypeLike | None, eod_token: int | None) -> Corpus:
     index = main.with_suffix(".idx")
     if main.name == INDEX and not main.is_file():
         raise DataError(f"{main.parent} has no index. Wait for the job that writes it, copy it again, or move it away.")

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..corpus.info import TokenizerInfo
 from ..errors import DataError
-from ..storage.paths import Place, is_provided
+from ..storage.paths import AnyPath, is_provided
 from ..util.checksum import checksum_of
 from .format import META, SOURCES, WEIGHT_DTYPES
 
@@ -47,7 +47,7 @@ class Meta:
                 raise ValueError(f"{name!r} is not a file in the store")
 
 
-def read_meta(folder: Place) -> Meta | None:
+def read_meta(folder: AnyPath) -> Meta | None:
     """The metadata of a store, or None where another tool wrote it."""
     path = folder / META
     if not is_provided(path):
@@ -70,7 +70,7 @@ def _known(kind: type[Meta] | type[TokenizerInfo], values: dict[str, Any]) -> di
     return {name: value for name, value in values.items() if name in kind.__dataclass_fields__}
 
 
-def read_sources(folder: Place) -> list[str]:
+def read_sources(folder: AnyPath) -> list[str]:
     """The file names that a store's `origins.bin` points into."""
     with suppress(FileNotFoundError, ValueError, RecursionError):
         names = json.loads((folder / SOURCES).read_bytes())

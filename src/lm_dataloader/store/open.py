@@ -13,17 +13,17 @@ from ..corpus.views import concatenate, holders
 from ..errors import DataError
 from ..storage.held_out import check_splits
 from ..storage.listing import normalized
-from ..storage.paths import place
+from ..storage.paths import as_path
 from ..storage.urls import StorageOptions, is_url, split_query
 from ..util.parallel import in_order
 from ..util.reports import counts_log
 from .find import open_stores
 
-Source = Corpus | str | os.PathLike[str] | Iterable["Source"]
+CorpusSource = Corpus | str | os.PathLike[str] | Iterable["CorpusSource"]
 
 
 def open_tokenized(
-    source: Source,
+    source: CorpusSource,
     *,
     dtype: DTypeLike | None = None,
     eod_token: int | None = None,
@@ -34,7 +34,7 @@ def open_tokenized(
     if isinstance(source, Corpus):
         return source
     if isinstance(source, str | os.PathLike):
-        return concatenate(open_stores(place(source, storage_options, download), dtype, eod_token))
+        return concatenate(open_stores(as_path(source, storage_options, download), dtype, eod_token))
     if not (items := list(source)):
         raise DataError("The list of corpora is empty. Give at least one store.")
     open_item = partial(

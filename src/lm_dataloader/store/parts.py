@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 from ..corpus.base import Corpus
 from ..errors import DataError
-from ..storage.paths import Place
+from ..storage.paths import AnyPath
 from .format import INDEX, SUFFIX
 
 _NAME = re.compile(r"part-([0-9]{5,})-of-([0-9]{5,})" + re.escape(SUFFIX))
@@ -22,9 +22,9 @@ def parse_part(name: str) -> tuple[int, int] | None:
     return (int(match[1]), int(match[2])) if match else None
 
 
-def check_complete(found: Collection[Place], files: Collection[Place]) -> None:
+def check_complete(found: Collection[AnyPath], files: Collection[AnyPath]) -> None:
     """Refuse a folder with parts missing. `found` has each store's index, and `files` those that are there."""
-    folders: dict[Place, dict[int, set[int]]] = defaultdict(lambda: defaultdict(set))
+    folders: dict[AnyPath, dict[int, set[int]]] = defaultdict(lambda: defaultdict(set))
     for index in found:
         if part := parse_part(index.parent.name):
             folders[index.parent.parent][part[1]].update([part[0]] if index in files else [])
@@ -42,9 +42,9 @@ def check_complete(found: Collection[Place], files: Collection[Place]) -> None:
 
 def check_one_job(corpora: Sequence[Corpus]) -> None:
     """Parts of different jobs would leave out some documents, and repeat others."""
-    jobs: dict[Place, str] = {}
-    engines: dict[Place, str] = {}
-    documents: dict[Place, int] = defaultdict(int)
+    jobs: dict[AnyPath, str] = {}
+    engines: dict[AnyPath, str] = {}
+    documents: dict[AnyPath, int] = defaultdict(int)
     for corpus in corpora:
         path, meta = getattr(corpus, "path", None), getattr(corpus, "meta", None)
         if path and meta and parse_part(path.name):
@@ -63,7 +63,7 @@ def check_one_job(corpora: Sequence[Corpus]) -> None:
             raise DataError(f"{folder} has no documents. `lm-dataloader info` on a part shows what was skipped.")
 
 
-def _mixed(folder: Place) -> DataError:
+def _mixed(folder: AnyPath) -> DataError:
     return DataError(
         f"{folder} mixes the output of jobs with different input, options or numbers of parts. "
         "Run the job that you want again, with overwrite=True (--overwrite)."

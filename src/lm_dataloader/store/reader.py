@@ -16,7 +16,7 @@ from ..corpus.kinds import Kinds
 from ..corpus.weights import Weights
 from ..errors import DataError
 from ..storage.mapped import MappedFile
-from ..storage.paths import Place, RemotePath, ending_in, place, refuse_pointer
+from ..storage.paths import AnyPath, RemotePath, as_path, ending_in, refuse_pointer
 from ..storage.remote.retry import Denied, Missing, Outage
 from ..storage.urls import StorageOptions
 from ..util.cached import cached
@@ -28,7 +28,7 @@ from .index import Index
 from .meta import read_meta, read_sources
 
 
-def find_index(path: Place) -> Place | None:
+def find_index(path: AnyPath) -> AnyPath | None:
     """The `.idx` of the store that `path` names: its folder, its prefix, or one of its two files."""
     candidates = [path / INDEX, ending_in(path, SUFFIX) / INDEX, ending_in(path, ".idx")]
     if path.suffix in (".bin", ".idx"):
@@ -47,8 +47,8 @@ def _open_index(file: DataFile, data: DataFile) -> Index:
 class MMapIndexedDataset(Corpus):
     """The documents of one store. `path` is its folder, or a Megatron prefix; `meta` is None for another tool's."""
 
-    def __init__(self, path: str | os.PathLike[str] | Place, *, storage_options: StorageOptions = None) -> None:
-        path = place(path, storage_options)
+    def __init__(self, path: str | os.PathLike[str] | AnyPath, *, storage_options: StorageOptions = None) -> None:
+        path = as_path(path, storage_options)
         self.remote = isinstance(path, RemotePath)
         index = find_index(path)
         if index is None:
@@ -66,7 +66,7 @@ class MMapIndexedDataset(Corpus):
                 refuse_pointer(index.with_name(name))
             raise
 
-    def _open_files(self, index: Place) -> None:
+    def _open_files(self, index: AnyPath) -> None:
         in_folder = index.name == INDEX
         self.path = index.parent if in_folder else index.with_suffix("")
         self.meta = read_meta(self.path) if in_folder else None
@@ -99,7 +99,7 @@ class MMapIndexedDataset(Corpus):
             self._kinds = self._open_side_file(KINDS, len(self), "kind for each document")
         self._images = self._open_images() if self.meta and IMAGES in self.meta.checksums else None
 
-    def _open(self, file: Place) -> DataFile:
+    def _open(self, file: AnyPath) -> DataFile:
         return open_file(file, self.meta.checksums.get(file.name) if self.meta else None)
 
     def _with_definition(self, info: TokenizerInfo) -> TokenizerInfo:

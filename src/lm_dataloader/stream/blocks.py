@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..encoding.long_documents import Stretch
+from ..encoding.long_documents import DocumentPart
 from ..order import keyed_hash
 from ..records.chunk import ByteChunk, Chunk, Fault
 from ..records.select import record_sizes, take
@@ -27,7 +27,7 @@ _LEAST_TURNS = 128  # A small queue takes short turns, so that it comes at least
 _MOST_TURNS_IN_A_BLOCK = 64  # unless they would be shorter than this allows.
 _AT_ONCE = -1.0  # When the rest of a long document is due, so that it stays in one piece.
 
-Item = Chunk | Stretch
+Item = Chunk | DocumentPart
 
 
 class Place(NamedTuple):
@@ -49,7 +49,7 @@ class _Turn(NamedTuple):
 
 def item_sizes(item: Item) -> Ints:
     """The bytes of each record. A piece or a fault counts as one."""
-    if isinstance(item, Stretch):
+    if isinstance(item, DocumentPart):
         return np.array([len(item.pieces[0].text)])
     if isinstance(item, Texts):
         return item.sizes()
@@ -124,7 +124,7 @@ class _QueueReader:
             size += int(edges[end] - edges[first])
             used = self._amount(end)
             due = (self.place.stored + self._segment.stored_bytes(used)) / self.queue.size
-            if isinstance(item, Stretch) and not item.last:
+            if isinstance(item, DocumentPart) and not item.last:
                 due = _AT_ONCE
             self.place = self.place._replace(due=due, records=used.records)
         return _Turn(items, size)

@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from ..encoding.long_documents import Stretch
+from ..encoding.long_documents import DocumentPart
 from ..order import keyed_hash, permute
 from ..records.chunk import Chunk, Fault
 from ..records.objects import ObjectChunk
@@ -59,7 +59,9 @@ class BlocksV1:
                 turn = (turn + 1) % len(readers)
                 continue
             items, places[turn] = block
-            if not (items and isinstance(items[-1], Stretch) and not items[-1].last):  # A document stays in one piece.
+            if not (
+                items and isinstance(items[-1], DocumentPart) and not items[-1].last
+            ):  # A document stays in one piece.
                 turn = (turn + 1) % len(readers)
             yield items, Cursor(turn, tuple(places))
 
@@ -96,6 +98,6 @@ class BlocksV1:
             return chosen(np.array(hashes, np.uint64), self.shares), item
         numbers = np.arange(number, number + count + 2, dtype=np.uint64)  # With the items on either side.
         kept = chosen(keyed_hash(keyed_hash(0, segment), numbers), self.shares)
-        if isinstance(item, Stretch):  # Where its neighbour went to another part, the document ends.
+        if isinstance(item, DocumentPart):  # Where its neighbour went to another part, the document ends.
             item = replace(item, first=item.first or not kept[0], last=item.last or not kept[2])
         return kept[1:-1], item

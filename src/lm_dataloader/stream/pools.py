@@ -11,12 +11,12 @@ import numpy as np
 from ..corpus.images import NO_IMAGES, ImageFile, Images, combined
 from ..corpus.kinds import Kinds
 from ..encoding.encoder import Documents, Encoder
-from ..encoding.long_documents import Stretch
+from ..encoding.long_documents import DocumentPart
 from ..errors import DataError
 from ..order import permutation
 from ..records.chunk import Chunk
 from ..records.read import joined
-from ..records.skip_log import Ledger
+from ..records.skip_log import SkipLog
 from ..util.parallel import in_order
 from ..util.ragged import Ragged
 from ..util.ranges import Ints, Tokens, bounds
@@ -103,11 +103,11 @@ def tokenize(
 
     for encoded in in_order((partial(encode, group) for group in _groups(items)), workers):
         for item, documents in encoded:
-            edges = (not item.first, not item.last) if isinstance(item, Stretch) else (False, False)
+            edges = (not item.first, not item.last) if isinstance(item, DocumentPart) else (False, False)
             pools.append(
                 Pool(documents.tokens, documents.sizes, documents.weights, *edges, documents.images, documents.kinds)
             )
-            counts += documents.ledger.counts
+            counts += documents.skip_log.counts
     return concatenated(pools), counts
 
 
@@ -138,10 +138,10 @@ def _larger(items: list[Item]) -> Iterator[Item]:
 def _encode(item: Item, shares: Shares, encoder: Encoder) -> Documents:
     if isinstance(item, Chunk):
         records = own_records(item, shares, encoder)
-        return encoder.encode(records) if records else Documents(np.empty(0, encoder.dtype), Ledger(skip_bad=False))
-    own = Ragged.of([encoder.encode_stretch(item).ids], encoder.dtype)
+        return encoder.encode(records) if records else Documents(np.empty(0, encoder.dtype), SkipLog(skip_bad=False))
+    own = Ragged.of([encoder.encode_part(item).ids], encoder.dtype)
     if item.first and item.last and not len(own.ids):
         item.count_empty()
-        return Documents(own.ids, item.ledger)
+        return Documents(own.ids, item.skip_log)
     ids, sizes = own.wrap(encoder.prefix * item.first, encoder.suffix * item.last)
-    return Documents(ids, item.ledger, sizes)
+    return Documents(ids, item.skip_log, sizes)

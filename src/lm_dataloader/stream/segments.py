@@ -13,7 +13,7 @@ import xxhash
 
 from ..encoding.encoder import Encoder
 from ..encoding.inputs import Input
-from ..encoding.long_documents import Stretch
+from ..encoding.long_documents import DocumentPart
 from ..errors import DataError
 from ..raw.units import reads_at_random
 from ..records import chunk as chunks
@@ -24,7 +24,7 @@ from ..records.framing import cut
 from ..records.json import JsonFramer
 from ..records.objects import BadRecord
 from ..records.seeking import RowGroup, count_lines, has_separators, may_have_separators, records_between, row_groups
-from ..records.skip_log import Ledger
+from ..records.skip_log import SkipLog
 from ..records.text import TextFramer
 from ..util.cached import cached
 from ..util.parallel import in_order
@@ -84,10 +84,10 @@ class Segments:
             return [Run(first + part, 1, size) for part, size in enumerate(_group_sizes(file, groups))]
         return [Run(first, int(self._edges[number + 1]) - first, _size(file))]
 
-    def divided(self, records: Iterator[Chunk], for_split: bool = False) -> Iterator[Chunk | Stretch]:
+    def divided(self, records: Iterator[Chunk], for_split: bool = False) -> Iterator[Chunk | DocumentPart]:
         """The same records, with the pieces of long documents one by one."""
         encoder, latest = self._encoder, list[Chunk]()
-        divide = partial(in_sections, encoder=encoder) if for_split else partial(encoder.divide, stretch_bytes=1)
+        divide = partial(in_sections, encoder=encoder) if for_split else partial(encoder.divide, part_bytes=1)
 
         def remembered() -> Iterator[Chunk]:
             for chunk in records:
@@ -165,7 +165,7 @@ class Segments:
         """
         if self._encoder.samples:
             with suppress(BadRecord):
-                record = self._encoder.samples.read(record, Ledger(skip_bad=True))
+                record = self._encoder.samples.read(record, SkipLog(skip_bad=True))
         return (record if isinstance(record, str) else ascii(record)).encode(errors="replace")
 
     @cached
@@ -177,7 +177,7 @@ class Segments:
             digest.update(description.encode())
         elif not files and self._source.repeatable:
             for chunk in islice(self._source.chunks(self._encoder.keys, 1), 1):
-                digest.update(b"".join(map(self.contents, chunk.objects(Ledger(skip_bad=True))[:1])))
+                digest.update(b"".join(map(self.contents, chunk.objects(SkipLog(skip_bad=True))[:1])))
         chosen = [file for file in files[:: len(files) // _SAMPLES + 1] if file.version]
         seeking = [file for file in chosen if self._seeks(file)]
         parts = _SAMPLES // max(len(seeking), 1)

@@ -18,13 +18,13 @@ from numpy.typing import NDArray
 from ..chat.sample import Image, regions_of
 from ..encoding.cleaning import Cleaner
 from ..encoding.encoder import Encoder
-from ..encoding.long_documents import Divider
+from ..encoding.long_documents import LongDocumentSplitter
 from ..encoding.options import Options
 from ..order import keyed_hash
 from ..records.chunk import IDS, TEXT, Chunk, Fault
 from ..records.objects import BadRecord
 from ..records.select import take
-from ..records.skip_log import Ledger
+from ..records.skip_log import SkipLog
 from ..tokenize.cuts import Cutter, Piece
 from ..util.ragged import text_array, utf8
 from ..util.ranges import Ints
@@ -70,8 +70,8 @@ class Texts(Chunk):
     counts: Counter[str] = field(default_factory=Counter)  # What reading them skipped or changed.
     is_section: bool = False  # It is one section of a long text.
 
-    def column(self, key: str, kind: pa.DataType, ledger: Ledger) -> pa.Array:
-        ledger.counts.update(self.counts)
+    def column(self, key: str, kind: pa.DataType, skip_log: SkipLog) -> pa.Array:
+        skip_log.counts.update(self.counts)
         return self.texts
 
     def sizes(self) -> Ints:
@@ -84,17 +84,17 @@ def in_sections(chunks: Iterable[Chunk], encoder: Encoder) -> Iterator[Chunk]:
         yield from chunks
         return
     as_read = Options(skip_bad=encoder.options.skip_bad)
-    for item in Divider(encoder.key, _SectionCutter(), 1, as_read, Cleaner(as_read), 0)(chunks):
+    for item in LongDocumentSplitter(encoder.key, _SectionCutter(), 1, as_read, Cleaner(as_read), 0)(chunks):
         if isinstance(item, Chunk):
             yield item
             continue
         text = item.pieces[0].text
-        is_skipped = not text and bool(item.ledger.skipped)
+        is_skipped = not text and bool(item.skip_log.skipped)
         yield Texts(
             files=[item.record.file_of(0)],
             lines=item.record.lines[:1],
             texts=pa.nulls(1, TEXT) if is_skipped else text_array([text]),
-            counts=item.ledger.counts,
+            counts=item.skip_log.counts,
             is_section=not (item.first and item.last),
         )
 
@@ -160,8 +160,8 @@ def own_records(chunk: Chunk, shares: Shares, encoder: Encoder) -> Chunk | None:
 
 
 def _own_texts(chunk: Chunk, shares: Shares, encoder: Encoder) -> Texts:
-    ledger = Ledger(encoder.options.skip_bad)
-    texts = chunk.column(encoder.key, TEXT, ledger)
+    skip_log = SkipLog(encoder.options.skip_bad)
+    texts = chunk.column(encoder.key, TEXT, skip_log)
     is_section = isinstance(chunk, Texts) and chunk.is_section
     is_long = (np.diff(utf8(texts)[1]) > WHOLE_BYTES) | is_section
     # A file's last line end, or `strip`, must not part two copies.
@@ -179,7 +179,7 @@ def _own_texts(chunk: Chunk, shares: Shares, encoder: Encoder) -> Texts:
         order = records.argsort(kind="stable")
         records, own = records[order], pa.concat_arrays([own, text_array([text for _, text in passages])]).take(order)
     numbers = None if chunk.file_numbers is None else chunk.file_numbers[records]
-    return Texts(files=chunk.files, lines=chunk.lines[records], file_numbers=numbers, texts=own, counts=ledger.counts)
+    return Texts(files=chunk.files, lines=chunk.lines[records], file_numbers=numbers, texts=own, counts=skip_log.counts)
 
 
 def _hashes(contents: Any) -> Hashes:
@@ -187,18 +187,18 @@ def _hashes(contents: Any) -> Hashes:
 
 
 def _id_contents(chunk: Chunk, encoder: Encoder) -> list[bytes | None]:
-    lists = chunk.column(encoder.key, IDS, Ledger(skip_bad=True))
+    lists = chunk.column(encoder.key, IDS, SkipLog(skip_bad=True))
     return [ids if ids is None else ids.astype("<i8").tobytes() for ids in lists.to_numpy(zero_copy_only=False)]
 
 
 def _sample_contents(chunk: Chunk, encoder: Encoder) -> list[bytes | None]:
     """The text and images of each record, whatever its layout. All the documents that it gives stay together."""
     assert encoder.samples
-    ledger = Ledger(skip_bad=True)
+    skip_log = SkipLog(skip_bad=True)
     contents: list[bytes | None] = []
-    for record in chunk.objects(ledger):
+    for record in chunk.objects(skip_log):
         try:
-            sample = None if record is None else encoder.samples.read(record, ledger)
+            sample = None if record is None else encoder.samples.read(record, skip_log)
         except (BadRecord, RecursionError):
             sample = None
         contents.append(None if sample is None else b"".join(map(_region_bytes, regions_of(sample))))

@@ -20,9 +20,9 @@ from ..errors import DataError, positive
 from ..order import keyed_hash, permute
 from ..rows.arrangement import Arrangement
 from ..rows.images import Transform, choose_transform
-from ..rows.modes import Layout, Pack
+from ..rows.modes import Pack, RowLayout
 from ..rows.plan import Plan
-from ..rows.streamed import Built, Mark, Streamed
+from ..rows.streamed import BuiltPool, PoolCheckpoint, Streamed
 from ..storage.urls import StorageOptions
 from ..tables.stream import IterableDataset
 from ..util.parallel import cpu_count
@@ -62,7 +62,7 @@ class _Place(NamedTuple):
 
 
 class _Contents(NamedTuple):
-    layout: Layout
+    layout: RowLayout
     order: Ints
     context: int  # In evaluation, how many targets of its first row an earlier pool has scored.
     tail: Pool
@@ -113,7 +113,7 @@ class LMStream(Streamed, IterableForTorch):
         settings = Options(**options)
         self._encoder = encoder = Encoder(tokenizer, settings, self._workers, storage_options)
         if encoder.tokenizer:
-            encoder.tokenizer.allow_for(_POOLS_OF_MEMORY * pool_bytes)
+            encoder.tokenizer.reserve_memory(_POOLS_OF_MEMORY * pool_bytes)
         self._arrangement = Arrangement.of(seq_length, mode, stride, overlong, align, encoder.samples is not None)
         self.seq_length, self.tokenizer = self._arrangement.seq_length, encoder.info
         self.align = self._arrangement.align
@@ -153,7 +153,7 @@ class LMStream(Streamed, IterableForTorch):
         shares = ((*self._shares, Share(key, low, high)) for low, high in pairwise(edges))
         return [self._variant(_shares=share, _split_version=shared) for share in shares]
 
-    def resume(self, mark: Mark) -> None:
+    def resume(self, mark: PoolCheckpoint) -> None:
         check_version(mark.version)
         if self._split_version:
             self._split_version.take_from_state(mark.version)
@@ -164,9 +164,9 @@ class LMStream(Streamed, IterableForTorch):
         self._follow_split()
         super().restart(row, passes, epoch)
 
-    def mark_at(self, position: int) -> Mark:
+    def checkpoint_at(self, position: int) -> PoolCheckpoint:
         self._follow_split()
-        return super().mark_at(position)
+        return super().checkpoint_at(position)
 
     def passes(self, position: int, most: float = math.inf) -> int:
         self._follow_split()
@@ -184,7 +184,7 @@ class LMStream(Streamed, IterableForTorch):
             )
         self._check_process()
         with self._lock:
-            self._marks = [self._marks[0]._replace(version=self._split_version.number, witness=None)]
+            self._marks = [self._marks[0]._replace(version=self._split_version.number, lengths_digest=None)]
             self._pools, self._reading = {}, None
 
     def _blocks(self, version: int) -> Blocks | BlocksV1:
@@ -253,13 +253,13 @@ class LMStream(Streamed, IterableForTorch):
             return Plan.of(nothing.locate(positions, positions), positions)
         return Plan.merge(parts, len(positions))
 
-    def _build(self, mark: Mark) -> Built:
+    def _build(self, mark: PoolCheckpoint) -> BuiltPool:
         blocks = self._blocks(mark.version)
         place = _Place.of(mark.cursor, blocks) if mark.cursor else _Place(0, blocks.start(mark.epoch))
         carried = [self._carried(mark, place)] if place.overlap > 0 else []
         fresh, cursor, counts = self._fresh(mark, place.number, place.cursor)
         pool = concatenated([*carried, fresh])
-        witness = self._witness(pool, mark)
+        lengths_digest = self._lengths_digest(pool, mark)
         passed_over = min(max(-place.overlap, 0), len(pool.tokens))
         pool = pool.tail(len(pool.tokens) - passed_over) if passed_over else pool
         kinds = pool.kinds if mark.version > 1 else None  # Version 1 guessed them.
@@ -283,16 +283,16 @@ class LMStream(Streamed, IterableForTorch):
             order = permute(order, size, self._key(mark.epoch, place.number))
         contents = _Contents(layout, order, context, pool.tail(max(overlap, 0)))
         following = cursor and _Place(place.number + 1, cursor, place.cursor, overlap, place.has_rows or size > 0)
-        return Built(size, contents, following, witness)
+        return BuiltPool(size, contents, following, lengths_digest)
 
-    def _witness(self, pool: Pool, mark: Mark) -> list[str | None]:
+    def _lengths_digest(self, pool: Pool, mark: PoolCheckpoint) -> list[str | None]:
         """A tokenizer can change and keep its vocabulary. Documents of other lengths would move every row."""
         digest = xxhash.xxh3_64_hexdigest(pool.sizes.astype("<i8").tobytes())
-        if mark.witness and mark.witness[0] != digest:
+        if mark.lengths_digest and mark.lengths_digest[0] != digest:
             raise DataError(
                 "The stream's documents have other lengths than when they were last read, here or before the state was"
                 " saved, so rows would be repeated or lost. The source must give the same records each time, and the"
-                f" tokenizer ({mark.witness[1]}) the same ids."
+                f" tokenizer ({mark.lengths_digest[1]}) the same ids."
             )
         return [digest, self._encoder.info.library]
 
@@ -304,7 +304,7 @@ class LMStream(Streamed, IterableForTorch):
             return max(layout.size, int(has_rows and tokens > context + 1)), context
         return max((tokens - self.seq_length - 1) // layout.stride + 1, 0), context
 
-    def _carried(self, mark: Mark, place: _Place) -> Pool:
+    def _carried(self, mark: PoolCheckpoint, place: _Place) -> Pool:
         """The end of the previous pool. A resumed run tokenizes that pool again, so no state holds tokens."""
         if previous := self._pool_before(mark):
             tail: Pool = previous.contents.tail
@@ -312,7 +312,7 @@ class LMStream(Streamed, IterableForTorch):
         assert place.previous
         return self._fresh(mark, place.number - 1, place.previous)[0].tail(place.overlap)
 
-    def _fresh(self, mark: Mark, number: int, cursor: Cursor) -> tuple[Pool, Cursor | None, Counter[str]]:
+    def _fresh(self, mark: PoolCheckpoint, number: int, cursor: Cursor) -> tuple[Pool, Cursor | None, Counter[str]]:
         """A pool's own documents: more than a row of tokens unless the pass ends, when the cursor is None."""
         reading, self._reading = self._reading, None
         passes, source = mark.epoch, self._blocks(mark.version)
@@ -351,7 +351,7 @@ class LMStream(Streamed, IterableForTorch):
         if (is_news or last) and self.counts.keys() - {"tokens_dropped"}:
             report_counts("LMStream, so far", self.counts)
 
-    def _why_empty(self, last: Built) -> str:
+    def _why_empty(self, last: BuiltPool) -> str:
         counts = describe_counts(self.counts)
         found = f"The stream has {last.contents.layout.corpus.num_tokens:,} tokens" + (counts and f" ({counts})")
         if self._shares and not last.contents.layout.corpus.num_tokens:

@@ -14,10 +14,10 @@ from tqdm import tqdm
 from ..errors import DataError
 from ..records.chunk import Chunk
 from ..records.read import Reader
-from ..records.skip_log import Ledger
+from ..records.skip_log import SkipLog
 from ..storage.atomic import locked, staged
 from ..storage.cache import cache_folder
-from ..storage.manifest import is_intact, seal
+from ..storage.manifest import matches_manifest, write_manifest
 from ..util.checksum import digest_of
 from ..util.parallel import cpu_count, in_order
 from .csv_types import column_types, typed
@@ -39,14 +39,14 @@ def converted(splits: Sequence[Files], cache: Path | None) -> list[Mapped]:
     root = cache or cache_folder("tables")
     source = digest_of((_VERSION, [([file.identity for file in s.files], s.reading, s.column_types) for s in splits]))
     target = root / f"{source}-{digest_of([(file.size, file.version) for split in splits for file in split.files])}"
-    if not is_intact(target):
+    if not matches_manifest(target):
         with locked(target):  # Of many ranks, one converts.
-            if not is_intact(target):
+            if not matches_manifest(target):
                 for outdated in root.glob(f"{source}-*"):
                     shutil.rmtree(outdated, ignore_errors=True)
                 with staged(target) as folder:
                     _convert(splits, folder)
-                    seal(folder)
+                    write_manifest(folder)
     return _open(splits, target, None)
 
 
@@ -73,17 +73,17 @@ def _convert(splits: Sequence[Files], folder: Path) -> None:
 
 
 def _batches(split: Files, summary: dict[str, Any]) -> Iterator[pa.RecordBatch]:
-    def parse(chunk: Chunk) -> tuple[pa.RecordBatch, Ledger]:
-        ledger = Ledger(split.reading.skip_bad)
-        batch = chunk.table(ledger)
-        return batch.cast(from_hugging_face(batch.schema)) if batch.schema.metadata else batch, ledger
+    def parse(chunk: Chunk) -> tuple[pa.RecordBatch, SkipLog]:
+        skip_log = SkipLog(split.reading.skip_bad)
+        batch = chunk.table(skip_log)
+        return batch.cast(from_hugging_face(batch.schema)) if batch.schema.metadata else batch, skip_log
 
     reader = Reader(split.files, split.reading, None, cpu_count())
     size = sum(file.size for file in split.files) or None
     with tqdm(desc=split.name, total=size, unit="B", unit_scale=True, delay=1, disable=None) as bar:
-        for batch, ledger in in_order((partial(parse, chunk) for chunk in whole_documents(reader)), cpu_count()):
-            summary["counts"] += ledger.counts
-            summary["problem"] = summary["problem"] or ledger.first_problem
+        for batch, skip_log in in_order((partial(parse, chunk) for chunk in whole_documents(reader)), cpu_count()):
+            summary["counts"] += skip_log.counts
+            summary["problem"] = summary["problem"] or skip_log.first_problem
             bar.update(reader.bytes_read - bar.n)
             yield batch
     summary["counts"]["stray_files_skipped"] += len(reader.strays)

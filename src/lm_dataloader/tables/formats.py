@@ -13,7 +13,7 @@ from ..util.extras import require
 _KINDS = {None: None, "python": None, "numpy": "numpy", "np": "numpy", "torch": "torch", "pt": "torch"}
 
 
-class Format(NamedTuple):
+class ColumnFormat(NamedTuple):
     kind: str | None = None
     columns: tuple[str, ...] | None = None  # Those that it applies to.
     output_all_columns: bool = False  # Whether the others are given too, as Python values.

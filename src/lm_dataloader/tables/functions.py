@@ -22,7 +22,7 @@ from ..records.values import (
     to_values,
 )
 from .features import note, with_note
-from .formats import Format, check_columns
+from .formats import ColumnFormat, check_columns
 
 ROWS_AT_ONCE = 1000  # The default size of a batch, as in `datasets`.
 
@@ -30,7 +30,7 @@ ROWS_AT_ONCE = 1000  # The default size of a batch, as in `datasets`.
 class LazyBatch(MutableMapping[str, Any]):
     """A dict of columns. Those that the function never looks at stay in Arrow."""
 
-    def __init__(self, block: Block, format: Format) -> None:
+    def __init__(self, block: Block, format: ColumnFormat) -> None:
         self._format = format
         self._stored = {} if isinstance(block, list) else dict(zip(block.schema.names, block.columns, strict=True))
         self.columns: dict[str, Any] = to_columns(block) if isinstance(block, list) else dict(self._stored)
@@ -85,7 +85,7 @@ class Call:
     with_indices: bool = False
     input_columns: Sequence[str] = ()
     keywords: Mapping[str, Any] = field(default_factory=dict)
-    format: Format = field(default_factory=Format)
+    format: ColumnFormat = field(default_factory=ColumnFormat)
     removed: Sequence[str] = ()
 
     def __call__(self, given: Mapping[str, Any], index: int | list[int]) -> Any:
@@ -193,12 +193,12 @@ class Call:
         return verdicts
 
 
-def _mutable(array: pa.Array, format: Format) -> bool:
+def _mutable(array: pa.Array, format: ColumnFormat) -> bool:
     """Whether a function can change one of the column's values in place."""
     return bool(format.kind or pa.types.is_nested(array.type) or isinstance(array.type, pa.BaseExtensionType))
 
 
-def _equal(a: Any, b: Any, format: Format) -> bool:
+def _equal(a: Any, b: Any, format: ColumnFormat) -> bool:
     if type(a) is not type(b):
         return False
     if format.kind and isinstance(a, list):

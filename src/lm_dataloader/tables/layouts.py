@@ -12,7 +12,7 @@ from ..records.files import kind_of
 from ..records.strays import is_settings, is_stray, may_describe_data
 from ..storage.held_out import SPLIT_WORDS, mixture_of, refuse_mixture, without_hosts
 from ..storage.listing import names_within, stray_part
-from ..storage.paths import Place, RemotePath, files_under, place
+from ..storage.paths import AnyPath, RemotePath, as_path, files_under
 from ..storage.urls import StorageOptions, is_url, public, with_credentials
 from ..util.reports import counts_log
 from .hub import hub_files, hub_listing
@@ -43,7 +43,7 @@ def folder_splits(
     if data_files is not None:
         splits = _given(data_files)
     else:
-        folder = place(root, storage_options)
+        folder = as_path(root, storage_options)
         names = _names_in(folder)
         if "dataset_dict.json" in names or "state.json" in names:
             raise DataError(f"{folder} was written by save_to_disk. Open it with load_from_disk.")
@@ -52,7 +52,7 @@ def folder_splits(
     return {split: [joined_path(root, name) for name in names] for split, names in splits.items()}
 
 
-def _names_in(folder: Place) -> list[str]:
+def _names_in(folder: AnyPath) -> list[str]:
     prefix = f"{folder}/".replace(os.sep, "/")
     paths = [
         str(file).replace(os.sep, "/")
@@ -66,7 +66,7 @@ def _names_in(folder: Place) -> list[str]:
     raise DataError(f"{folder} is no folder with files to list. Check it, or name the files with data_files.")
 
 
-def _configs(card: Place) -> list[dict[str, Any]] | None:
+def _configs(card: AnyPath) -> list[dict[str, Any]] | None:
     """The configurations in the YAML block that a README may start with."""
     text = card.read_bytes().decode("utf-8-sig", "replace")
     if not text.lstrip().startswith("---"):

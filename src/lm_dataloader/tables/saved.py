@@ -13,7 +13,7 @@ from ..storage.atomic import staged
 from ..storage.paths import refuse_pointer
 from ..storage.urls import is_url
 from .features import to_hugging_face
-from .formats import Format
+from .formats import ColumnFormat
 from .storage import Mapped, write_file
 
 SPLITS, STATE, _INFO, _DATA = "dataset_dict.json", "state.json", "dataset_info.json", "data-00000-of-00001.arrow"
@@ -22,7 +22,7 @@ SPLITS, STATE, _INFO, _DATA = "dataset_dict.json", "state.json", "dataset_info.j
 class Contents(NamedTuple):
     schema: pa.Schema
     batches: Iterable[pa.RecordBatch]
-    format: Format
+    format: ColumnFormat
 
 
 def local_folder(path: str | os.PathLike[str]) -> Path:
@@ -73,14 +73,14 @@ def split_folders(folder: Path) -> dict[str, Path]:
     return {split: _inside(folder, split) for split in _read(folder / SPLITS)["splits"]}
 
 
-def open_saved(folder: Path) -> tuple[Mapped, Format]:
+def open_saved(folder: Path) -> tuple[Mapped, ColumnFormat]:
     state = _read(folder / STATE)
     paths = [_inside(folder, file["filename"]) for file in state["_data_files"]]
     for path in paths:
         refuse_pointer(path)
     data = Mapped(paths)
     kind = state["_format_type"] if state["_format_type"] in ("torch", "numpy") else None
-    return data, Format.of(kind, state["_format_columns"], state["_output_all_columns"])
+    return data, ColumnFormat.of(kind, state["_format_columns"], state["_output_all_columns"])
 
 
 def _read(path: Path) -> Any:

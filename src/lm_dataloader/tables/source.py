@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from ..records.chunk import Chunk, Mark
+from ..records.chunk import Chunk, SeekPoint
 from ..records.options import FieldReading
 from ..records.read import Reader
-from ..records.skip_log import Ledger
+from ..records.skip_log import SkipLog
 from ..records.values import Block
 from ..util.cached import cached
 from ..util.checksum import digest_of
@@ -41,7 +41,7 @@ class Source:
     def _csv_types(self) -> dict[str, str]:
         first, wanted = [], _ROWS_FOR_TYPES
         for chunk in Reader(self.split.files, self.split.reading, None):
-            first.append(chunk.table(Ledger(skip_bad=True))[:wanted])
+            first.append(chunk.table(SkipLog(skip_bad=True))[:wanted])
             if not (wanted := wanted - len(first[-1])):
                 break
         # No error, since a later file or another split may have the column.
@@ -52,11 +52,11 @@ class Source:
     def runs(self, order: Sequence[int], place: Place) -> Iterator[Run]:
         """A place here starts at a file's turn in `order`, and at the last mark in that file."""
         start, skip = place or ([0, None], 0)
-        reader, total, since_start = Reader([], self.split.reading, None), Ledger(skip_bad=True), 0
+        reader, total, since_start = Reader([], self.split.reading, None), SkipLog(skip_bad=True), 0
         try:
-            for block_start, block, ledger in in_order(self._tasks(reader, order, start, skip), _PARSERS):
-                total.counts += ledger.counts
-                total.skipped = total.skipped or ledger.skipped
+            for block_start, block, skip_log in in_order(self._tasks(reader, order, start, skip), _PARSERS):
+                total.counts += skip_log.counts
+                total.skipped = total.skipped or skip_log.skipped
                 if block_start != start:
                     start, since_start = block_start, 0
                 if skip < len(block):
@@ -69,7 +69,7 @@ class Source:
         first_turn, mark = start
         for turn in range(first_turn, len(order)):
             file = self.split.files[order[turn]]
-            for chunk in whole_documents(reader.from_mark(file, mark and Mark(*mark))):
+            for chunk in whole_documents(reader.from_mark(file, mark and SeekPoint(*mark))):
                 file.check_unchanged()  # Or ranks, workers and a resumed run would each see other records.
                 mark = list(chunk.mark) if chunk.mark else mark
                 skip -= len(chunk.lines)
@@ -77,13 +77,13 @@ class Source:
             file.check_unchanged()
             mark = None
 
-    def _parse(self, chunk: Chunk, start: list[Any], skipped: bool) -> tuple[list[Any], Block | Ints, Ledger]:
+    def _parse(self, chunk: Chunk, start: list[Any], skipped: bool) -> tuple[list[Any], Block | Ints, SkipLog]:
         """Of a chunk that is passed over, only the length matters, and that is known unless rows may be bad."""
-        ledger = Ledger(self.split.reading.skip_bad)
+        skip_log = SkipLog(self.split.reading.skip_bad)
         return (
             start,
-            chunk.lines if skipped and len(chunk.lines) and not ledger.skip_bad else chunk.block(ledger),
-            ledger,
+            chunk.lines if skipped and len(chunk.lines) and not skip_log.skip_bad else chunk.block(skip_log),
+            skip_log,
         )
 
     def _typed(self, block: Block) -> Block:

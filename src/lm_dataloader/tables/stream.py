@@ -12,7 +12,7 @@ from ..records.values import Block, Record, to_batch, to_records
 from ..util.extras import require
 from ..util.pytorch import IterableForTorch, SharedNumbers, worker_share
 from .features import Padding
-from .formats import Format, check_columns, lacking, listed, renamed
+from .formats import ColumnFormat, check_columns, lacking, listed, renamed
 from .functions import ROWS_AT_ONCE, Call
 from .pipeline import WHOLE, Pipeline, Share, State, sealed
 from .steps import Batched, Columns, Filter, Map, Run, Shuffle, Slice, Step, passing, regrouped
@@ -34,9 +34,9 @@ class _Cursor:
 class IterableDataset(IterableForTorch):
     """Records in a fixed order, with nothing stored. `load_dataset(..., streaming=True)` makes one."""
 
-    def __init__(self, pipeline: Pipeline, format: Format | None = None, padding: Padding | None = None) -> None:
+    def __init__(self, pipeline: Pipeline, format: ColumnFormat | None = None, padding: Padding | None = None) -> None:
         self._pipeline = pipeline
-        self._format = format or Format()
+        self._format = format or ColumnFormat()
         self.padding = padding  # What `tokenize` recorded, if it is one of the steps.
         self.epoch = 0
         self._loaded: State | None = None
@@ -73,7 +73,7 @@ class IterableDataset(IterableForTorch):
             )
         return self._with(self._pipeline.then(step), self._format)
 
-    def _with(self, pipeline: Pipeline, format: Format) -> Self:
+    def _with(self, pipeline: Pipeline, format: ColumnFormat) -> Self:
         stream = type(self)(pipeline, format, self.padding)
         stream.set_epoch(self.epoch)
         if state := self.resume_point:
@@ -150,7 +150,7 @@ class IterableDataset(IterableForTorch):
 
     def with_format(self, type: str | None = None) -> Self:
         """Give numbers as "torch" tensors or "numpy" arrays."""
-        return self._with(self._pipeline, Format.of(type))
+        return self._with(self._pipeline, ColumnFormat.of(type))
 
     def to_datasets(self) -> Any:
         """The same records as a Hugging Face `datasets.IterableDataset`."""

@@ -21,7 +21,7 @@ from ..util.extras import require
 from ..util.ranges import Ints
 from . import passes, saved
 from .features import Padding, feature_of, from_hugging_face, note, to_hugging_face
-from .formats import Format, check_columns, lacking, listed, renamed
+from .formats import ColumnFormat, check_columns, lacking, listed, renamed
 from .functions import ROWS_AT_ONCE, Call
 from .splits import DatasetDict
 from .storage import Mapped
@@ -50,7 +50,7 @@ class Dataset:
         self._rows: range | Ints = range(len(data))
         self._stored = data.schema.names  # What each column is called in the files.
         self.schema: pa.Schema = from_hugging_face(data.schema)
-        self._format = Format()
+        self._format = ColumnFormat()
 
     def _with(self, **changes: Any) -> Self:
         other = copy(self)
@@ -197,7 +197,7 @@ class Dataset:
     ) -> Self:
         """Give numbers as "torch" tensors or "numpy" arrays; with `columns`, give only those."""
         check_columns(listed(columns), self.schema.names)
-        return self._with(_format=Format.of(type, columns, output_all_columns))
+        return self._with(_format=ColumnFormat.of(type, columns, output_all_columns))
 
     def set_format(self, *arguments: Any, **options: Any) -> None:
         """`with_format`, in place."""
@@ -327,7 +327,7 @@ class Dataset:
     def _tokenized(self, step: "Tokenize") -> Self:
         check_columns([*step.columns, *step.removed], self.schema.names)
         run = partial(passes.mapped, self, step, step.batch_size, "Tokenize", threads=True)
-        return self._result(step.exactly(run)) if len(self) else self.remove_columns(step.removed)
+        return self._result(step.run_with_engine_fallback(run)) if len(self) else self.remove_columns(step.removed)
 
     def save_to_disk(self, dataset_path: str | os.PathLike[str]) -> None:
         """Write a folder that `load_from_disk` opens, ours or that of `datasets`."""

@@ -26,7 +26,7 @@ class Slot(NamedTuple):
 
 
 @dataclass
-class Template:
+class SpecialTokenTemplate:
     reference: Reference
     slots: list[Slot]
     outputs: list[str]
@@ -38,7 +38,7 @@ class Template:
     in_python: bool = False  # Such tokenizers give the odd token of a pair that is cut to its first text.
 
 
-def load_template(source: Any, texts: int, add_special_tokens: bool) -> Template:
+def load_template(source: Any, texts: int, add_special_tokens: bool) -> SpecialTokenTemplate:
     """The template for one text or a pair."""
     if is_url(source):
         with fetched(source) as path:
@@ -61,7 +61,7 @@ def load_template(source: Any, texts: int, add_special_tokens: bool) -> Template
     else:
         raise DataError(f"The tokenizer {reference.name} has no rule for pairs. Join the two columns with map.")
     types = ["token_type_ids"] * any(slot.type_id for slot in slots)
-    return Template(reference, slots, ["input_ids", *types, "attention_mask"])
+    return SpecialTokenTemplate(reference, slots, ["input_ids", *types, "attention_mask"])
 
 
 def _is_bare(path: Path) -> bool:
@@ -79,13 +79,13 @@ def _from_pretrained(name: str) -> Any:
         raise DataError(f"The tokenizer {name!r} did not load. Check the name or path. ({reason})") from None
 
 
-def _of_transformers(tokenizer: Any, samples: tuple[str, ...], add_special_tokens: bool) -> Template:
+def _of_transformers(tokenizer: Any, samples: tuple[str, ...], add_special_tokens: bool) -> SpecialTokenTemplate:
     reference = load_reference(tokenizer)
     if not isinstance(reference, HuggingFace):
         reference = load_reference(partial(tokenizer.encode, add_special_tokens=False, verbose=False))
     call = partial(tokenizer, *samples, add_special_tokens=add_special_tokens, verbose=False)
     sample = call(return_token_type_ids=True, return_special_tokens_mask=True)
-    return Template(
+    return SpecialTokenTemplate(
         reference,
         _slots(reference, samples, sample["input_ids"], sample["token_type_ids"], sample["special_tokens_mask"]),
         outputs=list(call()),

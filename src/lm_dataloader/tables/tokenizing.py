@@ -95,8 +95,8 @@ class Tokenize:
         digest = digest_of((tokens, lengths, tuple(self.padding)))
         return f"tokenize {', '.join(self.columns)} with tokenizer and options {digest}"
 
-    def exactly(self, job: Callable[[], T]) -> T:
-        return self._tokenizer.exactly(job)
+    def run_with_engine_fallback(self, job: Callable[[], T]) -> T:
+        return self._tokenizer.run_with_engine_fallback(job)
 
     def __call__(self, block: Block, first: int) -> pa.RecordBatch:
         batch = to_batch(block)

@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ..errors import DataError
-from ..storage.paths import Place, RemotePath, files_under, is_provided, place
+from ..storage.paths import AnyPath, RemotePath, as_path, files_under, is_provided
 from ..storage.urls import StorageOptions
 
 MORE_TEMPLATES = "additional_chat_templates"
@@ -23,7 +23,7 @@ _IN_A_FOLDER = (
 @contextmanager
 def fetched(url: str, options: StorageOptions = None) -> Iterator[str]:
     """The path of a temporary copy of a tokenizer's file or folder. Errors within name the URL instead."""
-    source = place(url, options)
+    source = as_path(url, options)
     assert isinstance(source, RemotePath)
     is_file = source.suffix.lower() in (".json", ".model", ".spm")
     folder = source.parent if is_file else source
@@ -42,7 +42,7 @@ def fetched(url: str, options: StorageOptions = None) -> Iterator[str]:
             raise DataError(str(error).replace(scratch, str(folder))) from None
 
 
-def _copy(folder: Place, names: tuple[str, ...], target: Path) -> bool:
+def _copy(folder: AnyPath, names: tuple[str, ...], target: Path) -> bool:
     """Whether any of them was there."""
     found = [name for name in names if is_provided(folder / name)]
     for name in found:

@@ -49,7 +49,7 @@ class Tokenizer:
     def engine(self) -> str:
         return self._fast.name if self._fast else self.reference.library
 
-    def exactly(self, job: Callable[[], T]) -> T:
+    def run_with_engine_fallback(self, job: Callable[[], T]) -> T:
         """Run `job`, and again with the next engine whenever one proves wrong."""
         while True:
             try:
@@ -59,9 +59,9 @@ class Tokenizer:
                 self._fast = self._first_exact()
                 log.warning("%s Starting again with %s.", mismatch.finding, self.engine)
 
-    def allow_for(self, size: int) -> None:
+    def reserve_memory(self, size: int) -> None:
         if self._fast:
-            self._fast.engine.allow_for(size)
+            self._fast.engine.reserve_memory(size)
 
     def cutter(self, fine: bool = False) -> Cutter:
         return Cutter(self.reference, self._encode_whole, fine)

@@ -7,7 +7,7 @@ from ...errors import DataError
 
 if TYPE_CHECKING:
     from ...loader.loader import Loader
-    from ...rows.base import Dataset
+    from ...rows.base import RowDataset
     from ...tokenize.decode import Decoder
 
 _SEQ_LENGTH, MAX_SEQ_LENGTH = 2048, 2**20
@@ -28,7 +28,7 @@ class Subject:
         self.loader: Loader | None = None
         self.seq_length = seq_length or max(min(_SEQ_LENGTH, corpus.num_tokens - 1), 1)
         self.mode = mode or ("pack" if corpus.weight_dtype is None else "fit")
-        self._rows: tuple[tuple[int, str], Dataset] | None = None
+        self._rows: tuple[tuple[int, str], RowDataset] | None = None
         self._given: Decoder | None = None
         if tokenizer is not None:
             from ...encoding.decoding import given_decoder
@@ -62,7 +62,7 @@ class Subject:
         return self.decoder
 
     @property
-    def rows(self) -> "Dataset":
+    def rows(self) -> "RowDataset":
         from ...rows.dataset import LMDataset
 
         if self.loader is not None:

@@ -12,7 +12,7 @@ from ...corpus.base import Corpus
 from ...corpus.views import concatenate
 from ...errors import DataError
 from ...records import chunk as chunks
-from ...storage.paths import place
+from ...storage.paths import as_path
 from ...storage.urls import StorageOptions, is_url
 from ...store.find import open_stores
 from ...store.format import store_path
@@ -60,7 +60,7 @@ def encode_on_ray(
     report_counts(str(folder.path), counts)
     if not folder.names() >= {part_name(number, count) for number in range(count)}:
         raise DataError(f"Workers wrote parts that are not in {folder.path}. Write to storage that all nodes share.")
-    return concatenate(open_stores(place(str(folder.path), storage_options)))
+    return concatenate(open_stores(as_path(str(folder.path), storage_options)))
 
 
 def _count_so_far(folder: Output) -> int | None:

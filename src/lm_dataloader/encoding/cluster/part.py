@@ -27,7 +27,7 @@ class PartJob(Job):
         self._part, self._folder = part, folder
 
     def identity(self) -> str | None:
-        return self.encoder.recipe() and f"{self._part.job}-{self._part.number}-{self.source.version()}"
+        return self.encoder.settings_hash() and f"{self._part.job}-{self._part.number}-{self.source.version()}"
 
     def facts(self) -> dict[str, Any]:
         return super().facts() | {"job": self._part.job, "share": self._share()}

@@ -69,5 +69,5 @@ def _may_seek(file: File, options: Options) -> bool:
 def _job(source: Input, encoder: Encoder, count: int) -> str:
     # Of a local file only the time of its last change: `chmod` or a new link must not divide a job in two.
     files = [(f.identity, f.size, f.version if f.remote else f.version.partition(":")[0]) for f in source.files]
-    recipe = encoder.recipe(dated=False) or (encoder.options.plain(), asdict(encoder.info))
+    recipe = encoder.settings_hash(dated=False) or (encoder.options.plain(), asdict(encoder.info))
     return digest_of((recipe, files, count))

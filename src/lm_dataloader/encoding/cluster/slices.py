@@ -4,7 +4,7 @@ import random
 from bisect import bisect_left
 from itertools import accumulate
 
-from ...records.chunk import Mark
+from ...records.chunk import SeekPoint
 from ...records.seeking import count_lines, has_separators, records_between, row_groups
 from ..legs import Leg, whole_legs
 from ..options import Options
@@ -26,8 +26,8 @@ def leg_of(piece: Slice, options: Options, folder: Output, name: str) -> list[Le
         if not (own := records_between(file, stream, start, end, options)):
             return []
     line = 1 + _lines_before(piece, folder, name) + count_lines(file, start, own.start)
-    learnt = {"layout": "lines"} if file.kind.format == "json" else {}
-    return [Leg([file], len(own), Mark(own.start, line, learnt), own.stop)]
+    parser_state = {"layout": "lines"} if file.kind.format == "json" else {}
+    return [Leg([file], len(own), SeekPoint(own.start, line, parser_state), own.stop)]
 
 
 def _whole(piece: Slice) -> list[Leg]:
@@ -43,7 +43,7 @@ def _row_groups(piece: Slice) -> list[Leg]:
     places = [at * piece.file.size // total for at in starts]
     first, stop = bisect_left(places, start), bisect_left(places, end)
     row = 1 + sum(group.rows for group in groups[:first])
-    return [Leg([piece.file], end - start, Mark(first, row, {}), stop)] if first < stop else []
+    return [Leg([piece.file], end - start, SeekPoint(first, row, {}), stop)] if first < stop else []
 
 
 def _lines_before(piece: Slice, folder: Output, name: str) -> int:

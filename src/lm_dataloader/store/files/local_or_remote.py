@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from ...storage.mapped import MappedFile, MappedItems
-from ...storage.paths import Place
+from ...storage.paths import AnyPath
 
 if TYPE_CHECKING:
     from .fetched import FetchedFile
@@ -18,7 +18,7 @@ def on_disk(file: DataFile, dtype: np.dtype[Any], offset: int = 0) -> list[Mappe
     return [MappedItems(file, dtype.itemsize, offset)] if isinstance(file, MappedFile) else []
 
 
-def open_file(path: Place, checksums: list[str] | None = None) -> DataFile:
+def open_file(path: AnyPath, checksums: list[str] | None = None) -> DataFile:
     if isinstance(path, Path):
         return MappedFile(path)
     from .fetched import FetchedFile

@@ -13,7 +13,7 @@ from ...corpus.kinds import TEXT, Kinds
 from ...corpus.weights import Weights
 from ...errors import DataError
 from ...storage.mapped import MappedFile
-from ...storage.paths import Place, RemotePath
+from ...storage.paths import AnyPath, RemotePath
 from ...util.cached import cached
 from ...util.ranges import Ints, Tokens
 from ...util.reports import log
@@ -40,7 +40,7 @@ class TokenRun:
 class FlatCorpus(Corpus):
     """`ends()` gives where each of `documents` ends. It is not called before a boundary is needed."""
 
-    def __init__(self, path: Place, tokens: TokenRun, documents: int, ends: Callable[[], Ints]) -> None:
+    def __init__(self, path: AnyPath, tokens: TokenRun, documents: int, ends: Callable[[], Ints]) -> None:
         self.path, self.dtype, self.tokenizer = path, tokens.dtype, None
         self.remote = isinstance(path, RemotePath)
         self.on_disk = on_disk(tokens.file, tokens.dtype, tokens.offset)
@@ -84,7 +84,7 @@ class Masked(Corpus):
 
     weight_dtype = np.dtype(bool)
 
-    def __init__(self, corpus: Corpus, path: Place, marks: TokenRun, untrained: int) -> None:
+    def __init__(self, corpus: Corpus, path: AnyPath, marks: TokenRun, untrained: int) -> None:
         if marks.size != corpus.num_tokens:
             raise DataError(
                 f"{marks.file.path} has {marks.size:,} labels, and {path} has {corpus.num_tokens:,} tokens."

@@ -17,7 +17,7 @@ from ...corpus.info import TokenizerInfo
 from ...errors import DataError
 from ...storage.compression import DamagedError, decompress
 from ...storage.lfs import POINTER_PROBLEM, is_pointer
-from ...storage.paths import Place, ending_in, is_provided
+from ...storage.paths import AnyPath, ending_in, is_provided
 from ...util.ranges import Ints
 from ..files.local_or_remote import DataFile, open_file
 from ..format import DTYPES, MAGIC
@@ -35,16 +35,16 @@ _KNOWN_MASK = re.compile(r".*((labels?|loss)_mask.*|_label_document)")
 _LIKELY_MASK = re.compile(r"(.*[-_.])?(masks?|labels)([-_.]?(part|shard|of|[0-9]+))*", re.IGNORECASE)
 
 
-def is_mask(path: Place) -> bool:
+def is_mask(path: AnyPath) -> bool:
     """Whether this is OLMo's or GPT-NeoX's file of labels for another."""
     return _KNOWN_MASK.fullmatch(path.stem) is not None
 
 
-def looks_like_mask(path: Place) -> bool:
+def looks_like_mask(path: AnyPath) -> bool:
     return is_mask(path) or _LIKELY_MASK.fullmatch(path.stem) is not None
 
 
-def with_mask(corpus: Corpus, path: Place) -> Corpus:
+def with_mask(corpus: Corpus, path: AnyPath) -> Corpus:
     """The corpus at `path` with the loss mask that datatrove, OLMo or GPT-NeoX keeps beside it, if there is one."""
     mask = next((mask for mask in _mask_names(path) if is_provided(mask)), None)
     if mask is None:
@@ -60,7 +60,7 @@ def with_mask(corpus: Corpus, path: Place) -> Corpus:
     return Masked(corpus, path, _tokens(file, np.dtype("u1")), untrained=0)
 
 
-def _mask_names(path: Place) -> list[Place]:
+def _mask_names(path: AnyPath) -> list[AnyPath]:
     """Where the mask of these tokens may be, the likeliest first."""
     names = []
     if path.suffix == ".ds":
@@ -78,7 +78,7 @@ def _mask_names(path: Place) -> list[Place]:
     return [path.with_name(name) for name in names]
 
 
-def is_foreign_index(path: Place) -> bool:
+def is_foreign_index(path: AnyPath) -> bool:
     """Whether this `.idx` is not Megatron's. fairseq's has the same magic, and only its size tells."""
     index = open_file(path)
     head = _head(index, _FAIRSEQ_HEADER.size)
@@ -99,7 +99,7 @@ def _checked_head(file: DataFile) -> bytes:
     return head
 
 
-def open_foreign(path: Place, dtype: DTypeLike | None, eod_token: int | None) -> FlatCorpus:
+def open_foreign(path: AnyPath, dtype: DTypeLike | None, eod_token: int | None) -> FlatCorpus:
     if not path.is_file():
         raise DataError(f"{path} is missing, though its index or mask is there. Copy it again.")
     data = open_file(path)
@@ -122,7 +122,7 @@ def open_foreign(path: Place, dtype: DTypeLike | None, eod_token: int | None) ->
     return _headerless(path, _tokens(data, _agreed(path, None, dtype)), eod_token)
 
 
-def _agreed(path: Place, recorded: DTypeLike | None, given: DTypeLike | None) -> np.dtype[Any]:
+def _agreed(path: AnyPath, recorded: DTypeLike | None, given: DTypeLike | None) -> np.dtype[Any]:
     """The type of the tokens, from the file or else from the user."""
     if recorded is None and given is None:
         lost = "has no index, and " if path.suffix == ".bin" else ""
@@ -150,7 +150,7 @@ def _tokens(data: DataFile, dtype: np.dtype[Any], offset: int = 0, count: int | 
     return TokenRun(data, dtype, offset, count)
 
 
-def _unindexed(path: Place, tokens: TokenRun, eod_token: int | None, leading: bool = False) -> FlatCorpus:
+def _unindexed(path: AnyPath, tokens: TokenRun, eod_token: int | None, leading: bool = False) -> FlatCorpus:
     """One document, unless the user names the token that ends each one, or leads it."""
     if eod_token is None:
         return _of_ends(path, tokens, partial(np.array, [tokens.size] * bool(tokens.size), np.int64))
@@ -158,14 +158,14 @@ def _unindexed(path: Place, tokens: TokenRun, eod_token: int | None, leading: bo
     return _of_ends(path, tokens, ends)
 
 
-def _of_ends(path: Place, tokens: TokenRun, ends: Callable[[], Ints]) -> FlatCorpus:
+def _of_ends(path: AnyPath, tokens: TokenRun, ends: Callable[[], Ints]) -> FlatCorpus:
     found = ends()
     corpus = FlatCorpus(path, tokens, len(found), ends)
     corpus.check_end(int(found[-1]) if len(found) else 0)
     return corpus
 
 
-def _numpy_header(path: Place, head: bytes) -> tuple[tuple[int, ...], np.dtype[Any], int]:
+def _numpy_header(path: AnyPath, head: bytes) -> tuple[tuple[int, ...], np.dtype[Any], int]:
     """The array's shape and type, and where its values start."""
     stream = io.BytesIO(head)
     try:
@@ -179,7 +179,7 @@ def _numpy_header(path: Place, head: bytes) -> tuple[tuple[int, ...], np.dtype[A
     return shape, recorded, stream.tell()
 
 
-def _numpy(path: Place, data: DataFile, head: bytes, dtype: DTypeLike | None, eod_token: int | None) -> FlatCorpus:
+def _numpy(path: AnyPath, data: DataFile, head: bytes, dtype: DTypeLike | None, eod_token: int | None) -> FlatCorpus:
     shape, recorded, offset = _numpy_header(path, head)
     tokens = _tokens(data, _agreed(path, recorded, dtype), offset, math.prod(shape))
     if len(shape) == 2 and eod_token is None and tokens.size:
@@ -187,7 +187,7 @@ def _numpy(path: Place, data: DataFile, head: bytes, dtype: DTypeLike | None, eo
     return _headerless(path, tokens, eod_token)
 
 
-def _headerless(path: Place, tokens: TokenRun, eod_token: int | None) -> FlatCorpus:
+def _headerless(path: AnyPath, tokens: TokenRun, eod_token: int | None) -> FlatCorpus:
     table = path.with_suffix(".csv.gz")
     if path.suffix == ".npy" and is_provided(table):
         file = open_file(table)
@@ -217,7 +217,7 @@ def _olmo_ends(table: DataFile) -> Ints:
     return np.asarray(ends)
 
 
-def _datatrove(path: Place, data: DataFile, dtype: DTypeLike | None, eod_token: int | None) -> FlatCorpus:
+def _datatrove(path: AnyPath, data: DataFile, dtype: DTypeLike | None, eod_token: int | None) -> FlatCorpus:
     metadata = ending_in(path, ".metadata")
     text = metadata.read_bytes().decode("utf-8-sig", "replace") if is_provided(metadata) else ""
     first_line, count = (line.strip() for line in f"{text}\n".split("\n")[:2])
@@ -248,7 +248,7 @@ def _indexed_type(index: DataFile, version: int, code: int) -> np.dtype[Any]:
     return _FAIRSEQ_DTYPES[code]
 
 
-def _fairseq(path: Place, data: DataFile, index: DataFile) -> FlatCorpus:
+def _fairseq(path: AnyPath, data: DataFile, index: DataFile) -> FlatCorpus:
     _, version, code, count = _FAIRSEQ_HEADER.unpack(_head(index, _FAIRSEQ_HEADER.size))
     tokens = _tokens(data, _indexed_type(index, version, code))
     return _of_ends(path, tokens, partial(_fairseq_ends, index, count, tokens.dtype.itemsize))
@@ -262,7 +262,7 @@ def _fairseq_ends(index: DataFile, count: int, width: int) -> Ints:
     return ends
 
 
-def _legacy(path: Place, data: DataFile, index: DataFile) -> FlatCorpus:
+def _legacy(path: AnyPath, data: DataFile, index: DataFile) -> FlatCorpus:
     """GPT-NeoX's form of this index also groups sequences into documents. fairseq's stores each token plus one."""
     head = _head(index, _LEGACY_HEADER.size + 8).ljust(_LEGACY_HEADER.size + 8, b"\0")
     _, version, code, _, count, sizes = _LEGACY_HEADER.unpack_from(head)

@@ -29,7 +29,7 @@ class Engine(ABC):
     def encode(self, texts: pa.Array) -> Ragged:
         """As `Reference.encode`. Safe on many threads at once."""
 
-    def allow_for(self, size: int) -> None:  # noqa: B027
+    def reserve_memory(self, size: int) -> None:  # noqa: B027
         """Expect the caller to hold `size` bytes more, and a training job to share the process."""
 
     def mistakes(self, char: str) -> bool:

@@ -59,8 +59,8 @@ class Gigatoken(Engine):
         vocabulary |= {chr(BYTE_SPELLING[byte]): id for id, byte in enumerate(self._missing, free)}
         self._definition = with_section(self._definition, "vocab", vocabulary)
 
-    def allow_for(self, size: int) -> None:
-        self._watch.allow_for(size)
+    def reserve_memory(self, size: int) -> None:
+        self._watch.reserve_memory(size)
 
     def mistakes(self, char: str) -> bool:
         uncut = self._cut_digits and not char.isascii() and unicodedata.category(char) in ("Nd", "Nl", "No", "Cn")
@@ -141,7 +141,7 @@ class _MemoryWatch:
         self._is_shared = False
         self._drops_in_vain = 0
 
-    def allow_for(self, size: int) -> None:
+    def reserve_memory(self, size: int) -> None:
         self._ceiling += size
         self._is_shared = True
 
