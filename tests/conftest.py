@@ -10,6 +10,12 @@ def cache_folder(tmp_path_factory):
     os.environ["LMD_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(autouse=True, scope="session")
+def helpers_for_subprocesses():
+    """Some tests run as scripts, which import the helpers in this folder too."""
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), os.path.dirname(__file__)]))
+
+
 @pytest.fixture(scope="session")
 def hub():
     """Gives the folder of a Hub tokenizer, or skips the test. In CI, the test fails instead."""

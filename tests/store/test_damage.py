@@ -23,7 +23,7 @@ import lm_dataloader as lmdl
 from lm_dataloader.cerebras.read import read_config
 from lm_dataloader.encoding.decoding import own_decoder
 
-CONFIG = Path(__file__).parents[1] / "examples" / "pretraining.yaml"
+CONFIG = Path(__file__).parents[2] / "examples" / "pretraining.yaml"
 ODD_VALUES = [None, True, -1, 0, 1, 3, 2**31, 2**70, 0.5, "", "x", "../x", [], [[]], [1, 2], {}, {"a": 1}]
 ODD_BYTES = [b"\xff" * 8, b"\0" * 8, b"\xff\xff\xff\x7f", b"[" * 2000, b"!!int ", b"!!bool ", b"*input", b"<<: ", b"\n"]
 

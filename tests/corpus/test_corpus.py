@@ -15,7 +15,7 @@ import lm_dataloader as lmdl
 from lm_dataloader.corpus.info import TokenizerInfo
 from lm_dataloader.storage import mapped
 
-STORES = Path(__file__).parent / "data" / "stores"
+STORES = Path(__file__).parents[1] / "data" / "stores"
 EXPECTED = json.loads((STORES / "expected.json").read_text())
 HUGE = 1_200_000  # Too many documents to check on opening.
 needs_sparse_files = pytest.mark.skipif(sys.platform == "win32", reason="needs sparse files")

@@ -17,7 +17,7 @@ from stores import numbered, write_store
 import lm_dataloader as lmdl
 from lm_dataloader.corpus.info import TokenizerInfo
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 EXAMPLES = TESTS.parent / "examples"
 
 

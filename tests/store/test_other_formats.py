@@ -19,7 +19,7 @@ DOCUMENTS = [[5, 6, 7, END], [END], [0, 60000, 8, 9, 10, END], [11, 12, END]]
 TOKENS = np.concatenate(DOCUMENTS)
 SIZES = np.array([len(document) for document in DOCUMENTS])
 ENDS = np.cumsum(SIZES)
-STORES = Path(__file__).parent / "data" / "stores"
+STORES = Path(__file__).parents[1] / "data" / "stores"
 
 
 def packed(*arrays):
