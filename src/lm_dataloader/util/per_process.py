@@ -1,0 +1,34 @@
+"""State that must not cross a fork."""
+
+import os
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class PerProcess(Generic[T]):
+    """A value that each process makes for itself, on first use.
+
+    A forked child gets its parent's locks, sockets and pools, but not the threads that serve them, so it would wait
+    for ever. Here it gets a new value instead, as does a process that unpickles this object. The parent's value is kept
+    alive in the child, since closing it there could disturb the parent.
+
+        lock = PerProcess(threading.Lock)
+        with lock.get():
+            ...
+    """
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make = make
+        self._values: dict[int, T] = {}
+
+    def get(self) -> T:
+        """This process's value. Threads that ask at once all get the same one."""
+        process = os.getpid()
+        if process not in self._values:
+            self._values.setdefault(process, self._make())
+        return self._values[process]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PerProcess, (self._make,)
