@@ -1,0 +1,135 @@
+"""The options as users write them: flat keywords, typed for editors and mypy, and checked by name.
+
+`Options` holds each one's default and meaning. A test keeps the types here in step with it.
+"""
+
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+from numpy.typing import DTypeLike
+
+from ..storage.urls import StorageOptions
+from ..tokenize.source import TokenizerSource
+from ..util.arguments import refuse_unknown
+from .options import Options
+
+
+class _SharedOptions(TypedDict, total=False):
+    """Every field of `Options` but `eod_token`, which `open_corpus` names in its own signature."""
+
+    json_key: str
+    split_on: str | None
+    encoding: str
+    file_format: Literal["json", "parquet", "arrow", "csv", "tsv", "text"] | None
+    delimiter: str | None
+    quoted: bool | None
+    skip_bad: bool
+
+    append_eod: bool
+    split_special_tokens: bool
+    tokenizer_vocab_size: int | None
+    engine: Literal["auto", "reference"]
+    strip: bool
+    ftfy: Literal["NFC", "NFKC", "NFD", "NFKD", "none"] | None
+    wikitext: bool
+    min_tokens: int
+
+    messages_key: str | None
+    prompt_key: str | None
+    completion_key: str | None
+    chat_template: str | os.PathLike[str] | None
+    train_on: Literal["assistant", "last", "all"]
+    ignore_fields: Sequence[str] | None
+    read_hook: Callable[[Any], Any] | None
+    truncate_to: int | None
+    truncate_keep: Literal["end", "start"]
+    truncate_floor: int
+
+    image_key: str | None
+    caption_key: str | None
+    image_dir: str | os.PathLike[str] | None
+    image_token: str
+    num_patches: int
+    image_token_id: int | None
+    max_images: int | None
+    use_processor: bool
+
+
+class EncodeOptions(_SharedOptions, total=False):
+    """The `**options` of `encode` and `LMStream`: every field of `Options`."""
+
+    eod_token: int | None
+
+
+class RawOptions(_SharedOptions, total=False):
+    """The `**options` of `open_corpus`: those that apply to raw input alone."""
+
+    workers: int | None
+
+
+class OpenOptions(RawOptions, total=False):
+    """Every keyword of `open_corpus`, for a function that passes them on."""
+
+    tokenizer: TokenizerSource | None
+    dtype: DTypeLike | None
+    eod_token: int | None
+    storage_options: StorageOptions
+    download: bool
+
+
+ENCODE_KEYWORDS = EncodeOptions.__optional_keys__
+OPEN_KEYWORDS = OpenOptions.__optional_keys__
+
+
+def _each(names: str, advice: str) -> dict[str, str]:
+    return dict.fromkeys(names.split(), advice)
+
+
+# Names that people bring from other tools, and the answer to each.
+ADVICE = {
+    **_each(
+        "text_key text_field text_column text_column_name dataset_text_field content_key jsonl_key json_keys"
+        " key field column",
+        "The field or column that holds the text is json_key.",
+    ),
+    **_each(
+        "tokenizer_name tokenizer_path tokenizer_name_or_path tokenizer_model tokenizer_type vocab_file"
+        " processing_class model model_name",
+        "Give the tokenizer's name, path or object as tokenizer.",
+    ),
+    **_each("num_proc num_workers n_jobs processes num_threads threads", "The number of threads is workers."),
+    **_each("eos_token eos_token_id eos_id eos_text eod eod_id", "The id that ends a document is eod_token."),
+    **_each("append_eos add_eos add_eos_token", "append_eod says whether each document gets the end token."),
+    **_each(
+        "add_special_tokens add_bos add_bos_token",
+        "Documents get the special tokens that the tokenizer adds, and append_eod adds the end token.",
+    ),
+    **_each(
+        "max_length max_seq_length max_seq_len seq_len seq_length sequence_length block_size truncation padding",
+        "The length of a row is the seq_length of LMDataset or LMStream. truncate_to shortens chats.",
+    ),
+    **_each(
+        "field_messages messages_field conversation_key conversation_column",
+        "The field that holds a chat is messages_key.",
+    ),
+    **_each(
+        "assistant_only_loss completion_only_loss train_on_inputs train_on_input train_on_prompt mask_prompt",
+        "Only replies are trained on by default. train_on='all' trains on prompts too.",
+    ),
+    **_each("formatting_func preprocess_fn transform", "A function that reads each record is read_hook."),
+    **_each("on_bad_lines ignore_errors skip_errors", "skip_bad=True goes on past bad rows."),
+    "compression": "A file's name tells its compression. Leave it out.",
+    "sep": "The character between CSV fields is delimiter.",
+    "vocab_size": "The number of ids is tokenizer_vocab_size.",
+    "cache_dir": "The environment variable LMD_CACHE_DIR names the cache's folder.",
+}
+
+
+def options_from(function_name: str, keywords: Mapping[str, Any], own_keywords: Collection[str] = ()) -> Options:
+    """The `Options` that `keywords` spell. An unknown name is a `TypeError` that says what to write instead.
+
+    `own_keywords` are the function's other arguments, so that a slip in one of those is recognized too.
+    """
+    refuse_unknown(function_name, keywords, {*ENCODE_KEYWORDS, *own_keywords}, ADVICE)
+    return Options(**keywords)
