@@ -17,6 +17,7 @@ from stores import documents_of
 import lm_dataloader as lmdl
 from lm_dataloader.records.files import find_files
 from lm_dataloader.storage.urls import public
+from lm_dataloader.util.per_process import PerProcess
 
 TEXTS = [random.Random(number).randbytes(20 + number % 90).hex() for number in range(3000)]
 LINES = "".join(json.dumps({"text": text}) + "\n" for text in TEXTS).encode()
@@ -69,7 +70,7 @@ def test_a_dropped_stream_picks_up_at_its_byte(site):
 
 def test_silence_times_out_and_throttling_is_obeyed(site, monkeypatch):
     monkeypatch.setattr("lm_dataloader.storage.remote.http._SILENCE_SECONDS", 0.3)
-    monkeypatch.setattr("lm_dataloader.storage.remote.clients._clients", {})
+    monkeypatch.setattr("lm_dataloader.storage.remote.clients._clients", PerProcess(dict))
     with FileServer(site) as server:
         server.fail(Fault(stall=600), Fault(429, retry_after=1))
         began = time.monotonic()

@@ -130,7 +130,7 @@ assert two.filter(lambda b: b["v"], batched=True, batch_size=50, num_proc=2)["id
     assert subprocess.run([sys.executable, script], stdout=subprocess.PIPE, check=True, env=env).stdout.split() == [
         b"started"
     ]
-    assert not list((tmp_path / "cache").glob("results/table-*"))
+    assert not list((tmp_path / "cache").glob("scratch/*"))
 
 
 def test_shuffle_and_split_are_repeatable_partitions(ours):
@@ -183,7 +183,7 @@ def test_results_are_never_reused_and_go_with_their_table(ours):
     assert not path.parent.exists()
     with pytest.raises(DataError, match="save_to_disk"):
         pickle.loads(pickled)
-    (left := path.parent.with_name("table-killed")).mkdir()
+    (left := path.parent.with_name("0" * 32)).mkdir()
     ours.map(function)
     assert not left.exists()
 

@@ -3,36 +3,50 @@
 An entry is a file or a folder. It is written under another name and then renamed, so whatever is there is whole. The
 least recently used entries make room for new ones, except those that a living process has pinned. Unfinished work,
 such as a store that waits for its upload, counts towards the bound and is never evicted.
+
+Beside the entries, which `cache_contents.py` lists, there is a folder `state`:
+
+    locks/all                    held while an entry is pinned or evicted, so that those two never cross
+    processes/PROCESS            held by one process for life, and freed however it ends
+    pins/ENTRY.PROCESS.RANDOM    one pin, which counts only while that process's lock is held
+    bytes                        a running total of the entries' sizes
 """
 
 import os
-import re
 import shutil
-import stat
 import time
 import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import xxhash
 from filelock import BaseFileLock
 
 from ..errors import DataError
+from ..util.per_process import PerProcess, finalize_in_this_process
 from ..util.settings import number_setting
 from .atomic import locked
+from .cache_contents import (
+    KINDS,
+    SCRATCH_KIND,
+    CacheEntry,
+    CacheKind,
+    delete,
+    entries_of,
+    entry_name,
+    measure,
+    paths_of,
+)
 from .locks import holding, is_held, lock_at
 
-# The folders of the cache. Whoever reads an entry of the first kind pins it, or is ready to find it gone.
-_EVICTABLE = ("downloads/entries", "raw", "scratch")
-_WORK = ("uploads", "splits")
 _DEFAULT_LIMIT = 100 * 10**9
 _LARGEST_RESERVATION = 64 * 2**20
-PARTIAL = ".partial"  # Ends the name of an entry that is not whole, and of no use once nobody pins it.
-# Each process holds a lock for life, which is freed however it ends. Process ids repeat across containers.
-_process_locks: dict[tuple[int, Path], BaseFileLock] = {}
+# The folders of processes' locks and of their pins: ours, and those of any process of release 0.1.0.
+_PIN_FOLDERS = (("state/processes", "state/pins"), ("downloads/lives", "downloads/pins"))
+# The lock that this process holds for life, in each cache that it uses. Process ids repeat across containers.
+_process_locks: PerProcess[dict[Path, BaseFileLock]] = PerProcess(dict)
 
 
 class NoRoom(DataError):
@@ -46,6 +60,7 @@ def cache_folder(kind: str) -> Path:
 
 
 def key_of(*identity: object) -> str:
+    """An entry's name, from whatever decides its contents."""
     return xxhash.xxh3_128_hexdigest(ascii(identity).encode())
 
 
@@ -56,26 +71,16 @@ class Pin:
         self.path = path
         if marker:
             marker.touch()
-            weakref.finalize(self, _remove_own, marker, os.getpid())
+            finalize_in_this_process(self, lambda: marker.unlink(missing_ok=True))
 
     def keep_for(self, user: object) -> None:
         """Let the pin live at least as long as `user`."""
         weakref.finalize(user, lambda pin: None, self)
 
 
-class _Entry(NamedTuple):
-    path: Path
-    size: int
-    last_used: int
-
-    @property
-    def is_debris(self) -> bool:
-        """Left by a killed process. A hidden staging folder is not: it may have a checkpoint."""
-        is_cut_short = self.path.suffix == PARTIAL and not self.path.name.startswith(".")
-        return is_cut_short or self.path.parent.name == "scratch"
-
-
 class Cache:
+    """The cache that `LMD_CACHE_DIR` names. The object holds only that path, so make one wherever it is needed."""
+
     def __init__(self) -> None:
         self.root = cache_folder("")
         self._state = self.root / "state"
@@ -90,7 +95,7 @@ class Cache:
 
         `build` writes it with `staged`. If it may be large, `build` asks for room as it goes, with `reserver`.
         """
-        if path.exists() and not os.access(path.parent, os.W_OK) and is_valid():  # A read-only cache evicts nothing.
+        if _is_read_only(path) and is_valid():
             return Pin(path, None)
         with self.lock():
             pin = self.pin(path)
@@ -101,80 +106,119 @@ class Cache:
             _mark_used(path)
         return pin
 
+    def use(self, path: Path) -> Pin:
+        """Pin an entry, which need not exist yet, and count it as just used."""
+        if _is_read_only(path):
+            return Pin(path, None)
+        with self.lock():
+            return self.pin(path)
+
     def scratch(self) -> Pin:
         """An empty folder that lasts as long as its pin. Those of killed processes are removed."""
         path = self.root / "scratch" / uuid.uuid4().hex
         with self.lock():
             pin = self.pin(path)
             path.mkdir(parents=True)
-            pinned = self._pinned()
-            for other in path.parent.iterdir():
-                if _pin_name(other) not in pinned:
+            for other, is_in_use in paths_of(self.root, SCRATCH_KIND, self._pinned()):
+                if not is_in_use:
                     shutil.rmtree(other, ignore_errors=True)
-        weakref.finalize(pin, _remove_own, path, os.getpid())
+        finalize_in_this_process(pin, lambda: shutil.rmtree(path, ignore_errors=True))
         return pin
 
     def pin(self, path: Path) -> Pin:
-        """Pin an entry, which need not exist yet, and count it as just used. The caller holds the lock."""
-        if (process := (os.getpid(), self.root)) not in _process_locks:
+        """`use`, for a caller that holds the lock."""
+        locks = _process_locks.get()
+        if self.root not in locks:
             lock = lock_at(self._state / "processes" / uuid.uuid4().hex, thread_local=False)
             lock.acquire()
-            _process_locks[process] = lock
-        owner = Path(_process_locks[process].lock_file).name
+            locks[self.root] = lock
+        process = Path(locks[self.root].lock_file).name
         (self._state / "pins").mkdir(exist_ok=True)
         _mark_used(path)
-        return Pin(path, self._state / "pins" / f"{_pin_name(path)}.{owner}.{uuid.uuid4().hex}")
+        return Pin(path, self._state / "pins" / f"{entry_name(path)}.{process}.{uuid.uuid4().hex}")
+
+    def contents(self) -> list[CacheEntry]:
+        """Every entry, as it is now."""
+        if not self.root.exists():
+            return []
+        with self.lock():
+            return entries_of(self.root, KINDS, self._pinned())
+
+    def clear(self, kinds: Iterable[CacheKind]) -> list[CacheEntry]:
+        """Delete the entries of these kinds that are not in use. Returns those that were deleted."""
+        if not self.root.exists():
+            return []
+        with self.lock():
+            entries = entries_of(self.root, kinds, self._pinned())
+            return [entry for entry in entries if not entry.is_in_use and delete(entry.path)]
+
+    def discard(self, paths: Iterable[Path]) -> None:
+        """Delete those of these outdated entries that nobody has pinned."""
+        with self.lock():
+            pinned = self._pinned()
+            for path in paths:
+                if entry_name(path) not in pinned:
+                    delete(path)
+
+    def limit(self, used: int) -> int:
+        """The most bytes that the cache may hold, given that it holds `used`."""
+        if (gigabytes := number_setting("LMD_CACHE_GB")) is not None:
+            return int(gigabytes * 1e9)
+        on_its_disk = next(folder for folder in (self.root, *self.root.parents) if folder.exists())
+        return min(_DEFAULT_LIMIT, (used + shutil.disk_usage(on_its_disk).free) // 2)
 
     def reserver(self, name: str, remedy: str = "", is_work: bool = False) -> Callable[[int], None]:
         """A function to call with the number of bytes before each write to a growing folder.
 
-        It evicts other entries, and raises `NoRoom` if that is not enough. Work is never refused.
+        It evicts other entries, and raises `NoRoom` if that is not enough. With `is_work` it goes past the bound
+        instead, for what a job cannot do without: a store on its way to a bucket, or a table.
         """
-        spare = 0
+        reserved = 0  # Counted already, and not yet written.
 
         def reserve(size: int) -> None:
-            nonlocal spare
-            if size > spare:
+            nonlocal reserved
+            if size > reserved:
                 with self.lock():
                     # Some more than is needed, so that few writes take the lock.
-                    wanted = size + min(self._limit(0) // 100, _LARGEST_RESERVATION)
+                    wanted = size + min(self.limit(0) // 100, _LARGEST_RESERVATION)
                     try:
                         self.make_room(wanted, f"The next piece of {name}", remedy)
                     except NoRoom:
                         if not is_work:
                             raise
                         self._count(wanted)
-                spare += wanted
-            spare -= size
+                reserved += wanted
+            reserved -= size
 
         return reserve
 
     def make_room(self, size: int, name: str, remedy: str = "") -> None:
-        """Count `size` more bytes, for which other entries may be evicted. The caller holds the lock."""
+        """Count `size` more bytes, for which other entries may be evicted. The caller holds the lock.
+
+        Nothing is evicted unless that makes enough room. With a bound of 100 GB, 30 GB pinned and 60 GB evictable, a
+        `size` of 20 GB evicts the least recently used 10 GB and a margin of 5; one of 80 GB raises `NoRoom`.
+        """
         if (used := self._total_if_room_for(size)) is None:
-            spare, kept = self._survey()
-            limit = self._limit(kept + sum(entry.size for entry in spare))
-            if kept + size > limit:
-                work = " and ".join(str(self.root / kind) for kind in _WORK if any((self.root / kind).glob("*")))
-                raise NoRoom(
-                    f"{name} needs {size / 1e9:,.3f} GB of the cache, which may hold {limit / 1e9:,.3f} GB and has"
-                    f" {kept / 1e9:,.3f} GB in use{work and f', counting the unfinished work in {work}'}."
-                    f" Raise LMD_CACHE_GB, or set LMD_CACHE_DIR to a larger disk. {remedy}".rstrip()
-                )
-            # With a little to spare, or a full cache would need this survey for every block.
-            used = kept + _evict(spare, limit - kept - size - min(limit // 20, 16 * size))
+            evictable, kept = self._survey()
+            limit = self.limit(_size_of(kept) + _size_of(evictable))
+            if _size_of(kept) + size > limit:
+                raise _no_room(name, size, limit, kept, remedy)
+            margin = min(limit // 20, 16 * size)  # Or a full cache would need a survey for every block.
+            used = _size_of(kept) + _evict(evictable, limit - _size_of(kept) - size - margin)
         (self._state / "bytes").write_text(str(used + size))
 
     def count_written(self, path: Path) -> None:
         """Count a folder that was written without asking for room."""
-        self._count(_entry(path).size)
+        size, _ = measure(path)
+        self._count(size)
 
     def _count(self, size: int) -> None:
         """Count bytes that cannot be refused, and evict as much as the bound asks and the pins allow."""
         with self.lock():
             if (used := self._total_if_room_for(size)) is None:
-                spare, kept = self._survey()
-                used = kept + _evict(spare, self._limit(kept + sum(entry.size for entry in spare)) - kept)
+                evictable, kept = self._survey()
+                limit = self.limit(_size_of(kept) + _size_of(evictable))
+                used = _size_of(kept) + _evict(evictable, limit - _size_of(kept))
             (self._state / "bytes").write_text(str(used + size))
 
     def _total_if_room_for(self, size: int) -> int | None:
@@ -183,45 +227,39 @@ class Cache:
             used = int((self._state / "bytes").read_text())
         except (OSError, ValueError):
             return None
-        return used if used + size <= self._limit(used) else None
+        return used if used + size <= self.limit(used) else None
 
-    def _survey(self) -> tuple[list[_Entry], int]:
-        """The entries that may be evicted, and the bytes of all the rest."""
-        pinned, spare = self._pinned(), []
-        kept = sum(_entry(self.root / kind).size for kind in _WORK)
-        for kind in _EVICTABLE:
-            for path in (self.root / kind).glob("*"):
-                if _pin_name(path) in pinned or path.suffix == ".lock":
-                    kept += _entry(path).size
-                else:
-                    spare.append(_entry(path))
-        return spare, kept
+    def _survey(self) -> tuple[list[CacheEntry], list[CacheEntry]]:
+        """The entries that may be evicted, and all the rest."""
+        evictable, kept = [], []
+        for entry in entries_of(self.root, KINDS, self._pinned()):
+            if entry.kind.is_evictable and not entry.is_in_use:
+                evictable.append(entry)
+            else:
+                kept.append(entry)
+        return evictable, kept
 
     def _pinned(self) -> set[str]:
-        """The names of the pins of living processes. What the others left is deleted."""
+        """The names of the entries that living processes have pinned. What the others left is deleted."""
         living, pinned = set(), set()
-        for lock in self._state.glob("processes/*"):
-            if is_held(lock):
-                living.add(lock.name)
-            else:
-                lock.unlink(missing_ok=True)
-        for marker in self._state.glob("pins/*"):
-            name, process, _ = marker.name.split(".")
-            if process in living:
-                pinned.add(name)
-            else:
-                marker.unlink(missing_ok=True)
+        for processes, pins in _PIN_FOLDERS:
+            for lock in (self.root / processes).glob("*"):
+                if is_held(lock):
+                    living.add(lock.name)
+                else:
+                    lock.unlink(missing_ok=True)
+            for marker in (self.root / pins).glob("*.*.*"):
+                name, process, _ = marker.name.split(".", 2)
+                if process in living:
+                    pinned.add(name)
+                else:
+                    marker.unlink(missing_ok=True)
         return pinned
 
-    def _limit(self, used: int) -> int:
-        if (gigabytes := number_setting("LMD_CACHE_GB")) is None:
-            return min(_DEFAULT_LIMIT, (used + shutil.disk_usage(self.root).free) // 2)
-        return int(gigabytes * 1e9)
 
-
-def _pin_name(path: Path) -> str:
-    """The same for an entry and for the names that it has while it is written: all up to the first suffix."""
-    return re.sub(r"^\.?([^.]*).*", r"\1", path.name)
+def _is_read_only(path: Path) -> bool:
+    """Whether this is an entry of a cache that we cannot write, where there can be no pin."""
+    return path.exists() and not os.access(path.parent, os.W_OK)
 
 
 def _mark_used(path: Path) -> None:
@@ -231,37 +269,26 @@ def _mark_used(path: Path) -> None:
         os.utime(path, ns=(now, now if path.is_dir() else path.stat().st_mtime_ns))
 
 
-def _entry(path: Path) -> _Entry:
-    """What has vanished, as files do while others write, has no size."""
-    try:
-        status = path.stat()
-        if stat.S_ISDIR(status.st_mode):
-            return _Entry(path, sum(_entry(child).size for child in path.iterdir()), status.st_mtime_ns)
-    except FileNotFoundError:
-        return _Entry(path, 0, 0)
-    return _Entry(path, status.st_size, status.st_atime_ns)
+def _size_of(entries: list[CacheEntry]) -> int:
+    return sum(entry.size for entry in entries)
 
 
-def _evict(entries: list[_Entry], goal: int) -> int:
+def _evict(entries: list[CacheEntry], goal: int) -> int:
     """Delete debris, and then the least recently used entries until `goal` bytes are left. Returns what is left."""
-    left = sum(entry.size for entry in entries)
+    left = _size_of(entries)
     for entry in sorted(entries, key=lambda entry: (not entry.is_debris, entry.last_used)):
         if left <= goal and not entry.is_debris:
             break
-        with suppress(PermissionError):  # Windows keeps a file that is open.
-            with suppress(FileNotFoundError):
-                if entry.path.is_dir():  # Renamed first, so that a kill leaves no half of it under its own name.
-                    shutil.rmtree(entry.path.rename(entry.path.with_name(uuid.uuid4().hex + PARTIAL)))
-                else:
-                    entry.path.unlink()
+        if delete(entry.path):
             left -= entry.size
     return left
 
 
-def _remove_own(path: Path, owner: int) -> None:
-    if os.getpid() != owner:  # A forked child's copy.
-        return
-    if path.is_dir():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        path.unlink(missing_ok=True)
+def _no_room(name: str, size: int, limit: int, kept: list[CacheEntry], remedy: str) -> NoRoom:
+    work = sorted({str(entry.path.parent) for entry in kept if entry.kind.is_work})
+    counting = f", counting the unfinished work in {' and '.join(work)}" if work else ""
+    return NoRoom(
+        f"{name} needs {size / 1e9:,.3f} GB of the cache, which may hold {limit / 1e9:,.3f} GB and has"
+        f" {_size_of(kept) / 1e9:,.3f} GB in use{counting} (`lm-dataloader cache` shows it)."
+        f" Raise LMD_CACHE_GB, or set LMD_CACHE_DIR to a larger disk. {remedy}".rstrip()
+    )

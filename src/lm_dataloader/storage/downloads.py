@@ -4,15 +4,18 @@ import os
 from collections.abc import Callable
 from typing import BinaryIO
 
-from .cache import PARTIAL, Cache, NoRoom, Pin, key_of
+from .cache import Cache, NoRoom, Pin, key_of
+from .cache_contents import DOWNLOADS, PARTIAL
 
 __all__ = ["Downloads", "NoRoom", "Pin", "key_of"]
 
 
 class Downloads(Cache):
+    """The cache, with ways to find and add files by key."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.entries = self.root / "downloads" / "entries"
+        self.entries = self.root / DOWNLOADS
 
     def find(self, key: str) -> Pin | None:
         path = self.entries / key

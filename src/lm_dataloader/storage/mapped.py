@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..errors import DataError
+from ..util.per_process import PerProcess
 from ..util.ranges import Ints, Tokens, copy_ranges, expand, gather, windows
 
 _PROBES = 4
@@ -40,7 +41,7 @@ class MappedFile:
     """A file's bytes. The oldest maps are closed to make room, and opened again only if the file is unchanged."""
 
     _open: ClassVar[weakref.WeakValueDictionary[int, "MappedFile"]] = weakref.WeakValueDictionary()
-    _lock = threading.Lock()
+    _lock = PerProcess(threading.Lock)
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -66,7 +67,7 @@ class MappedFile:
             if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
                 raise DataError(f"{self.path} changed after it was opened. Open the store again.")
             mapped = self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        with self._lock:
+        with self._lock.get():
             self._open[id(self)] = self
             while len(self._open) > _open_limit():
                 oldest = next(self._open.values())
@@ -132,7 +133,3 @@ class MappedItems(NamedTuple):
             mapped.madvise(mmap.MADV_WILLNEED, first * mmap.PAGESIZE, count * mmap.PAGESIZE)
         if wait:  # Here, where the GIL is free.
             windows(np.frombuffer(mapped, np.uint8), 1)[expand(firsts, counts) * mmap.PAGESIZE]
-
-
-if hasattr(os, "register_at_fork"):  # Another thread may hold the lock at the moment of a fork.
-    os.register_at_fork(after_in_child=lambda: setattr(MappedFile, "_lock", threading.Lock()))

@@ -16,7 +16,7 @@ from ..records.chunk import Chunk
 from ..records.read import Reader
 from ..records.skip_log import SkipLog
 from ..storage.atomic import locked, staged
-from ..storage.cache import cache_folder
+from ..storage.cache import Cache, Pin
 from ..storage.manifest import matches_manifest, write_manifest
 from ..util.checksum import digest_of
 from ..util.parallel import cpu_count, in_order
@@ -24,46 +24,63 @@ from .csv_types import column_types, typed
 from .features import from_hugging_face
 from .files import Files, whole_documents
 from .formats import check_columns
-from .storage import Mapped, Scratch, common_schema, replace_file, unify, write_parts
+from .storage import Mapped, common_schema, making_room, replace_file, unify, write_parts
 
 _VERSION = 1  # Of what the same files convert to.
 _SUMMARY = "splits.json"
 
 
-def converted(splits: Sequence[Files], cache: Path | None) -> list[Mapped]:
-    """The table of each split. CSV splits that are converted together get the same types."""
+def converted(splits: Sequence[Files], cache_dir: Path | None) -> list[Mapped]:
+    """The table of each split. CSV splits that are converted together get the same types.
+
+    A conversion is named SOURCE-VERSION, by which files are read and how, and by their sizes and times. It lies in the
+    cache, or else in `cache_dir`, which is the user's: nothing there is counted or evicted.
+    """
+    cache = Cache()
     if not all(file.version for split in splits for file in split.files):  # Nothing would show a change.
-        scratch = Scratch()
-        _convert(splits, scratch.path)
+        scratch = cache.scratch()
+        _convert(splits, scratch.path, cache)
         return _open(splits, scratch.path, scratch)
-    root = cache or cache_folder("tables")
     source = digest_of((_VERSION, [([file.identity for file in s.files], s.reading, s.column_types) for s in splits]))
-    target = root / f"{source}-{digest_of([(file.size, file.version) for split in splits for file in split.files])}"
+    version = digest_of([(file.size, file.version) for split in splits for file in split.files])
+    target = (cache_dir or cache.root / "tables") / f"{source}-{version}"
+
+    def build() -> None:
+        outdated = list(target.parent.glob(f"{source}-*"))
+        if cache_dir:
+            for folder in outdated:
+                shutil.rmtree(folder, ignore_errors=True)
+        else:
+            cache.discard(outdated)
+        with staged(target) as folder:
+            _convert(splits, folder, None if cache_dir else cache)
+            write_manifest(folder)
+
+    if not cache_dir:
+        return _open(splits, target, cache.get_or_build(target, partial(matches_manifest, target), build))
     if not matches_manifest(target):
         with locked(target):  # Of many ranks, one converts.
             if not matches_manifest(target):
-                for outdated in root.glob(f"{source}-*"):
-                    shutil.rmtree(outdated, ignore_errors=True)
-                with staged(target) as folder:
-                    _convert(splits, folder)
-                    write_manifest(folder)
+                build()
     return _open(splits, target, None)
 
 
-def _open(splits: Sequence[Files], folder: Path, scratch: Scratch | None) -> list[Mapped]:
+def _open(splits: Sequence[Files], folder: Path, pin: Pin | None) -> list[Mapped]:
     tables = []
     for split, summary in zip(splits, json.loads((folder / _SUMMARY).read_bytes()), strict=True):
         split.report(summary["counts"], summary["problem"])
-        tables.append(Mapped([folder / name for name in summary["files"]], scratch))
+        tables.append(Mapped([folder / name for name in summary["files"]], pin))
     return tables
 
 
-def _convert(splits: Sequence[Files], folder: Path) -> None:
+def _convert(splits: Sequence[Files], folder: Path, cache: Cache | None) -> None:
+    """`cache` is the one that `folder` lies in, if any."""
     summaries: list[dict[str, Any]] = []
     for number, split in enumerate(splits):
         summary: dict[str, Any] = {"counts": Counter(), "problem": ""}
         lasting = not split.is_csv  # CSV is written again once its types are known.
-        paths = unify(write_parts(folder / str(number), _batches(split, summary), lasting))
+        batches = _batches(split, summary)
+        paths = unify(write_parts(folder / str(number), making_room(cache, batches) if cache else batches, lasting))
         if not paths:
             raise DataError(f"{split.name} has no rows. {summary['problem'] or 'Check the files.'}")
         summaries.append(summary | {"files": [path.name for path in paths]})

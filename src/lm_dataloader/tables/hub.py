@@ -6,7 +6,7 @@ from typing import Any
 
 from ..errors import DataError, first_line
 from ..storage.atomic import staged
-from ..storage.cache import cache_folder
+from ..storage.cache import Cache
 from ..util.checksum import digest_of
 from ..util.parallel import in_order
 from ..util.reports import counts_log
@@ -20,8 +20,9 @@ def hub_listing(name: str, revision: str | None, token: str | bool | None) -> di
 
     api = HfApi(token=token)
     client = client_for("hf://", None if token is None else {"token": token})  # The one that will read the files.
-    kept = cache_folder("hub") / digest_of((api.endpoint, name, revision))
-    was_loaded = (kept / "listing.json").exists()
+    cache = Cache()
+    pin = cache.use(cache.root / "hub" / digest_of((api.endpoint, name, revision)))
+    was_loaded = (pin.path / "listing.json").exists()
     describe = partial(api.dataset_info, name, revision=revision, timeout=30)
     try:
         # With an earlier listing to fall back on, a Hub that fails is not waited for.
@@ -35,7 +36,7 @@ def hub_listing(name: str, revision: str | None, token: str | bool | None) -> di
                 f"network and `hf auth login`; for a file, call load_dataset('json', data_files=...). ({reason})"
             ) from None
         counts_log.warning("The Hub did not answer (%s), so %s is as it was when last loaded.", reason, name)
-        return dict(json.loads((kept / "listing.json").read_bytes()))
+        return dict(json.loads((pin.path / "listing.json").read_bytes()))
     root = f"hf://datasets/{info.id}@{info.sha}/"
     # `info.siblings` lists files too, but the Hub cuts that list short.
     files = sorted(entry.url.removeprefix(root) for entry in client.entries(root, wildcards=False))
@@ -45,8 +46,9 @@ def hub_listing(name: str, revision: str | None, token: str | bool | None) -> di
         "files": files,
         "configs": info.card_data and info.card_data.get("configs"),
     }
-    with staged(kept) as folder:
+    with staged(pin.path) as folder:
         (folder / "listing.json").write_text(json.dumps(listing))
+    cache.count_written(pin.path)
     return listing
 
 

@@ -11,55 +11,62 @@ import pyarrow as pa
 from tqdm import tqdm
 
 from ..errors import DataError
+from ..storage.cache import Cache
 from ..util.parallel import cpu_count, in_order
 from ..util.ranges import Ints
-from .storage import Mapped, Scratch, unify, write_parts
+from .storage import Mapped, making_room, unify, write_parts
 
 T = TypeVar("T")
 Function = Callable[[pa.Table, int], Any]  # Of some rows, uncopied, and the number of the first.
 
 
-class Rows(Protocol):
+class _Table(Protocol):
+    """What a pass needs of a `Dataset`."""
+
     def __len__(self) -> int: ...
 
     def pieces(self, starts: range) -> Iterator[pa.Table]: ...
 
 
 def stored(batches: Iterable[pa.RecordBatch]) -> Mapped:
-    scratch = Scratch()
-    return Mapped(unify(write_parts(scratch.path / "rows", batches)), scratch)
+    """The batches as a table, in a folder of the cache that lasts as long as it does."""
+    cache = Cache()
+    scratch = cache.scratch()
+    return Mapped(unify(write_parts(scratch.path / "rows", making_room(cache, batches))), scratch)
 
 
 def mapped(
-    table: Rows, function: Function, size: int | None, title: str, processes: int | None = 1, threads: bool = False
+    table: _Table, function: Function, size: int | None, title: str, processes: int | None = 1, threads: bool = False
 ) -> Mapped:
-    scratch = Scratch()
-    parts = _shares(partial(_write, table, function, scratch.path, threads), len(table), size, title, processes)
+    """What `function` gives for each `size` rows, as a table that lies where those of `stored` do."""
+    cache = Cache()
+    scratch = cache.scratch()
+    parts = _shares(partial(_write, table, function, cache, scratch.path, threads), len(table), size, title, processes)
     return Mapped(unify(list(chain.from_iterable(parts))), scratch)
 
 
-def kept(table: Rows, function: Function, size: int | None, title: str, processes: int | None) -> Ints:
+def kept(table: _Table, function: Function, size: int | None, title: str, processes: int | None) -> Ints:
     """The numbers of the rows that pass."""
     return np.concatenate(_shares(partial(_passing, table, function), len(table), size, title, processes))
 
 
 def _write(
-    table: Rows, function: Function, folder: Path, threads: bool, starts: range, title: str | None
+    table: _Table, function: Function, cache: Cache, folder: Path, threads: bool, starts: range, title: str | None
 ) -> list[Path]:
     tasks = (partial(function, batch, first) for first, batch in _batches(table, starts, title))
     results = in_order(tasks, cpu_count()) if threads else (task() for task in tasks)
     batches = chain.from_iterable(
         result.to_batches() if isinstance(result, pa.Table) else [result] for result in results
     )
-    return write_parts(folder / str(starts.start), batches)
+    return write_parts(folder / str(starts.start), making_room(cache, batches))
 
 
-def _passing(table: Rows, function: Function, starts: range, title: str | None) -> Ints:
+def _passing(table: _Table, function: Function, starts: range, title: str | None) -> Ints:
     found = [first + function(batch, first).nonzero()[0] for first, batch in _batches(table, starts, title)]
     return np.concatenate([np.empty(0, np.int64), *found])
 
 
-def _batches(table: Rows, starts: range, title: str | None) -> Iterator[tuple[int, pa.Table]]:
+def _batches(table: _Table, starts: range, title: str | None) -> Iterator[tuple[int, pa.Table]]:
     with tqdm(desc=title, total=len(table), unit=" rows", delay=1, disable=None if title else True) as bar:
         for first, batch in zip(starts, table.pieces(starts), strict=True):
             yield first, batch

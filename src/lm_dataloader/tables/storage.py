@@ -1,9 +1,6 @@
 """Arrow files: written a batch at a time, whatever types come, and read through a memory map."""
 
 import os
-import shutil
-import tempfile
-import weakref
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -12,11 +9,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from filelock import FileLock, Timeout
 
 from ..errors import DataError
 from ..records.values import JSON, common_type, widened
-from ..storage.cache import cache_folder
+from ..storage.cache import Cache, Pin
 from ..util.cached import cached
 from ..util.ranges import Ints, groups
 
@@ -24,34 +20,13 @@ BATCH_BYTES = 2**20  # Smaller batches are joined: the fewer there are, the fast
 _END_MARKER = b"\xff\xff\xff\xff\0\0\0\0"
 
 
-class Scratch:
-    """A folder in the cache that lasts as long as this object."""
-
-    def __init__(self) -> None:
-        root = cache_folder("results")
-        root.mkdir(parents=True, exist_ok=True)
-        with FileLock(root / ".lock"):
-            for folder in root.glob("table-*"):  # One whose lock is free was left by a killed process.
-                with suppress(Timeout, OSError):
-                    lock = FileLock(folder / "lock", timeout=0, thread_local=False)
-                    lock.acquire()
-                    _remove(folder, lock, os.getpid())
-            self.path = Path(tempfile.mkdtemp(prefix="table-", dir=root))
-            lock = FileLock(self.path / "lock", thread_local=False)
-            lock.acquire()
-        weakref.finalize(self, _remove, self.path, lock, os.getpid())
-
-
-def _remove(folder: Path, lock: FileLock, owner: int) -> None:
-    if os.getpid() == owner:
-        lock.release()
-        shutil.rmtree(folder, ignore_errors=True)
-
-
 class Mapped:
-    """Arrow files of one schema, end to end. It pickles as their paths, so that processes share the pages."""
+    """Arrow files of one schema, end to end. It pickles as their paths, so that processes share the pages.
 
-    def __init__(self, paths: Sequence[Path], scratch: Scratch | None = None) -> None:
+    If they are in the cache, `pin` keeps them there.
+    """
+
+    def __init__(self, paths: Sequence[Path], pin: Pin | None = None) -> None:
         self.paths = list(paths)
         self._stamps = [_stamp(path) for path in paths]
         self.batches: list[pa.RecordBatch] = []
@@ -61,7 +36,7 @@ class Mapped:
             self.batches += filter(len, batches)
         self.offsets = np.cumsum([0, *map(len, self.batches)])
         self._starts: list[int] = self.offsets.tolist()  # For one row, a list is the faster to search.
-        self._scratch = scratch
+        self._pin = pin
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -71,7 +46,7 @@ class Mapped:
         return sum(batch.nbytes for batch in self.batches)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self.paths, self._stamps)
+        return _reopen, (self.paths, self._stamps, self._pin and self._pin.path)
 
     def __deepcopy__(self, memo: Any) -> "Mapped":
         return self
@@ -112,11 +87,12 @@ def _stamp(path: Path) -> tuple[int, int] | None:
     return (path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None
 
 
-def _reopen(paths: list[Path], stamps: list[tuple[int, int]]) -> Mapped:
+def _reopen(paths: list[Path], stamps: list[tuple[int, int]], cache_entry: Path | None = None) -> Mapped:
+    pin = Cache().use(cache_entry) if cache_entry else None
     for path, stamp in zip(paths, stamps, strict=True):
         if _stamp(path) != stamp:
             raise DataError(f"{path} has changed or gone since the table was made. Keep a table with save_to_disk.")
-    return Mapped(paths)
+    return Mapped(paths, pin)
 
 
 def _map(path: Path) -> tuple[pa.Schema, list[pa.RecordBatch]]:
@@ -150,6 +126,14 @@ def _joined(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
             held, size = [], 0
     if held:
         yield pa.concat_batches(held)
+
+
+def making_room(cache: Cache, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """The same batches, each once the cache has evicted what it can for it. A table is never refused for its size."""
+    reserve = cache.reserver("a table", is_work=True)
+    for batch in batches:
+        reserve(batch.nbytes)
+        yield batch
 
 
 def write_parts(prefix: Path, batches: Iterable[pa.RecordBatch], lasting: bool = False) -> list[Path]:

@@ -1,7 +1,6 @@
 """A reference is a tokenizer as its own library runs it: the definition of the right ids."""
 
 import multiprocessing
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
@@ -13,14 +12,15 @@ import xxhash
 
 from ..errors import DataError
 from ..util.cached import cached
+from ..util.per_process import OwningProcess
 from ..util.ragged import Ragged, text_array, utf8
 
-_IMPORTED_IN = os.getpid()
+_IMPORTED_IN = OwningProcess()
 
 
 def in_child_process() -> bool:
     """A forked child has its parent's thread pools without their threads, and would wait for them for ever."""
-    return os.getpid() != _IMPORTED_IN or multiprocessing.parent_process() is not None
+    return not _IMPORTED_IN.is_current or multiprocessing.parent_process() is not None
 
 
 def library(package: str) -> str:

@@ -1,10 +1,11 @@
 """Work on threads, with results in order."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
+
+from .per_process import OwningProcess
 
 T = TypeVar("T")
 
@@ -20,12 +21,12 @@ def in_order(tasks: Iterable[Callable[[], T]], workers: int) -> Generator[T, Non
     """Run `tasks` on threads, only a few ahead of the consumer, so that memory stays level."""
     pool = ThreadPoolExecutor(workers, "lm_dataloader")
     running: deque[Future[T]] = deque()
-    process = os.getpid()
+    process = OwningProcess()
 
     def results(keep: int) -> Iterator[T]:
         while running and (len(running) > keep or running[0].done()):
             yield running.popleft().result()
-            if os.getpid() != process:  # The threads stayed with the parent, so any wait would be for ever.
+            if not process.is_current:  # The threads stayed with the parent, so any wait would be for ever.
                 raise RuntimeError("A forked process cannot go on with its parent's iterator. Begin a new loop in it.")
 
     try:
@@ -34,5 +35,5 @@ def in_order(tasks: Iterable[Callable[[], T]], workers: int) -> Generator[T, Non
             yield from results(keep=2 * workers)
         yield from results(keep=0)
     finally:
-        if os.getpid() == process:
+        if process.is_current:
             pool.shutdown(cancel_futures=True)

@@ -1,6 +1,7 @@
 """State that must not cross a fork."""
 
 import os
+import weakref
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -32,3 +33,20 @@ class PerProcess(Generic[T]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PerProcess, (self._make,)
+
+
+class OwningProcess:
+    """Remembers the process that made it, for what a forked child must leave alone: threads, sockets and files."""
+
+    def __init__(self) -> None:
+        self._id = os.getpid()
+
+    @property
+    def is_current(self) -> bool:
+        return self._id == os.getpid()
+
+
+def finalize_in_this_process(owner: object, clean_up: Callable[[], object]) -> None:
+    """Call `clean_up` when `owner` is collected or this process exits, but not for a forked child's copy of it."""
+    process = OwningProcess()
+    weakref.finalize(owner, lambda: clean_up() if process.is_current else None)

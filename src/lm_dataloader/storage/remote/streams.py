@@ -1,7 +1,6 @@
 """A remote object as a file to read."""
 
 import io
-import os
 import shutil
 import tempfile
 import time
@@ -10,6 +9,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import BinaryIO, cast
 
+from ...util.per_process import OwningProcess
 from .content_encoding import decoded
 from .files import RemoteFile
 from .http import start
@@ -38,9 +38,11 @@ def open_remote(file: RemoteFile, offset: int = 0, seekable: bool = False) -> Bi
 
 
 class _Stream(io.BufferedIOBase):
+    """Serves reads of any size from the pieces that a subclass fetches."""
+
     def __init__(self, file: RemoteFile, offset: int) -> None:
         self._file, self._client = file, file.client
-        self._position, self._process = offset, os.getpid()
+        self._position, self._process = offset, OwningProcess()
         self._held = memoryview(b"")
 
     def _more(self, wanted: int) -> bytes:
@@ -88,7 +90,7 @@ class _Straight(_Stream):
 
     def close(self) -> None:
         # Cancelling a step that is under way ends the request too.
-        if not self.closed and self._process == os.getpid() and not (self._next and self._next.cancel()):
+        if not self.closed and self._process.is_current and not (self._next and self._next.cancel()):
             start(self._pieces.aclose())
         super().close()
 
@@ -132,7 +134,8 @@ class _Ranges(_Stream):
         if run >= _LONG_RUN_BYTES and not self._parallel and not self._requests:
             return self._more_straight(wanted, run)
         # Looking ahead in step with the run keeps a seek from wasting much.
-        goal = min(self._position + min(wanted + 2 * run * self._parallel, _AHEAD_BYTES), self._size)
+        ahead = 2 * run if self._parallel else 0
+        goal = min(self._position + min(wanted + ahead, _AHEAD_BYTES), self._size)
         while self._requested < goal:
             end = min(self._requested + min(max(wanted, run), _REQUEST_BYTES), self._size)
             self._requests.append(start(self._file.fetch(self._client, self._requested, end)))
@@ -154,7 +157,7 @@ class _Ranges(_Stream):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        target = offset + (0, self._position, self._size)[whence]
+        target = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}[whence]
         if 0 <= target - self._position <= len(self._held):
             self._held = self._held[target - self._position :]
         else:

@@ -13,6 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ...util.parallel import cpu_count
+from ...util.per_process import PerProcess
 from ...util.ragged import Ragged, utf8
 from ..tiktoken import BYTE_SPELLING
 from .base import Engine, Unsupported, section, with_section
@@ -40,8 +41,7 @@ class Gigatoken(Engine):
             definition = with_section(definition, "pre_tokenizer", steps[1])
         self._definition = definition
         self._missing: set[int] = set()
-        self._instances: dict[int, _Instance] = {}  # By process: at a fork, another thread may be inside one.
-        self._locks: dict[int, threading.Lock] = {}
+        self._shared = PerProcess(_SharedInstance)  # At a fork, another thread may be inside the parent's.
         try:
             self._instance()
         except RuntimeError:
@@ -68,13 +68,13 @@ class Gigatoken(Engine):
 
     def _instance(self) -> "_Instance":
         """Loading holds the GIL for up to half a second, so an instance for each thread would not scale."""
-        process = os.getpid()
-        with self._locks.setdefault(process, threading.Lock()):
-            if process in self._instances and self._watch.is_full(self._instances[process]):
-                del self._instances[process]
-            if process not in self._instances:
-                self._instances[process] = _Instance(self._definition)
-            return self._instances[process]
+        shared = self._shared.get()
+        with shared.lock:
+            if shared.instance and self._watch.is_full(shared.instance):
+                shared.instance = None  # Freed before the next is loaded.
+            if shared.instance is None:
+                shared.instance = _Instance(self._definition)
+            return shared.instance
 
     def encode(self, texts: pa.Array) -> Ragged:
         data, offsets = utf8(texts)
@@ -89,8 +89,16 @@ class Gigatoken(Engine):
         return self._instance().encode(data, cuts).joined(cuts.searchsorted(offsets))
 
 
+class _SharedInstance:
+    """The instance that all threads of a process use now, and the lock under which it is replaced."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.instance: _Instance | None = None
+
+
 class _Instance:
-    """It has a cache for each core. A small `parallel` call takes a free one, and runs on the caller's thread."""
+    """A loaded tokenizer, with a cache for each core. A small `parallel` call takes a free one, on its thread."""
 
     def __init__(self, definition: str) -> None:
         import gigatoken

@@ -1,0 +1,119 @@
+"""What lies in the cache's folder: the kinds of entry, their sizes, and how one is deleted."""
+
+import re
+import shutil
+import stat
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from .locks import is_held
+
+PARTIAL = ".partial"  # Ends the name of an entry that is not whole, and of no use once nobody pins it.
+# The names that we give: hashes, and two kinds of temporary folder of release 0.1.0. `LMD_CACHE_DIR` may be a folder
+# with a `raw` or `tables` of the user's own, and nothing else in those may be counted or deleted.
+_OUR_NAME = re.compile(r"(temporary-)?[0-9a-f]{16,32}(-[0-9a-f]+)?|table-\w{8}")
+DOWNLOADS = "downloads/entries"
+
+
+@dataclass(frozen=True)
+class CacheKind:
+    """One sort of thing that the cache holds."""
+
+    name: str
+    description: str
+    folders: tuple[str, ...]
+    is_evictable: bool = True
+    """Whether its entries make room for new ones. Whoever reads one pins it, or is ready to find it gone."""
+    is_work: bool = False
+    """Whether a stopped job needs it to carry on. Such a kind is cleared only when it is asked for by name."""
+
+
+# Release 0.1.0 called it `results`.
+SCRATCH_KIND = CacheKind("scratch", "results of map and tokenize, and other temporary files", ("scratch", "results"))
+KINDS = (
+    CacheKind("downloads", "copies and blocks of remote stores", (DOWNLOADS,)),
+    CacheKind("raw", "counts and stores of raw input", ("raw",)),
+    CacheKind("tables", "files that load_dataset converted", ("tables",)),
+    SCRATCH_KIND,
+    # A listing is tiny, and without it a downloaded dataset does not load while the Hub is out of reach.
+    CacheKind("hub", "listings of the Hub's datasets, for use offline", ("hub",), is_evictable=False),
+    CacheKind("uploads", "unfinished work: stores not yet uploaded", ("uploads",), is_evictable=False, is_work=True),
+    CacheKind("splits", "unfinished work: stores not yet split", ("splits",), is_evictable=False, is_work=True),
+)
+
+
+class CacheEntry(NamedTuple):
+    """A file or folder of the cache."""
+
+    kind: CacheKind
+    path: Path
+    size: int
+    last_used: int
+    is_in_use: bool
+
+    @property
+    def is_debris(self) -> bool:
+        """Whether, if nobody uses it, a killed process left it. A hidden staging folder may have a checkpoint."""
+        is_cut_short = self.path.suffix == PARTIAL and not self.path.name.startswith(".")
+        return is_cut_short or self.kind == SCRATCH_KIND
+
+
+def entry_name(path: Path) -> str:
+    """What an entry shares with its staging folder and its lock: `ab12` for `ab12.lmd` and `.ab12.lmd.partial`."""
+    return path.name.removeprefix(".").partition(".")[0]
+
+
+def paths_of(root: Path, kind: CacheKind, pinned: set[str]) -> Iterator[tuple[Path, bool]]:
+    """The path of each entry of this kind, and whether it is in use: pinned, or locked by a job that writes it."""
+    for folder in kind.folders:
+        paths = [p for p in (root / folder).glob("*") if folder == DOWNLOADS or _OUR_NAME.fullmatch(entry_name(p))]
+        locked = {entry_name(path) for path in paths if path.suffix == ".lock" and is_held(path)}
+        for path in paths:
+            if path.suffix != ".lock":
+                name = entry_name(path)
+                yield path, name in pinned or name in locked or (folder == "results" and _holds_own_lock(path))
+
+
+def _holds_own_lock(folder: Path) -> bool:
+    """A process of release 0.1.0 holds a lock inside each of its results."""
+    return (folder / "lock").exists() and is_held(folder / "lock")
+
+
+def entries_of(root: Path, kinds: Iterable[CacheKind], pinned: set[str]) -> list[CacheEntry]:
+    """Measure every entry of these kinds. `pinned` has the names that living processes have pinned."""
+    entries = []
+    for kind in kinds:
+        for path, is_in_use in paths_of(root, kind, pinned):
+            size, last_used = measure(path)
+            entries.append(CacheEntry(kind, path, size, last_used, is_in_use))
+    return entries
+
+
+def measure(path: Path) -> tuple[int, int]:
+    """The bytes of a file or folder, and when it was last used. What vanishes, as files do meanwhile, has no size."""
+    try:
+        status = path.lstat()
+        if stat.S_ISDIR(status.st_mode):
+            sizes = [size for size, _ in map(measure, path.iterdir())]
+            return sum(sizes), status.st_mtime_ns
+    except FileNotFoundError:
+        return 0, 0
+    return status.st_size, status.st_atime_ns
+
+
+def delete(path: Path) -> bool:
+    """Delete an entry, and say whether it is gone. Another user's stays, and so does one that is open on Windows."""
+    try:
+        with suppress(FileNotFoundError):
+            if path.is_dir() and not path.is_symlink():
+                # Renamed first, so that a kill leaves no half of it under its own name.
+                shutil.rmtree(path.rename(path.with_name(uuid.uuid4().hex + PARTIAL)))
+            else:
+                path.unlink()
+    except PermissionError:
+        return False
+    return True
