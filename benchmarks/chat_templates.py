@@ -86,7 +86,7 @@ def compare(tokenizer, source, twin, row):
         return "transformers refuses", ""
     encoder = Encoder(tokenizer, Options(messages_key="messages", chat_template=source, engine="reference"))
     try:
-        documents = encoder.encode(next(object_chunks([row], None)))
+        documents = encoder.encode(next(object_chunks([row], None))).batch
     except DataError as error:
         return "we refuse", str(error)
     ids = documents.tokens.tolist()
@@ -95,7 +95,7 @@ def compare(tokenizer, source, twin, row):
     tagged = twin and theirs(tokenizer, twin, row)
     if not tagged or tagged[0] != ids:
         return "same ids, no twin with those ids", ""
-    ours, right = shown(tokenizer, ids, documents.weights), shown(tokenizer, *tagged)
+    ours, right = shown(tokenizer, ids, documents.token_columns["weights"]), shown(tokenizer, *tagged)
     start = max(min(ours.find("«"), right.find("«")) - 30, 0)
     return ("masks agree", "") if ours == right else ("masks differ", f"{ours[start:]!r}\n{right[start:]!r}")
 

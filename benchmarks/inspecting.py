@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import lm_dataloader as lmdl
+from lm_dataloader.corpus.documents import DocumentBatch
 from lm_dataloader.corpus.info import TokenizerInfo
 from lm_dataloader.store.verify import find_damage
 from lm_dataloader.store.writer import create_store
@@ -29,7 +30,7 @@ def many_documents(path: Path) -> Path:
         (writer.folder / "tokenizer.bytes").touch()
         for _ in range(DOCUMENTS // 10**6):
             sizes = random.geometric(1 / 8, 10**6) + 1
-            writer.append(np.full(sizes.sum(), ord("a"), np.uint16), sizes)
+            writer.append(DocumentBatch(np.full(sizes.sum(), ord("a"), np.uint16), sizes))
     return path
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import lm_dataloader as lmdl
+from lm_dataloader.corpus.documents import DocumentBatch
 from lm_dataloader.corpus.info import TokenizerInfo
 from lm_dataloader.store.format import HEADER, MAGIC
 from lm_dataloader.store.writer import create_store
@@ -42,7 +43,9 @@ def numbered_corpus(sizes, first=1) -> ListCorpus:
 def write_store(path, documents, dtype="i4", tokenizer=None, overwrite=False) -> lmdl.MMapIndexedDataset:
     with create_store(path, np.dtype(dtype), overwrite=overwrite) as writer:
         writer.tokenizer = tokenizer
-        writer.append(np.array([t for d in documents for t in d], np.int64), np.array([len(d) for d in documents]))
+        writer.append(
+            DocumentBatch(np.array([t for d in documents for t in d], np.int64), np.array([len(d) for d in documents]))
+        )
     return lmdl.MMapIndexedDataset(path)
 
 

@@ -320,8 +320,9 @@ def test_a_changed_template_or_weight_is_not_taken_for_the_same_store(tokenizer,
 def test_an_encoder_pickles(tokenizer):
     encoder = Encoder(tokenizer, Options(messages_key="messages"))
     chunk = next(object_chunks([chat("<stop>", "a"), chat("q", "a")], None))
-    first, second = encoder.encode(chunk), pickle.loads(pickle.dumps(encoder)).encode(chunk)
-    assert (first.tokens.tolist(), first.weights.tolist()) == (second.tokens.tolist(), second.weights.tolist())
+    first, second = encoder.encode(chunk).batch, pickle.loads(pickle.dumps(encoder)).encode(chunk).batch
+    assert first.tokens.tolist() == second.tokens.tolist()
+    assert first.token_columns["weights"].tolist() == second.token_columns["weights"].tolist()
 
 
 def test_the_command_reads_a_saved_template_without_transformers(tokenizer, tmp_path):

@@ -38,9 +38,9 @@ class Model:
 
     def documents(self, messages):
         """Each one's ids, and the text of those that are trained."""
-        made = self._encoder.encode(next(object_chunks([messages], None)))
+        made = self._encoder.encode(next(object_chunks([messages], None))).batch
         spans = [slice(end - size, end) for end, size in zip(made.sizes.cumsum(), made.sizes, strict=True)]
-        pairs = [(made.tokens[span], made.weights[span]) for span in spans]
+        pairs = [(made.tokens[span], made.token_columns["weights"][span]) for span in spans]
         return [(ids.tolist(), self.tokenizer.decode(ids[weights > 0])) for ids, weights in pairs]
 
     def reference(self, messages):

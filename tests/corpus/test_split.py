@@ -10,6 +10,8 @@ from stores import ListCorpus, documents_of, numbered, numbered_corpus, tokens_o
 
 import lm_dataloader as lmdl
 from lm_dataloader.cli.main import main
+from lm_dataloader.corpus import batches
+from lm_dataloader.corpus.documents import DocumentBatch
 from lm_dataloader.corpus.info import ORIGIN, Origins, TokenizerInfo
 from lm_dataloader.encoding import merge
 from lm_dataloader.store import writer
@@ -91,14 +93,15 @@ def store_with_side_files(path, documents, dtype, fingerprint="f"):
         writer.tokenizer = TokenizerInfo("toy", fingerprint, file="tokenizer.json")
         (writer.folder / "tokenizer.json").write_text('"toy"')
         places = np.array([(0, line + 1) for line in range(len(documents))], ORIGIN)
-        writer.append(np.concatenate(documents), np.array(list(map(len, documents))), Origins([path.stem], places))
+        batch = DocumentBatch(np.concatenate(documents), np.array(list(map(len, documents))))
+        writer.append(batch.with_origins(Origins([path.stem], places)))
     return str(path)
 
 
 @pytest.mark.parametrize("separator", [",", ", ", " "])
 def test_merge_widens_and_keeps_side_files(tmp_path, monkeypatch, separator):
-    monkeypatch.setattr(merge, "_PIECE_TOKENS", 2)
-    monkeypatch.setattr(merge, "_PIECE_DOCUMENTS", 2)
+    monkeypatch.setattr(batches, "_BATCH_TOKENS", 2)
+    monkeypatch.setattr(batches, "_BATCH_DOCUMENTS", 2)
     monkeypatch.chdir(tmp_path)
     store_with_side_files(tmp_path / "a.lmd", [[1, 2], [65535] * 5, [3]], "u2")
     store_with_side_files(tmp_path / "b.lmd", [[70000, 4]], "i4")
@@ -138,8 +141,8 @@ def test_a_written_index_passes_32_bits(tmp_path):
     megatron = pytest.importorskip("megatron.core.datasets.indexed_dataset")
     sizes = np.array([600_000_000] * 5 + [2**31 + 5, 2], np.int64)
     with create_store(tmp_path / "a", np.dtype("u2")) as store:
-        store.tokens = store.open_tokens = int(sizes.sum())  # As if they had been appended.
-        store.append(np.empty(0, "u2"), sizes)
+        store.tokens = int(sizes.sum())  # As if they had been appended.
+        store._write_sizes(DocumentBatch(np.empty(0, "u2"), sizes))
     with (tmp_path / "a.lmd" / "dset.bin").open("r+b") as file:
         file.seek(2 * (store.tokens - 2))
         file.write(np.array([7, 9], "<u2").tobytes())

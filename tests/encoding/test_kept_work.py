@@ -18,6 +18,7 @@ from texts import decoded, prose, write_jsonl
 
 import lm_dataloader as lmdl
 from lm_dataloader.cli.main import main
+from lm_dataloader.corpus.documents import DocumentBatch
 from lm_dataloader.encoding import progress
 from lm_dataloader.encoding.encoder import Encoder
 from lm_dataloader.storage import atomic, locks
@@ -35,7 +36,7 @@ def small_chunks(monkeypatch, short_is_long):
 def written(monkeypatch):
     """The number of tokens in each write to a store."""
     sizes, append = [], StoreWriter.append
-    monkeypatch.setattr(StoreWriter, "append", lambda w, ids, *rest: sizes.append(len(ids)) or append(w, ids, *rest))
+    monkeypatch.setattr(StoreWriter, "append", lambda w, batch: sizes.append(len(batch.tokens)) or append(w, batch))
     return sizes
 
 
@@ -100,13 +101,13 @@ def test_a_change_to_what_was_read_is_not_missed(tmp_path, written, caplog):
 
 def test_a_writer_goes_back_past_whole_checksums_and_a_change_of_weights(tmp_path, monkeypatch):
     monkeypatch.setattr("lm_dataloader.store.meta.CHECKSUM_BYTES", 64)
-    masked, dtype = (np.arange(100), [100], None, np.arange(100) % 2), np.dtype("u2")
+    masked, dtype = DocumentBatch(np.arange(100), np.array([100]), {"weights": np.arange(100) % 2}), np.dtype("u2")
     with create_store(tmp_path / "fresh", dtype) as writer:
-        writer.append(*masked)
+        writer.append(masked)
     with pytest.raises(KeyboardInterrupt), create_store(tmp_path / "a", dtype) as writer:
-        writer.append(*masked)
+        writer.append(masked)
         earlier = writer.state()
-        writer.append(np.arange(90), [90], None, np.full(90, 0.5))
+        writer.append(DocumentBatch(np.arange(90), np.array([90]), {"weights": np.full(90, 0.5)}))
         writer.checkpoint()
         raise KeyboardInterrupt
     with create_store(tmp_path / "a", dtype, checkpoint=rewound(read_checkpoint(tmp_path / "a.lmd"), earlier)):

@@ -24,7 +24,7 @@ import lm_dataloader as lmdl, lm_dataloader.records.chunk as chunk, lm_dataloade
 import lm_dataloader.raw.cache, lm_dataloader.store.files.fetched, lm_dataloader.storage.remote.clients
 lmdl.encode, lmdl.load_dataset
 job, folder, url, rounds = *sys.argv[1:4], json.loads(sys.argv[4])
-chunk.CHUNK_BYTES, merge._PIECE_TOKENS = 10000, 10000
+chunk.CHUNK_BYTES, batches._BATCH_TOKENS = 10000, 10000
 text, store, out = folder + "/a.jsonl", folder + "/a.lmd", os.environ["LMD_CACHE_DIR"] + "/out.lmd"
 
 def run():

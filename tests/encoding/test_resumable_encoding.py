@@ -16,6 +16,7 @@ from servers import Fault, FileServer
 from texts import decoded, prose, write_jsonl
 
 import lm_dataloader as lmdl
+from lm_dataloader.corpus.documents import DocumentBatch
 from lm_dataloader.encoding.encoder import Encoder
 from lm_dataloader.store.writer import StoreWriter, create_store, read_checkpoint
 
@@ -73,7 +74,7 @@ def test_work_kept_among_the_input_is_not_counted_as_stray(tmp_path, stopped):
 def test_one_huge_document_is_not_tokenized_again(tmp_path, stopped, trained, monkeypatch):
     (source := tmp_path / "a.txt").write_text(prose(40_000), "utf-8")
     stretches, encode_part = [], Encoder.encode_part
-    monkeypatch.setattr(Encoder, "encode_stretch", lambda *pair: stretches.append(1) or encode_part(*pair))
+    monkeypatch.setattr(Encoder, "encode_part", lambda *pair: stretches.append(1) or encode_part(*pair))
     whole = lmdl.encode(source, tmp_path / "whole", tokenizer=trained["gpt"])
     total = len(stretches)
     assert stopped(10, source, tmp_path / "a", tokenizer=trained["gpt"])
@@ -134,17 +135,18 @@ def test_a_replacement_carries_on_beside_the_old_store(tmp_path, stopped, caplog
 
 def test_weights_resume_across_their_change_of_type(tmp_path, monkeypatch):
     monkeypatch.setattr("lm_dataloader.store.meta.CHECKSUM_BYTES", 64)
-    mask, fractions = (np.arange(100), [100], None, np.arange(100) % 2), (np.arange(9), [9], None, np.full(9, 0.5))
+    mask = DocumentBatch(np.arange(100), np.array([100]), {"weights": np.arange(100) % 2})
+    fractions = DocumentBatch(np.arange(9), np.array([9]), {"weights": np.full(9, 0.5)})
     with create_store(tmp_path / "whole", np.dtype("u2")) as writer:
-        writer.append(*mask)
-        writer.append(*fractions)
+        writer.append(mask)
+        writer.append(fractions)
     with pytest.raises(KeyboardInterrupt), create_store(tmp_path / "a", np.dtype("u2")) as writer:
-        writer.append(*mask)
+        writer.append(mask)
         writer.checkpoint()
-        writer.append(*fractions)
+        writer.append(fractions)
         raise KeyboardInterrupt
     with create_store(tmp_path / "a", np.dtype("u2"), checkpoint=read_checkpoint(tmp_path / "a.lmd")) as writer:
-        writer.append(*fractions)
+        writer.append(fractions)
     assert contents(tmp_path / "a.lmd") == contents(tmp_path / "whole.lmd")
 
 

@@ -10,6 +10,7 @@ from stores import ListCorpus, numbered, numbered_corpus, write_megatron
 from texts import write_jsonl
 
 import lm_dataloader as lmdl
+from lm_dataloader.corpus.documents import DocumentBatch
 from lm_dataloader.corpus.info import TokenizerInfo
 from lm_dataloader.corpus.memory import MemoryCorpus
 from lm_dataloader.order import Interleaving, permute, unpermute
@@ -22,7 +23,7 @@ SIZES = [number * number % 23 for number in range(40)]
 def conversations(first):
     sizes = np.array([size + 2 for size in SIZES])
     weights = np.concatenate([np.arange(size) >= size // 2 for size in sizes])
-    return MemoryCorpus(np.arange(first, first + sizes.sum()), sizes, None, weights)
+    return MemoryCorpus(DocumentBatch(np.arange(first, first + sizes.sum()), sizes, {"weights": weights}), None)
 
 
 def plain(first=1, exclude=(), **options):

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer, normalizers, pre_tokenizers
 
 import lm_dataloader as lmdl
 from lm_dataloader.chat.sample import Document, Pair, Region
+from lm_dataloader.corpus.documents import DocumentBatch
 from lm_dataloader.store.writer import create_store
 from lm_dataloader.util.checksum import checksum_of
 
@@ -20,7 +21,7 @@ from lm_dataloader.util.checksum import checksum_of
 def store_of(path, sizes):
     """Each token is the number of its document."""
     with create_store(path, np.dtype("i4")) as writer:
-        writer.append(np.arange(len(sizes)).repeat(sizes), np.asarray(sizes))
+        writer.append(DocumentBatch(np.arange(len(sizes)).repeat(sizes), np.asarray(sizes)))
     return lmdl.open_corpus(path)
 
 

@@ -19,6 +19,7 @@ from stores import documents_of, numbered, tokens_of, write_megatron, write_stor
 
 import lm_dataloader as lmdl
 from lm_dataloader.cli.main import main
+from lm_dataloader.corpus.documents import DocumentBatch
 from lm_dataloader.rows import blocks
 from lm_dataloader.storage.remote import publish
 from lm_dataloader.store.writer import create_store
@@ -33,7 +34,7 @@ def cache(tmp_path, monkeypatch):
 def write_numbered(path, documents, first=1, longest=400, overwrite=False):
     sizes = np.random.default_rng(0).integers(0, longest, documents)
     with create_store(path, np.dtype("i4"), overwrite=overwrite) as writer:
-        writer.append(first + np.arange(sizes.sum()), sizes)
+        writer.append(DocumentBatch(first + np.arange(sizes.sum()), sizes))
     return lmdl.open_corpus(path)
 
 

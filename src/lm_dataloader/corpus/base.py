@@ -2,18 +2,20 @@
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
+from ..errors import DataError
 from ..storage.mapped import MappedItems, probes
 from ..util.cached import Uncached, cached
 from ..util.parallel import in_order
 from ..util.ranges import Ints, Tokens, bounds, copy_ranges, groups
+from .documents import KINDS, WEIGHTS
 from .images import NO_IMAGES, Images, combined
 from .info import Origins, TokenizerInfo
 from .kinds import CONVERSATION, TEXT, Kinds
@@ -25,6 +27,8 @@ _SAMPLED_WEIGHTS = 4096  # At each end of a document: a long prompt may fill the
 _SAMPLED_IMAGES = 4
 _BLOCK = 2**18
 _REMOTE_THREADS = 128
+
+ColumnTypes = Mapping[str, np.dtype[Any]]
 
 
 class Spans(NamedTuple):
@@ -75,8 +79,13 @@ class Spans(NamedTuple):
         return common_weight_dtype(corpus.weight_dtype for corpus in self.corpora)
 
     def read_weights_into(self, target: Weights, places: Ints) -> None:
+        self.read_token_column_into(WEIGHTS, target, places)
+
+    def read_token_column_into(self, name: str, target: NDArray[Any], places: Ints) -> None:
+        """As `read_into`, for a column's values."""
+
         def read(corpus: Corpus, chosen: Ints) -> None:
-            corpus.read_weights_into(target, places[chosen], self.starts[chosen], self.lengths[chosen])
+            corpus.read_token_column_into(name, target, places[chosen], self.starts[chosen], self.lengths[chosen])
 
         self._prefetch()
         for_each(self.corpora, self.corpus, read)
@@ -126,8 +135,33 @@ class Corpus(Uncached, ABC):
         """The loss weights of the tokens that `read` gives. In plain text, all are 1."""
         return np.ones(int(lengths.sum()), bool)
 
-    def read_weights_into(self, target: Weights, places: Ints, starts: Ints, lengths: Ints) -> None:
-        copy_ranges(self.read_weights(starts, lengths), bounds(lengths)[:-1], target, places, lengths)
+    @property
+    def token_columns(self) -> ColumnTypes:
+        """The name and type of each side column that has a value for each token."""
+        return {} if self.weight_dtype is None else {WEIGHTS: self.weight_dtype}
+
+    @property
+    def document_columns(self) -> ColumnTypes:
+        """The same for each document. Origins come with their file names, and so are read with `origins`."""
+        return {} if self.weight_dtype is None else {KINDS: np.dtype(np.uint8)}
+
+    def read_token_column(self, name: str, starts: Ints, lengths: Ints) -> NDArray[Any]:
+        """A column's values for the tokens that `read` gives. Every corpus can answer for the weights."""
+        if name != WEIGHTS:
+            raise DataError(f"{self} has no token column {name!r}. Encode it again with that column.")
+        return self.read_weights(starts, lengths)
+
+    def read_token_column_into(
+        self, name: str, target: NDArray[Any], places: Ints, starts: Ints, lengths: Ints
+    ) -> None:
+        """Put a column's values for each range at its place in `target`."""
+        copy_ranges(self.read_token_column(name, starts, lengths), bounds(lengths)[:-1], target, places, lengths)
+
+    def read_document_column(self, name: str, documents: Ints) -> NDArray[Any]:
+        """A column's value for each of these documents. Every corpus can answer for the kinds."""
+        if name != KINDS:
+            raise DataError(f"{self} has no document column {name!r}. Encode it again with that column.")
+        return self.kinds(documents)
 
     @property
     def has_images(self) -> bool:

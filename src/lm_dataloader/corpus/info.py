@@ -32,3 +32,9 @@ class Origins(NamedTuple):
 
     sources: Sequence[str]
     places: NDArray[np.void]
+
+    def renumbered(self, numbers: NDArray[np.int64]) -> NDArray[np.void]:
+        """A copy of `places` for another list of file names, in which `sources[i]` is at `numbers[i]`."""
+        places = self.places.copy()
+        places["source"] = numbers[places["source"]]
+        return places

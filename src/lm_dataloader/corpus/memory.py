@@ -1,31 +1,32 @@
 """Documents in memory."""
 
-from ..util.ranges import Ints, Tokens, bounds, copy_ranges, gather
-from .base import Corpus
-from .images import NO_IMAGES, Images
-from .info import TokenizerInfo
-from .kinds import Kinds
-from .weights import Weights, narrowed
+from typing import Any
+
+from numpy.typing import NDArray
+
+from ..util.ranges import Ints, Tokens, copy_ranges, gather
+from .columns import ColumnCorpus
+from .documents import ORIGINS, WEIGHTS, DocumentBatch
+from .images import Images
+from .info import Origins, TokenizerInfo
+from .weights import narrowed
 
 
-class MemoryCorpus(Corpus):
-    def __init__(
-        self,
-        tokens: Tokens,
-        sizes: Ints,
-        tokenizer: TokenizerInfo | None,
-        weights: Weights | None = None,
-        images: Images = NO_IMAGES,
-        kinds: Kinds | None = None,
-    ) -> None:
-        self.dtype, self.tokenizer = tokens.dtype, tokenizer
-        self._tokens, self._edges, self._images = tokens, bounds(sizes), images
-        self._kinds = kinds
-        self._weights = None if weights is None else narrowed(weights)
-        self.weight_dtype = None if self._weights is None else self._weights.dtype
+class MemoryCorpus(ColumnCorpus):
+    """A batch of documents as a corpus. A part of a document counts as a whole one."""
+
+    def __init__(self, batch: DocumentBatch, tokenizer: TokenizerInfo | None) -> None:
+        if WEIGHTS in batch.token_columns:
+            batch = batch.with_columns(tokens={WEIGHTS: narrowed(batch.token_columns[WEIGHTS])})
+        self.dtype, self.tokenizer = batch.tokens.dtype, tokenizer
+        self._batch, self._edges = batch, batch.offsets
+        self._set_columns(
+            {name: values.dtype for name, values in batch.token_columns.items()},
+            {name: values.dtype for name, values in batch.document_columns.items() if name != ORIGINS},
+        )
 
     def __len__(self) -> int:
-        return len(self._edges) - 1
+        return len(self._batch)
 
     def offsets(self, documents: Ints) -> Ints:
         return self._edges[documents]
@@ -34,18 +35,20 @@ class MemoryCorpus(Corpus):
         return self._edges.searchsorted(positions, "right") - 1
 
     def read(self, starts: Ints, lengths: Ints) -> Tokens:
-        return gather(self._tokens, starts, lengths)
+        return gather(self._batch.tokens, starts, lengths)
 
     def read_into(self, target: Tokens, places: Ints, starts: Ints, lengths: Ints) -> None:
-        copy_ranges(self._tokens, starts, target, places, lengths)
-
-    def kinds(self, documents: Ints) -> Kinds:
-        return self.guessed_kinds(documents) if self._kinds is None else self._kinds[documents]
+        copy_ranges(self._batch.tokens, starts, target, places, lengths)
 
     def read_images(self, starts: Ints, lengths: Ints) -> Images:
-        return self._images.within(starts, lengths)
+        return self._batch.images.within(starts, lengths)
 
-    def read_weights(self, starts: Ints, lengths: Ints) -> Weights:
-        return (
-            super().read_weights(starts, lengths) if self._weights is None else gather(self._weights, starts, lengths)
-        )
+    def origins(self, documents: Ints) -> Origins | None:
+        origins = self._batch.origins
+        return origins and Origins(origins.sources, origins.places[documents])
+
+    def _token_values(self, name: str, starts: Ints, lengths: Ints) -> NDArray[Any]:
+        return gather(self._batch.token_columns[name], starts, lengths)
+
+    def _document_values(self, name: str, documents: Ints) -> NDArray[Any]:
+        return self._batch.document_columns[name][documents]

@@ -2,20 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from ..order import permutation
 from ..util.cached import cached
 from ..util.ranges import Ints, Tokens, bounds, expand, groups, overlaps
 from .base import Corpus, Spans, for_each
+from .columns import ColumnCorpus, common_columns
 from .images import Images
 from .info import ORIGIN, Origins
-from .kinds import Kinds
 from .tokenizers import widest_tokenizer
-from .weights import Weights, common_weight_dtype
 
 
 class Runs(NamedTuple):
@@ -26,7 +25,7 @@ class Runs(NamedTuple):
     counts: Ints
 
 
-class View(Corpus):
+class View(ColumnCorpus):
     """Runs of other corpora, end to end. It pickles as the recipe for them.
 
     The runs never point into another view, so reading costs the same however deeply views are nested.
@@ -35,7 +34,10 @@ class View(Corpus):
     def __init__(self, parents: Sequence[Corpus], recipe: Callable[[], Runs]) -> None:
         self._recipe = recipe
         self.dtype = np.result_type(*{parent.dtype for parent in parents})
-        self.weight_dtype = common_weight_dtype(parent.weight_dtype for parent in parents)
+        self._set_columns(
+            common_columns(parent.token_columns for parent in parents),
+            common_columns(parent.document_columns for parent in parents),
+        )
         self.parents = parents
         self._widest = parents[0]
         if len(parents) > 1:
@@ -98,23 +100,23 @@ class View(Corpus):
     def read(self, starts: Ints, lengths: Ints) -> Tokens:
         return self.locate(starts, lengths).read().astype(self.dtype, copy=False)
 
-    def read_weights(self, starts: Ints, lengths: Ints) -> Weights:
+    def _token_values(self, name: str, starts: Ints, lengths: Ints) -> NDArray[Any]:
         spans = self.locate(starts, lengths)
         edges = bounds(spans.lengths)
-        weights = np.empty(edges[-1], bool if self.weight_dtype is None else self.weight_dtype)
-        spans.read_weights_into(weights, edges[:-1])
-        return weights
+        values = np.empty(edges[-1], self._token_columns[name])
+        spans.read_token_column_into(name, values, edges[:-1])
+        return values
 
     def read_images(self, starts: Ints, lengths: Ints) -> Images:
         spans = self.locate(starts, lengths)
         return spans.read_images(bounds(spans.lengths)[:-1])
 
-    def kinds(self, documents: Ints) -> Kinds:
+    def _document_values(self, name: str, documents: Ints) -> NDArray[Any]:
         run, theirs = self._find(np.asarray(documents, np.int64))
-        kinds = np.empty(len(run), np.uint8)
+        values = np.empty(len(run), self._document_columns[name])
         for number, chosen in groups(self.runs.spans.corpus[run]):
-            kinds[chosen] = self.runs.spans.corpora[number].kinds(theirs[chosen])
-        return kinds
+            values[chosen] = self.runs.spans.corpora[number].read_document_column(name, theirs[chosen])
+        return values
 
     def origins(self, documents: Ints) -> Origins:
         run, theirs = self._find(np.asarray(documents, np.int64))

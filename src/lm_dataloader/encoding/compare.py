@@ -1,13 +1,11 @@
 """Tokenizes some of a store's input again, with the reference tokenizer, and compares."""
 
-import base64
-import json
 import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cache
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +13,7 @@ import numpy as np
 import xxhash
 
 from ..corpus.base import Corpus
+from ..corpus.documents import WEIGHTS, DocumentBatch
 from ..corpus.images import Images
 from ..corpus.weights import Weights
 from ..errors import DataError
@@ -22,9 +21,9 @@ from ..records.chunk import Chunk
 from ..records.text import Fragment
 from ..store.parts import parse_part
 from ..store.reader import MMapIndexedDataset, encoding_facts, first_encoding
-from ..util.extras import require
+from ..tokenize.stored import stored_encoding
 from ..util.parallel import cpu_count
-from ..util.ranges import Ints, Tokens, bounds, expand
+from ..util.ranges import Ints, Tokens, expand
 from .encoder import Encoder
 from .inputs import Input
 from .options import Options
@@ -121,16 +120,19 @@ def _holding(chunks: Iterable[Chunk], wanted: dict[str, set[int]], names: _Names
 
 def _digests(encoder: Encoder, chunks: Iterable[Chunk]) -> Iterator[tuple[str, int, int]]:
     """Each document's file, line and digest."""
-    held: list[Tokens] = []
-    for part in encoder.run(chunks, cpu_count()):
-        held.append(part.tokens)
-        if not len(part.sizes):
+    parts: list[DocumentBatch] = []
+    for encoded in encoder.run(chunks, cpu_count()):
+        parts.append(encoded.batch)
+        if encoded.batch.unfinished:
             continue
-        tokens, edges, held = np.concatenate(held), bounds(part.sizes).tolist(), []
-        for (source, line), start, end in zip(part.origins.places.tolist(), edges, edges[1:], strict=False):
-            weights = None if part.weights is None else part.weights[start:end]
-            images = part.images.within(np.array([start]), np.array([end - start]))
-            yield part.origins.sources[source], line, _digest(tokens[start:end], weights, images)
+        batch, parts = DocumentBatch.concat(parts), []
+        if (origins := batch.origins) is None:
+            continue
+        weights = batch.token_columns.get(WEIGHTS)
+        for (source, line), (start, end) in zip(origins.places.tolist(), pairwise(batch.offsets.tolist()), strict=True):
+            images = batch.images.within(np.array([start]), np.array([end - start]))
+            digest = _digest(batch.tokens[start:end], None if weights is None else weights[start:end], images)
+            yield origins.sources[source], line, digest
 
 
 def _stored_digest(store: Corpus, number: int) -> int:
@@ -167,8 +169,4 @@ def _encoder(store: MMapIndexedDataset, made: dict[str, Any], tokenizer: Any) ->
 def _tokenizer_in(file: Path) -> Any:
     if file.name != "tiktoken.json":
         return "bytes" if file.name == "tokenizer.bytes" else file
-    saved = json.loads(file.read_bytes())
-    ranks = {base64.b64decode(token): id for token, id in saved["ranks"].items()}
-    return require("tiktoken", "This store's tokenizer").Encoding(
-        file.name, pat_str=saved["pattern"], mergeable_ranks=ranks, special_tokens=saved["special_tokens"]
-    )
+    return stored_encoding(file.read_bytes())

@@ -1,18 +1,17 @@
 """Chunks of records to documents of tokens."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
-from ..corpus.images import NO_IMAGES, Images
+from ..corpus.documents import DocumentBatch
 from ..corpus.info import ORIGIN, PATCHES, Origins, TokenizerInfo
-from ..corpus.kinds import Kinds
 from ..errors import DataError
 from ..images.processor import find_processor
 from ..records import chunk as chunks
@@ -24,6 +23,7 @@ from ..tokenize.load import load_reference
 from ..tokenize.tokenizer import ENGINES, Tokenizer
 from ..util.parallel import in_order
 from ..util.ragged import Ragged, text_array, utf8
+from ..util.ranges import Ints, Tokens
 from .cleaning import Cleaner, long_enough
 from .given_ids import refuse_masks
 from .long_documents import DocumentPart, LongDocumentSplitter
@@ -36,18 +36,12 @@ if TYPE_CHECKING:
 _SAMPLES_VERSION = 2
 
 
-@dataclass
-class Documents:
-    """Tokens, and the documents that they complete. A long document's first tokens come with no size yet."""
+class Encoded(NamedTuple):
+    """What the encoder made of a chunk of records, or of a part of a long one."""
 
-    tokens: NDArray[Any]
+    batch: DocumentBatch
+    records: Ints  # For each document, its record's place in the chunk. One record may give several, or none.
     skip_log: SkipLog
-    sizes: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
-    origins: Origins = field(default_factory=lambda: Origins([], np.empty(0, ORIGIN)))
-    weights: NDArray[np.float32] | None = None  # For fine-tuning: each token's loss weight, as a target.
-    records: NDArray[np.int64] | None = None  # Which of a chunk's records they are. One record may give several.
-    images: Images = NO_IMAGES
-    kinds: Kinds | None = None  # For fine-tuning: each document's.
 
 
 class Encoder:
@@ -167,31 +161,46 @@ class Encoder:
             source
         )
 
-    def run(self, source: Iterable[Chunk], workers: int) -> Iterator[Documents]:
+    def run(self, source: Iterable[Chunk], workers: int) -> Iterator[Encoded]:
         """All the documents, in order."""
         return self.run_divided(self.divide(source), workers)
 
-    def run_divided(self, items: Iterable[Chunk | DocumentPart], workers: int, length: int = 0) -> Iterator[Documents]:
-        """One result for each item. `length` counts the tokens so far of a long document that is under way."""
+    def run_divided(
+        self, items: Iterable[Chunk | DocumentPart], workers: int, open_tokens: int = 0
+    ) -> Iterator[Encoded]:
+        """One result for each item. `open_tokens` counts the tokens so far of a long document that is under way."""
 
-        def encode(item: Chunk | DocumentPart) -> Documents | tuple[DocumentPart, NDArray[Any]]:
-            return (item, self.encode_part(item).ids) if isinstance(item, DocumentPart) else self.encode(item)
+        def encode(item: Chunk | DocumentPart) -> Encoded | Callable[..., Encoded]:
+            if isinstance(item, DocumentPart):  # Its start and end tokens depend on the parts before it.
+                return partial(self.assemble_part, item, self.encode_part(item).ids)
+            return self.encode(item)
 
-        for part in in_order((partial(encode, item) for item in items), workers):
-            if isinstance(part, Documents):
-                yield part
-                continue
-            document_part, ids = part
-            prefix = self.prefix if len(ids) and not length else ()
-            suffix = self.suffix if document_part.last and length + len(ids) else ()
-            documents = Documents(Ragged.of([ids], self.dtype).wrap(prefix, suffix).ids, document_part.skip_log)
-            length += len(documents.tokens)
-            if document_part.last and length:
-                documents.sizes, documents.origins = np.array([length]), _origins(document_part.record, np.array([0]))
-                length = 0
-            elif document_part.last:
-                document_part.count_empty()
-            yield documents
+        begun = open_tokens > 0
+        for result in in_order((partial(encode, item) for item in items), workers):
+            encoded = result if isinstance(result, Encoded) else result(begun=begun)
+            begun = encoded.batch.unfinished
+            yield encoded
+
+    def assemble_part(self, part: DocumentPart, ids: Tokens, *, begun: bool, keep_empty: bool = False) -> Encoded:
+        """A part of a long document as a batch, given its own `ids`, and whether an earlier part has `begun` it.
+
+        The parts' batches, joined, are what `encode` would make of the whole record. So the prefix goes before the
+        document's first token, the suffix goes after its last part, and a document with no tokens is counted and
+        left out. With the prefix (1,) and the suffix (2,), parts of [], [7] and [8] give nothing, [1, 7] and [8, 2].
+
+        `keep_empty` begins the document even with no tokens, for a caller that cannot tell `begun` from the tokens.
+        """
+        if not (begun or len(ids) or keep_empty):
+            if part.last:
+                part.count_empty()
+            return Encoded(DocumentBatch.empty(self.dtype), np.empty(0, np.int64), part.skip_log)
+        tokens = Ragged.of([ids], self.dtype).wrap(() if begun else self.prefix, self.suffix if part.last else ())
+        batch = DocumentBatch(tokens.ids, tokens.sizes, continued=begun, unfinished=not part.last)
+        return self._with_record_columns(batch, part.record, np.zeros(1, np.int64), part.skip_log)
+
+    def _with_record_columns(self, batch: DocumentBatch, chunk: Chunk, records: Ints, skip_log: SkipLog) -> Encoded:
+        """Add the columns that come from each document's record. Every document passes through here."""
+        return Encoded(batch.with_origins(_origins(chunk, records)), records, skip_log)
 
     def encode_part(self, document_part: DocumentPart) -> Ragged:
         """Each piece's own ids."""
@@ -200,12 +209,12 @@ class Encoder:
         ids, sizes = self.tokenizer.encode_pieces(text_array(texts), skips)
         return Ragged(self._accepted(ids, document_part.record, document_part.skip_log), sizes)
 
-    def encode(self, chunk: Chunk) -> Documents:
+    def encode(self, chunk: Chunk) -> Encoded:
         skip_log = SkipLog(self.options.skip_bad)
         if self.samples and self.tokenizer:
-            records, tokens, weights, images, kinds = self.samples.encode(chunk, self.tokenizer, skip_log)
-            ids = self._accepted(tokens.ids, chunk, skip_log, records, tokens.sizes)
-            return Documents(ids, skip_log, tokens.sizes, _origins(chunk, records), weights.ids, records, images, kinds)
+            batch, records = self.samples.encode(chunk, self.tokenizer, skip_log)
+            ids = self._accepted(batch.tokens, chunk, skip_log, records, batch.sizes)
+            return self._with_record_columns(replace(batch, tokens=ids), chunk, records, skip_log)
         if self.key != self.options.json_key:
             refuse_masks(chunk)
         values = chunk.column(self.key, TEXT if self.tokenizer else IDS, skip_log)
@@ -214,7 +223,7 @@ class Encoder:
             skip_log.counts["empty_documents_skipped"] += empty
         if len(kept := long_enough(encoded.sizes, self.options, skip_log)) < len(records):
             records, encoded = records[kept], encoded.take(kept)
-        return Documents(encoded.ids, skip_log, encoded.sizes, _origins(chunk, records), records=records)
+        return self._with_record_columns(DocumentBatch(encoded.ids, encoded.sizes), chunk, records, skip_log)
 
     def encode_values(self, values: pa.Array, chunk: Chunk, skip_log: SkipLog) -> tuple[NDArray[np.int64], Ragged]:
         """The values that have any tokens, and their documents."""

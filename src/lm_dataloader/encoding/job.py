@@ -7,8 +7,7 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from ..corpus.batches import holds_batch
 from ..errors import DataError
 from ..records.chunk import Chunk
 from ..storage.atomic import discard_staging, staging_folder
@@ -19,7 +18,7 @@ from ..store.writer import StoreWriter, read_checkpoint
 from ..tokenize.cuts import UncuttableError
 from ..tokenize.engines.checked import EngineMismatch
 from ..util.reports import log
-from .encoder import Documents, Encoder
+from .encoder import Encoded, Encoder
 from .inputs import Input
 from .legs import Leg, Position, Route, whole_legs
 from .long_documents import DocumentPart
@@ -38,7 +37,7 @@ def is_bad_input(error: BaseException) -> bool:
 
 
 class _Result(NamedTuple):
-    documents: Documents
+    documents: Encoded
     file: str | None  # The last one that they were read from.
     position: Position  # After them.
 
@@ -128,7 +127,7 @@ class Job:
                 if result is None:
                     break
                 tally.add(result.documents, result.file, result.position)
-                self.new_tokens += len(result.documents.tokens)
+                self.new_tokens += len(result.documents.batch.tokens)
                 if can_resume and writer.tokens and time.monotonic() >= due:
                     cost = tally.checkpoint()
                     due = time.monotonic() + min(max(_LEAST_SECONDS, _WORK_PER_CHECKPOINT * cost), _MOST_SECONDS)
@@ -188,7 +187,7 @@ class Job:
                         bar.restart(route.bytes_read)
                         is_catching_up = False
                     else:
-                        bar.show(route.bytes_read, len(documents.tokens))
+                        bar.show(route.bytes_read, len(documents.batch.tokens))
             except UncuttableError as error:
                 if not pending:
                     raise
@@ -203,25 +202,16 @@ class Job:
             return
         if meta is None or meta.tokenizer is None or meta.tokenizer.fingerprint != self.encoder.info.fingerprint:
             raise self.refusal("another tokenizer")
+        if meta.tokenizer.images != self.encoder.info.images:
+            raise self.refusal("other input or options")
         # A touched file, an iterator or a callable may or may not give other tokens. Look; a change shows early.
         tokens = count = 0
         with closing(self._documents(self._route(self.legs(), Position()))) as results:
             for result in results:
-                part = result.documents
-                span = np.array([tokens]), np.array([len(part.tokens)])
-                fits = tokens + len(part.tokens) <= store.num_tokens and count + len(part.sizes) <= len(store)
-                if not (
-                    fits
-                    and np.array_equal(store.read(*span), part.tokens)
-                    and (part.weights is None) == (store.weight_dtype is None)
-                    and (part.weights is None or np.array_equal(store.read_weights(*span), part.weights))
-                    and store.tokenizer
-                    and store.tokenizer.images == self.encoder.info.images
-                    and store.read_images(*span).same_as(part.images)
-                    and np.array_equal(np.diff(store.offsets(count + np.arange(len(part.sizes) + 1))), part.sizes)
-                ):
+                batch = result.documents.batch
+                if not holds_batch(store, batch, tokens, count):
                     raise self.refusal("other input or options")
-                tokens, count = tokens + len(part.tokens), count + len(part.sizes)
+                tokens, count = tokens + len(batch.tokens), count + batch.num_finished
         if count != len(store):
             raise self.refusal("other input or options")
 

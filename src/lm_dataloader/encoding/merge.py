@@ -2,21 +2,19 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import repeat
+from typing import Any
 
 import numpy as np
 
 from ..corpus.base import Corpus
-from ..corpus.images import NO_IMAGES, Images
-from ..corpus.info import Origins, TokenizerInfo
-from ..corpus.kinds import Kinds
+from ..corpus.batches import holds_batch, read_batches
+from ..corpus.info import TokenizerInfo
 from ..corpus.views import View, holders
-from ..corpus.weights import Weights
 from ..errors import DataError
 from ..storage.paths import AnyPath
 from ..storage.remote.retry import Denied, Outage
@@ -25,23 +23,11 @@ from ..store.format import DTYPES
 from ..store.open import CorpusSource, open_tokenized
 from ..store.reader import MMapIndexedDataset, encoding_facts, first_encoding
 from ..store.writer import StoreWriter
-from ..util.ranges import Ints, Tokens, groups
+from ..util.parallel import in_order
+from ..util.ranges import groups
 from .output import Output, output_at
 
-_PIECE_TOKENS = 2**21
-_PIECE_DOCUMENTS = 2**18
-_WAY = ("options", "prefix", "suffix", "hook")  # What `meta.json` says of how a record becomes tokens.
-
-
-class _Piece(NamedTuple):
-    """The arguments of `StoreWriter.append`."""
-
-    tokens: Tokens
-    sizes: Ints
-    origins: Origins | None
-    weights: Weights | None
-    images: Images
-    kinds: Kinds | None = None
+_ENCODING_KEYS = ("options", "prefix", "suffix", "hook")  # What `meta.json` says of how a record becomes tokens.
 
 
 def merge_datasets(
@@ -130,14 +116,11 @@ def _holds(open_store: Callable[[], MMapIndexedDataset], corpus: Corpus, facts: 
         and (len(store), store.num_tokens) == (len(corpus), corpus.num_tokens)
     ):
         return False
-    for ours, theirs in zip(_pieces(store), _pieces(corpus), strict=False):
-        if not (
-            np.array_equal(ours.tokens, theirs.tokens)
-            and np.array_equal(ours.sizes, theirs.sizes)
-            and np.array_equal(np.asarray(ours.weights), np.asarray(theirs.weights))
-            and ours.images.same_as(theirs.images)
-        ):
+    start = first = 0
+    for batch in read_batches(corpus):
+        if not holds_batch(store, batch, start, first):
             return False
+        start, first = start + len(batch.tokens), first + batch.num_finished
     return True
 
 
@@ -146,12 +129,15 @@ def _fill(writer: StoreWriter, corpus: Corpus, facts: dict[str, Any]) -> None:
         writer.add_file(*file)
     writer.tokenizer = _tokenizer_of(corpus)
     writer.encoding = _inherited(corpus) | facts
-    with ThreadPoolExecutor(1) as pool:
-        pieces = _pieces(corpus)
-        ahead = pool.submit(next, pieces, None)
-        while piece := ahead.result():
-            ahead = pool.submit(next, pieces, None)
-            writer.append(*piece)
+    if corpus.num_tokens:
+        writer.add_sources([""])  # A merged store lists the name for an unknown file first.
+    batches = read_batches(corpus)
+    # One thread reads ahead, so the batches are asked for one at a time and in order.
+    with closing(in_order(repeat(partial(next, batches, None)), workers=1)) as read_ahead:
+        for batch in read_ahead:
+            if batch is None:
+                break
+            writer.append(batch)
 
 
 def _check_output(corpus: Corpus, path: AnyPath) -> None:
@@ -165,7 +151,7 @@ def _check_output(corpus: Corpus, path: AnyPath) -> None:
 def _inherited(corpus: Corpus) -> dict[str, Any]:
     """How the documents were made, if all were made alike, and whether any is only a part of what was made."""
     stores = list(holders(corpus))
-    ways = [{key: value for key, value in first_encoding(store).items() if key in _WAY} for store in stores]
+    ways = [{key: value for key, value in first_encoding(store).items() if key in _ENCODING_KEYS} for store in stores]
     if not (ways and ways[0]) or any(way != ways[0] for way in ways):
         return {}
     cut = any(encoding_facts(store).get("cut") for store in stores) or _cuts_documents(corpus)
@@ -187,18 +173,3 @@ def _cuts_documents(corpus: Corpus) -> bool:
 def _tokenizer_of(corpus: Corpus) -> TokenizerInfo | None:
     file = corpus.tokenizer_file()
     return corpus.tokenizer and replace(corpus.tokenizer, file=file[0] if file else None)
-
-
-def _pieces(corpus: Corpus) -> Iterator[_Piece]:
-    """Tokens in pieces of bounded size, and after them the documents that they complete."""
-    for first in range(0, len(corpus), _PIECE_DOCUMENTS):
-        documents = np.arange(first, min(first + _PIECE_DOCUMENTS, len(corpus)) + 1)
-        offsets = corpus.offsets(documents)
-        for start in range(offsets[0], offsets[-1], _PIECE_TOKENS):
-            piece = np.array([start]), np.array([min(_PIECE_TOKENS, offsets[-1] - start)])
-            weights = None if corpus.weight_dtype is None else corpus.read_weights(*piece)
-            yield _Piece(corpus.read(*piece), offsets[:0], None, weights, corpus.read_images(*piece))
-        kinds = None if corpus.weight_dtype is None else corpus.kinds(documents[:-1])
-        yield _Piece(
-            np.empty(0, corpus.dtype), np.diff(offsets), corpus.origins(documents[:-1]), None, NO_IMAGES, kinds
-        )

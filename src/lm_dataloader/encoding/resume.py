@@ -8,7 +8,7 @@ from typing import Any
 from .. import __version__
 from ..errors import DataError
 from ..store.writer import StoreWriter, rewound
-from .encoder import Documents, Encoder
+from .encoder import Encoded, Encoder
 from .legs import Position, Route
 
 
@@ -52,19 +52,17 @@ class Tally:
             "first_problem": self.first_problem,
         }
 
-    def add(self, documents: Documents, file: str | None, position: Position) -> None:
+    def add(self, documents: Encoded, file: str | None, position: Position) -> None:
         """Write `documents`, which end in `file`, at `position`."""
         if position.leg != self._position.leg:
             self._position = Position(position.leg, strays=position.strays)
             self._leg_start = self._file_start = self._place()
         elif file != self._file:
             self._file_start = self._place()
-        self._writer.append(
-            documents.tokens, documents.sizes, documents.origins, documents.weights, documents.images, documents.kinds
-        )
+        self._writer.append(documents.batch)
         self.counts += documents.skip_log.counts
         # A chunk's problems are found kind by kind, and a resumed run cuts other chunks.
-        files = {name: number for number, name in enumerate(documents.origins.sources)}
+        files = {name: number for number, name in enumerate(documents.batch.sources)}
         documents.skip_log.skipped.sort(key=lambda entry: (files.get(entry.file, 0), entry.line))
         self.first_problem = self.first_problem or documents.skip_log.first_problem
         for entry in documents.skip_log.skipped:

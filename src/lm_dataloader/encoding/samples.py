@@ -11,8 +11,9 @@ from ..chat.fields import Fields
 from ..chat.loss_weights import SampleTokenizer
 from ..chat.parse import RecordParser
 from ..chat.sample import Chat, Image, Passage, Sample
-from ..corpus.images import NO_IMAGES, Images
-from ..corpus.kinds import CONVERSATION, FURTHER_SAMPLE, TEXT, Kinds
+from ..corpus.documents import KINDS, WEIGHTS, DocumentBatch
+from ..corpus.images import NO_IMAGES
+from ..corpus.kinds import CONVERSATION, FURTHER_SAMPLE, TEXT
 from ..errors import DataError
 from ..images.layouts import ImageLayout
 from ..images.placing import Placed, Placer, spliced
@@ -24,7 +25,6 @@ from ..records.text import Fragment
 from ..storage.urls import StorageOptions
 from ..tokenize.reference import Reference
 from ..tokenize.tokenizer import Tokenizer
-from ..util.ragged import Ragged
 from ..util.ranges import Ints
 from ..util.reports import counts_log
 from .cleaning import Cleaner, long_enough
@@ -102,10 +102,8 @@ class SampleEncoder:
         return ascii((sources, dates)) + (self.placer.recipe() if self.placer else "")
 
     @_collecting_rarely()
-    def encode(
-        self, chunk: Chunk, tokenizer: Tokenizer, skip_log: SkipLog
-    ) -> tuple[Ints, Ragged, Ragged, Images, Kinds]:
-        """Each document's record, its tokens, their weights, its images and its kind. A record may give several."""
+    def encode(self, chunk: Chunk, tokenizer: Tokenizer, skip_log: SkipLog) -> tuple[DocumentBatch, Ints]:
+        """The chunk's documents, and the place in it of each one's record. A record may give several."""
         if isinstance(chunk, Fragment):
             raise DataError(f"{chunk.files[0]} is too long to be one record. Divide it, as split_on does.")
         numbers, samples, passages = list[int](), list[Sample](), list[Passage]()
@@ -143,13 +141,8 @@ class SampleEncoder:
                 chunk.bad(number, "the row is nested too deeply. Fix it.", skip_log)
         records = np.array(numbers, np.int64)
         if not passages:
-            return (
-                records,
-                Ragged(records, records),
-                Ragged(np.empty(0, np.float32), records),
-                NO_IMAGES,
-                np.empty(0, np.uint8),
-            )
+            nothing = DocumentBatch.empty(np.int64, {WEIGHTS: np.float32})
+            return nothing.with_columns(documents={KINDS: np.empty(0, np.uint8)}), records
         tokens, weights, problems = self.sample_tokenizer.encode(passages, tokenizer)
         bad = {numbers[place]: problem for place, problem in problems.items()}
         for number, problem in bad.items():
@@ -167,10 +160,10 @@ class SampleEncoder:
         kinds[1:][np.diff(records[kept]) == 0] = FURTHER_SAMPLE
         if self._options.read_hook:
             kinds[np.array([is_text(samples[place]) for place in kept], bool)] = TEXT
-        if len(kept) == len(records):
-            return records, tokens, weights, images, kinds
-        images = images.within(tokens.offsets[kept], tokens.sizes[kept])
-        return records[kept], tokens.take(kept), weights.take(kept), images, kinds
+        batch = DocumentBatch(tokens.ids, tokens.sizes, {WEIGHTS: weights.ids}, images=images)
+        if len(kept) < len(batch):
+            batch = batch.take(kept)
+        return batch.with_columns(documents={KINDS: kinds}), records[kept]
 
     def _passage(self, sample: Sample, chunk: Chunk, record: int, skip_log: SkipLog) -> tuple[Passage, list[Placed]]:
         if not (images := _images_of(sample)):

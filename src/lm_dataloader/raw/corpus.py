@@ -3,53 +3,59 @@
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ..corpus.base import Corpus
+from ..corpus.columns import ColumnCorpus
+from ..corpus.documents import KINDS, WEIGHTS, DocumentBatch
 from ..corpus.images import NO_IMAGES, Images, combined
 from ..corpus.info import ORIGIN, Origins
-from ..corpus.kinds import Kinds
-from ..corpus.weights import Weights
-from ..encoding.encoder import Documents, Encoder
+from ..encoding.encoder import Encoder
 from ..errors import DataError
 from ..records.chunk import between
 from ..records.files import File
 from ..storage.mapped import MappedFile
 from ..util.parallel import in_order
 from ..util.ranges import Ints, Tokens, bounds, copy_ranges, gather, groups, overlaps
-from .units import DOCUMENTS, KEPT, KEPT_TOKENS, OFFSETS, PIECE, UNIT, UNITS, Units, as_chunk, piece_texts
+from .units import (
+    DOCUMENTS,
+    KEPT,
+    KEPT_TOKENS,
+    OFFSETS,
+    PIECE,
+    UNIT,
+    UNITS,
+    Units,
+    as_chunk,
+    column_values,
+    piece_texts,
+)
 
 _TASK_BYTES = 3 * 2**19
 _THREAD_BYTES = 2**17  # Less is not worth dividing.
 _READING_MEMORY = 2**28  # For the text and the tokens of the batches that are read ahead.
 
 
-class _Tokenized(NamedTuple):
-    """Some units, end to end."""
-
-    units: Ints
-    tokens: Tokens
-    weights: Weights
-    images: Images
-
-
-class RawCorpus(Corpus):
+class RawCorpus(ColumnCorpus):
     """`counts` says what the counting pass skipped or changed, and `index` is the folder that it wrote."""
 
     def __init__(self, files: list[File], encoder: Encoder, index: Path, summary: dict[str, Any], workers: int) -> None:
         self.dtype, self.tokenizer = encoder.dtype, encoder.info
         self.index, self.counts, self._summary = index, summary["counts"], summary
+        token_columns = {name: np.dtype(dtype) for name, dtype in summary.get("token_columns", {}).items()}
+        document_columns = {name: np.dtype(dtype) for name, dtype in summary.get("document_columns", {}).items()}
         if encoder.samples:
             self.records_kinds = True
-            self.weight_dtype = np.dtype(np.float32 if summary["fractions"] else bool)
+            token_columns[WEIGHTS] = np.dtype(np.float32 if summary["fractions"] else bool)
+            document_columns[KINDS] = np.dtype(np.uint8)
+        self._set_columns(token_columns, document_columns)
         if encoder.tokenizer:
             encoder.tokenizer.reserve_memory(_READING_MEMORY)
         self.notes = encoder.notes
-        self._last: _Tokenized | None = None
+        self._last: tuple[Ints, DocumentBatch] | None = None  # The units that were read last, and their tokens.
         self._files, self._encoder, self._workers = files, encoder, workers
         self._is_json = np.array([file.kind.format == "json" for file in files])
         self._maps: dict[int, MappedFile] = {}
@@ -80,8 +86,10 @@ class RawCorpus(Corpus):
     def _first_units(self, documents: Ints) -> Units:
         return self._array(UNITS, UNIT)[self._array(OFFSETS).searchsorted(self.offsets(documents))]
 
-    def kinds(self, documents: Ints) -> Kinds:
-        return np.asarray(self._first_units(documents)["document_kind"], np.uint8)
+    def _document_values(self, name: str, documents: Ints) -> NDArray[Any]:
+        if name == KINDS:
+            return np.asarray(self._first_units(documents)["document_kind"], np.uint8)
+        return self._array(column_values(name), self._document_columns[name])[documents]
 
     def origins(self, documents: Ints) -> Origins:
         units = self._first_units(documents)
@@ -97,11 +105,9 @@ class RawCorpus(Corpus):
         found, places, lengths = self._find(starts, lengths)
         return gather(found.tokens, places, lengths)
 
-    def read_weights(self, starts: Ints, lengths: Ints) -> Weights:
-        if self.weight_dtype is None:
-            return super().read_weights(starts, lengths)
+    def _token_values(self, name: str, starts: Ints, lengths: Ints) -> NDArray[Any]:
         found, places, lengths = self._find(starts, lengths)
-        return gather(found.weights, places, lengths)
+        return gather(found.token_columns[name], places, lengths)
 
     def read_images(self, starts: Ints, lengths: Ints) -> Images:
         if not self.has_images:
@@ -109,41 +115,43 @@ class RawCorpus(Corpus):
         found, places, lengths = self._find(starts, lengths)
         return found.images.within(places, lengths)
 
-    def _find(self, starts: Ints, lengths: Ints) -> tuple[_Tokenized, Ints, Ints]:
+    def _find(self, starts: Ints, lengths: Ints) -> tuple[DocumentBatch, Ints, Ints]:
         """The units that hold these ranges, and the ranges within them."""
         starts, lengths = np.asarray(starts, np.int64), np.asarray(lengths, np.int64)
         starts, lengths, offsets = starts[lengths > 0], lengths[lengths > 0], self._array(OFFSETS)
         counts, touched = overlaps(offsets, starts, starts + lengths)
         needed = np.unique(touched)
         sizes = offsets[needed + 1] - offsets[needed]
-        # A batch asks for the weights, the tokens and the images of the same ranges.
-        last = self._last
-        if last is None or not np.array_equal(last.units, needed):
-            last = _Tokenized(needed, *self._tokenize(self._array(UNITS, UNIT)[needed], sizes))
-            self._last = None if self.weight_dtype is None else last
+        # A batch asks for the columns, the tokens and the images of the same ranges.
+        last_units, found = self._last or (None, None)
+        if found is None or not np.array_equal(np.asarray(last_units), needed):
+            found = self._tokenize(self._array(UNITS, UNIT)[needed], sizes)
+            self._last = (needed, found) if self._token_columns else None
         firsts = touched[bounds(counts)[:-1]]
         places = bounds(sizes)[needed.searchsorted(firsts)] + starts - offsets[firsts]
-        return last, places, lengths
+        return found, places, lengths
 
-    def _tokenize(self, units: Units, sizes: Ints) -> tuple[Tokens, Weights, Images]:
+    def _tokenize(self, units: Units, sizes: Ints) -> DocumentBatch:
+        """Each unit as a document. Groups of like units are tokenized apart, and each is copied to its places."""
         places = bounds(sizes)
         tokens = np.empty(places[-1], self.dtype)
-        weights = np.empty(0 if self.weight_dtype is None else len(tokens), self.weight_dtype)
+        columns = {name: np.empty(len(tokens), dtype) for name, dtype in self._token_columns.items()}
         images = []
 
         def fill(chosen: Ints) -> None:
-            *found, own_images = self._tokenize_alike(units[chosen], sizes[chosen])
-            images.append(own_images.relocated(sizes[chosen], places[chosen]))
-            for source, target in zip(found, (tokens, weights), strict=True):
-                if source is not None:
-                    copy_ranges(source, bounds(sizes[chosen])[:-1], target, places[chosen], sizes[chosen])
+            batch = self._tokenize_alike(units[chosen], sizes[chosen])
+            starts = batch.offsets[:-1]
+            copy_ranges(batch.tokens, starts, tokens, places[chosen], batch.sizes)
+            for name, values in columns.items():
+                copy_ranges(batch.token_columns[name], starts, values, places[chosen], batch.sizes)
+            images.append(batch.images.relocated(batch.sizes, places[chosen]))
 
         shares = list(self._shares(units))
         if len(shares) == 1:
             fill(shares[0])
         else:
             list(in_order((partial(fill, share) for share in shares), self._workers))
-        return tokens, weights, combined(images)
+        return DocumentBatch(tokens, sizes, columns, images=combined(images))
 
     def _shares(self, units: Units) -> Iterator[Ints]:
         """Groups of units of one kind and one file format, with even shares of the bytes."""
@@ -153,24 +161,23 @@ class RawCorpus(Corpus):
             count = self._workers * -(-total // round_bytes) if total > _THREAD_BYTES else 1
             yield from filter(len, np.split(alike, ends.searchsorted(np.arange(1, count) * total // count)))
 
-    def _tokenize_alike(self, units: Units, sizes: Ints) -> tuple[Tokens, Weights | None, Images]:
+    def _tokenize_alike(self, units: Units, sizes: Ints) -> DocumentBatch:
         kind, is_json = units["kind"][0], bool(self._is_json[units["file"][0]])
-        weights, images = None, NO_IMAGES
         if kind == KEPT:
-            return gather(self._array(KEPT_TOKENS, self.dtype), units["position"], sizes), weights, images
+            return DocumentBatch(gather(self._array(KEPT_TOKENS, self.dtype), units["position"], sizes), sizes)
         if kind == PIECE:
             assert self._encoder.tokenizer
-            raw = self._bytes(units)
-            ids, found = self._encoder.tokenizer.encode_pieces(piece_texts(raw, is_json).fill_null(""), units["skip"])
+            texts = piece_texts(self._bytes(units), is_json).fill_null("")
+            pieces = self._encoder.tokenizer.encode_pieces(texts, units["skip"])
+            batch = DocumentBatch(pieces.ids, pieces.sizes)
         else:
-            documents = self._encode_records(units, is_json)
-            ids, found, weights, images = documents.tokens, documents.sizes, documents.weights, documents.images
-        if not np.array_equal(found, sizes):
+            batch = self._encode_records(units, is_json)
+        if not np.array_equal(batch.sizes, sizes):
             name = self._files[units["file"][0]].path
             raise DataError(f"{name} no longer gives the tokens that were counted. Delete {self.index}, and run again.")
-        return ids, weights, images
+        return batch
 
-    def _encode_records(self, units: Units, is_json: bool) -> Documents:
+    def _encode_records(self, units: Units, is_json: bool) -> DocumentBatch:
         """Each unit's document. A record is encoded once, however many of its documents are wanted."""
         is_new = np.ones(len(units), bool)
         is_new[1:] = (np.diff(units["position"]) != 0) | (units["file"][1:] != units["file"][:-1])
@@ -181,15 +188,11 @@ class RawCorpus(Corpus):
         made = self._encoder.encode(
             as_chunk(self._bytes(records), is_json, files=files, file_numbers=numbers, lines=lines)
         )
-        if made.weights is None or made.records is None:
-            return made
+        if not self._encoder.samples:  # Only a chat gives several documents.
+            return made.batch
         wanted = made.records.searchsorted(is_new.cumsum() - 1) + units["skip"]
-        wanted = wanted[wanted < len(made.sizes)]  # The caller reports a record that gives less than it did.
-        if len(wanted) == len(made.sizes):
-            return made
-        starts, sizes = bounds(made.sizes)[wanted], made.sizes[wanted]
-        tokens, weights = gather(made.tokens, starts, sizes), gather(made.weights, starts, sizes)
-        return Documents(tokens, made.skip_log, sizes, weights=weights, images=made.images.within(starts, sizes))
+        wanted = wanted[wanted < len(made.batch)]  # The caller reports a record that gives less than it did.
+        return made.batch if len(wanted) == len(made.batch) else made.batch.take(wanted)
 
     def _bytes(self, units: Units) -> pa.Array:
         lengths = units["length"].astype(np.int64)

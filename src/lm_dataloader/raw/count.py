@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from ..corpus.documents import KINDS, ORIGINS, WEIGHTS, DocumentBatch
 from ..corpus.weights import has_fractions
 from ..encoding.encoder import Encoder
 from ..encoding.inputs import Input
@@ -24,40 +25,65 @@ from ..records.skip_log import SkipLog
 from ..storage.mapped import MappedFile
 from ..tokenize.cuts import FINE_BYTES
 from ..util.parallel import in_order
+from ..util.ragged import Ragged
 from ..util.ranges import Ints, Tokens, bounds
-from .units import DOCUMENTS, KEPT, KEPT_TOKENS, OFFSETS, PIECE, SUMMARY, UNIT, UNITS, Units, piece_texts, raw_lengths
+from .units import (
+    DOCUMENTS,
+    KEPT,
+    KEPT_TOKENS,
+    OFFSETS,
+    PIECE,
+    SUMMARY,
+    UNIT,
+    UNITS,
+    Units,
+    column_values,
+    piece_texts,
+    raw_lengths,
+)
 
 _LONGEST_PIECE = 4 * FINE_BYTES
 
 
-class _Counted(NamedTuple):
+class _Records(NamedTuple):
+    """A chunk's documents, each of which is a unit."""
+
     units: Units
-    sizes: Ints
+    batch: DocumentBatch
     skip_log: SkipLog
-    kept: Tokens | None = None  # The tokens of the KEPT units, end to end.
-    document_part: DocumentPart | None = None  # None: each unit is a document.
-    fractions: bool = False  # Whether any loss weight is neither 0 nor 1.
+
+
+class _Pieces(NamedTuple):
+    """A part of a long document, each of whose pieces is a unit."""
+
+    units: Units
+    ids: Ragged  # Of each piece.
+    part: DocumentPart
 
 
 def count(source: Input, encoder: Encoder, workers: int, folder: Path) -> None:
     """Write the index of `source` into `folder`."""
-    counts, fractions = Counter[str](), False
+    counts = Counter[str]()
     with ExitStack() as stack:
         index = _IndexWriter(folder, encoder, stack)
         bar = stack.enter_context(Progress(source.size, None, "Counting tokens"))
         for counted in in_order(_Counter(source, encoder).tasks(workers), workers):
-            index.add(counted)
-            counts += counted.skip_log.counts
-            fractions |= counted.fractions
-            bar.show(source.bytes_read, int(counted.sizes.sum()))
+            before = index.tokens
+            if isinstance(counted, _Records):
+                index.add_records(counted)
+                counts += counted.skip_log.counts
+            else:
+                index.add_pieces(counted)
+                counts += counted.part.skip_log.counts
+            bar.show(source.bytes_read, index.tokens - before)
         index.finish()
     counts += Counter(stray_files_skipped=len(source.strays))
     if not index.documents:
         raise no_documents(counts)
     if index.documents == index.units:
         (folder / DOCUMENTS).unlink()
-    summary = {"version": source.version(), "fractions": fractions, "counts": dict(sorted(counts.items()))}
-    (folder / SUMMARY).write_text(json.dumps(summary))
+    summary = {"version": source.version(), "fractions": index.fractions, "counts": dict(sorted(counts.items()))}
+    (folder / SUMMARY).write_text(json.dumps(summary | index.other_columns))
 
 
 class _Counter:
@@ -66,7 +92,7 @@ class _Counter:
         self._encoder = encoder
         self._numbers = {file.path: number for number, file in enumerate(source.files)}
 
-    def tasks(self, workers: int) -> Iterator[Callable[[], _Counted]]:
+    def tasks(self, workers: int) -> Iterator[Callable[[], _Records | _Pieces]]:
         data, position, previous = np.empty(0, np.uint8), 0, 0
         for item in self._encoder.divide(self._source.chunks(self._encoder.keys, workers), fine=True):
             if not isinstance(item, DocumentPart):
@@ -101,23 +127,21 @@ class _Counter:
         units["line"] = chunk.lines[records]
         return units
 
-    def _records(self, chunk: Chunk) -> _Counted:
-        documents = self._encoder.encode(chunk)
-        assert documents.records is not None
-        units = self._units(chunk, documents.records)
-        earlier = np.arange(len(units)) - documents.records.searchsorted(documents.records)
+    def _records(self, chunk: Chunk) -> _Records:
+        encoded = self._encoder.encode(chunk)
+        batch, records = encoded.batch, encoded.records
+        units = self._units(chunk, records)
+        earlier = np.arange(len(units)) - records.searchsorted(records)
         if earlier.max(initial=0) > np.iinfo(UNIT["skip"]).max:
             raise DataError(f"A chat in {chunk.files[0]} gives more than 65,536 samples. Divide it, or use encode.")
         units["skip"] = earlier
-        if documents.kinds is not None:
-            units["document_kind"] = documents.kinds
+        units["document_kind"] = batch.document_columns.get(KINDS, 0)
         if isinstance(chunk, ByteChunk):
-            units["position"] = (chunk.starts + chunk.shifts)[documents.records]
-            units["length"] = (chunk.ends - chunk.starts)[documents.records]
-        fractions = documents.weights is not None and has_fractions(documents.weights)
-        return _Counted(units, documents.sizes, documents.skip_log, fractions=fractions)
+            units["position"] = (chunk.starts + chunk.shifts)[records]
+            units["length"] = (chunk.ends - chunk.starts)[records]
+        return _Records(units, batch, encoded.skip_log)
 
-    def _pieces(self, document_part: DocumentPart, data: np.ndarray, starts: Ints, ends: Ints) -> _Counted:
+    def _pieces(self, document_part: DocumentPart, data: np.ndarray, starts: Ints, ends: Ints) -> _Pieces:
         encoded = self._encoder.encode_part(document_part)
         raw = pa.array([data[start:end].tobytes() for start, end in zip(starts, ends, strict=True)], pa.large_binary())
         texts = piece_texts(raw, isinstance(document_part.record, JsonChunk)).cast(pa.large_binary()).to_pylist()
@@ -131,37 +155,60 @@ class _Counter:
         units["kind"] = np.where(readable, PIECE, KEPT)
         units["position"], units["length"] = starts, ends - starts
         units["skip"] = readable * [piece.skip for piece in document_part.pieces]
-        return _Counted(
-            units, encoded.sizes, document_part.skip_log, encoded.take((~readable).nonzero()[0]).ids, document_part
-        )
+        return _Pieces(units, encoded, document_part)
 
 
 class _IndexWriter:
-    def __init__(self, folder: Path, encoder: Encoder, stack: ExitStack) -> None:
-        self._files = {
-            name: stack.enter_context((folder / name).open("wb")) for name in (UNITS, OFFSETS, DOCUMENTS, KEPT_TOKENS)
-        }
-        self._encoder = encoder
-        self._inside = False  # A long document has tokens, and has not ended.
-        self.documents = self.units = self._tokens = self._kept = 0
+    """Writes the files that `units.py` names, and keeps what the summary says of the columns."""
 
-    def add(self, counted: _Counted) -> None:
-        units, sizes, kept, document_part = counted.units, counted.sizes, counted.kept, counted.document_part
-        if document_part is None:
-            self._write(DOCUMENTS, self._tokens + bounds(sizes)[:-1])
-            self.documents += len(sizes)
-            self._add_units(units, sizes)
+    def __init__(self, folder: Path, encoder: Encoder, stack: ExitStack) -> None:
+        self._folder, self._encoder, self._stack = folder, encoder, stack
+        self._files: dict[str, BinaryIO] = {}
+        for name in (UNITS, OFFSETS, DOCUMENTS, KEPT_TOKENS):
+            self._open(name)
+        self._begun = False  # A long document has tokens, and has not ended.
+        self.documents = self.units = self.tokens = self._kept = 0
+        self.fractions = False  # Whether any loss weight is neither 0 nor 1.
+        self.other_columns: dict[str, dict[str, str]] = {}  # The types of those besides weights, kinds and origins.
+
+    def _open(self, name: str) -> BinaryIO:
+        if name not in self._files:
+            self._files[name] = self._stack.enter_context((self._folder / name).open("wb"))
+        return self._files[name]
+
+    def add_records(self, records: _Records) -> None:
+        batch = records.batch
+        self._write(DOCUMENTS, self.tokens + batch.offsets[:-1])
+        self.documents += len(batch)
+        self._add_units(records.units, batch.sizes)
+        self._add_columns(batch)
+
+    def add_pieces(self, pieces: _Pieces) -> None:
+        units, sizes = pieces.units, pieces.ids.sizes
+        batch = self._encoder.assemble_part(pieces.part, pieces.ids.ids, begun=self._begun).batch
+        self._begun = batch.unfinished
+        if not len(batch):
             return
-        if sizes.any() and not self._inside:
-            self._write(DOCUMENTS, np.array([self._tokens]))
-            self.documents, self._inside = self.documents + 1, True
+        if not batch.continued:
+            self._write(DOCUMENTS, np.array([self.tokens]))
+            self.documents += 1
             self._add_ids(units[:1], self._encoder.prefix)
+        kept = pieces.ids.take(np.flatnonzero(units["kind"] == KEPT)).ids
         self._add_units(units[sizes > 0], sizes[sizes > 0], kept)
-        if document_part.last and self._inside:
+        if not batch.unfinished:
             self._add_ids(units[:1], self._encoder.suffix)
-            self._inside = False
-        elif document_part.last:
-            document_part.count_empty()
+        self._add_columns(batch)
+
+    def _add_columns(self, batch: DocumentBatch) -> None:
+        """Document columns are kept. Token columns are made again with the tokens, so only their types are."""
+        if WEIGHTS in batch.token_columns:
+            self.fractions |= has_fractions(batch.token_columns[WEIGHTS])
+        others = batch.without(WEIGHTS, KINDS, ORIGINS)
+        for name, values in others.token_columns.items():
+            self.other_columns.setdefault("token_columns", {})[name] = values.dtype.str
+        for name, values in others.document_columns.items():
+            dtype = self.other_columns.setdefault("document_columns", {}).setdefault(name, values.dtype.str)
+            self._open(column_values(name)).write(values[: batch.num_finished].astype(dtype, casting="safe").tobytes())
 
     def _add_ids(self, like: Units, ids: tuple[int, ...]) -> None:
         if ids:
@@ -176,12 +223,12 @@ class _IndexWriter:
             self._files[KEPT_TOKENS].write(kept.tobytes())
             self._kept += len(kept)
         self._files[UNITS].write(units.tobytes())
-        self._write(OFFSETS, self._tokens + bounds(sizes)[:-1])
-        self.units, self._tokens = self.units + len(units), self._tokens + int(sizes.sum())
+        self._write(OFFSETS, self.tokens + bounds(sizes)[:-1])
+        self.units, self.tokens = self.units + len(units), self.tokens + int(sizes.sum())
 
     def _write(self, name: str, offsets: Ints) -> None:
         self._files[name].write(offsets.astype("<i8").tobytes())
 
     def finish(self) -> None:
         for name in (OFFSETS, DOCUMENTS):
-            self._write(name, np.array([self._tokens]))
+            self._write(name, np.array([self.tokens]))

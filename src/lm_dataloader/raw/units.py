@@ -40,6 +40,11 @@ KEPT_TOKENS = "tokens.bin"
 SUMMARY = "summary.json"
 
 
+def column_values(name: str) -> str:
+    """The file with a document column. Kinds and origins need none, since the units have them."""
+    return f"column.{name}.bin"
+
+
 def reads_at_random(file: File, encoding: str) -> bool:
     """Whether any record of the file can be had by its bytes alone, and cheaply."""
     plain = file.kind.format in ("json", "text") and not (file.kind.compression or file.kind.tar)

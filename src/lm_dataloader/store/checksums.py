@@ -6,9 +6,11 @@ import numpy as np
 import xxhash
 
 from ..corpus.base import Corpus
+from ..corpus.documents import WEIGHTS
 from ..corpus.views import document_runs, holders
 from ..util.checksum import checksum_of
-from .format import INDEX, TOKENS, WEIGHTS
+from .columns import column_file
+from .format import INDEX, TOKENS
 from .reader import MMapIndexedDataset
 
 CHECKSUMS = "checksums"
@@ -25,7 +27,7 @@ def checksums_of(corpus: Corpus) -> list[str] | None:
     places = {identity: place for place, identity in enumerate(distinct)}
     numbers = np.array([places[holder.identity] for holder in holders(corpus)])
     sizes = [[meta.documents, meta.tokens, store.dtype.name, meta.weights] for store, meta in stores]
-    contents = [[meta.checksums.get(name) for name in (TOKENS, INDEX, WEIGHTS)] for _, meta in stores]
+    contents = [[meta.checksums.get(name) for name in (TOKENS, INDEX, column_file(WEIGHTS))] for _, meta in stores]
     spans = document_runs(corpus, np.array([0]), np.array([len(corpus)])).spans
     parts = xxhash.xxh3_64()
     for values in (numbers[spans.corpus], spans.starts, spans.lengths):

@@ -6,10 +6,12 @@ from itertools import islice
 import numpy as np
 
 from ..corpus.base import Corpus
+from ..corpus.documents import ORIGINS
 from ..corpus.info import ORIGIN
 from ..util.ranges import Ints
+from .columns import column_file
 from .files.local_or_remote import open_file
-from .format import ORIGINS, TOKENS
+from .format import TOKENS
 from .meta import read_sources
 from .reader import MMapIndexedDataset, encoding_facts
 
@@ -27,7 +29,12 @@ def _by_origin(corpora: Sequence[Corpus]) -> tuple[Corpus, Corpus] | None:
     """Two stores have the same tokens from the same line of the same file."""
     stores, contents = [], set()
     for store in corpora:
-        if isinstance(store, MMapIndexedDataset) and store.meta and ORIGINS in store.meta.checksums and len(store):
+        if (
+            isinstance(store, MMapIndexedDataset)
+            and store.meta
+            and column_file(ORIGINS) in store.meta.checksums
+            and len(store)
+        ):
             stores.append(store)
             contents.add(tuple(store.meta.checksums.get(TOKENS, ())))
     all_encoded = all("options" in encoding_facts(store) for store in stores)
@@ -53,7 +60,7 @@ def _sample(store: MMapIndexedDataset, count: int, source_numbers: dict[str, int
     head = min(count, len(store))
     tail = max(head, len(store) - count)
     documents = np.append(np.arange(head), np.arange(tail, len(store)))
-    file = open_file(store.path / ORIGINS)
+    file = open_file(store.path / column_file(ORIGINS))
     names = read_sources(store.path)
     if file.size != len(store) * ORIGIN.itemsize or not names:  # Damage is for `verify` to report.
         return documents[:0], documents[:0], documents[:0]

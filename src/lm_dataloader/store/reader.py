@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from ..corpus.base import Corpus
+from ..corpus.columns import ColumnCorpus
+from ..corpus.documents import KINDS, ORIGINS, WEIGHTS
 from ..corpus.images import NO_IMAGES, Images
 from ..corpus.info import ORIGIN, Origins, TokenizerInfo
-from ..corpus.kinds import Kinds
-from ..corpus.weights import Weights
 from ..errors import DataError
 from ..storage.mapped import MappedFile
 from ..storage.paths import AnyPath, RemotePath, as_path, ending_in, refuse_pointer
@@ -21,8 +22,9 @@ from ..storage.remote.retry import Denied, Missing, Outage
 from ..storage.urls import StorageOptions
 from ..util.cached import cached
 from ..util.ranges import Ints, Tokens
+from .columns import STANDARD, StoredColumn, column_file
 from .files.local_or_remote import DataFile, on_disk, open_file
-from .format import IMAGE_INDEX, IMAGES, INDEX, KINDS, META, ORIGINS, SOURCES, SUFFIX, TOKENS, WEIGHT_DTYPES, WEIGHTS
+from .format import IMAGE_INDEX, IMAGES, INDEX, META, SOURCES, SUFFIX, TOKENS
 from .images import StoredImages
 from .index import Index
 from .meta import read_meta, read_sources
@@ -44,7 +46,7 @@ def _open_index(file: DataFile, data: DataFile) -> Index:
     return RemoteIndex(file, data)
 
 
-class MMapIndexedDataset(Corpus):
+class MMapIndexedDataset(ColumnCorpus):
     """The documents of one store. `path` is its folder, or a Megatron prefix; `meta` is None for another tool's."""
 
     def __init__(self, path: str | os.PathLike[str] | AnyPath, *, storage_options: StorageOptions = None) -> None:
@@ -61,7 +63,7 @@ class MMapIndexedDataset(Corpus):
             raise
         except DataError:
             # A Git LFS pointer in place of any of these looks like damage, but has another remedy.
-            side_files = (META, WEIGHTS, KINDS, IMAGES, IMAGE_INDEX) if index.name == INDEX else ()
+            side_files = (META, *map(column_file, STANDARD), IMAGES, IMAGE_INDEX) if index.name == INDEX else ()
             for name in (index.name, f"{index.stem}.bin", *side_files):
                 refuse_pointer(index.with_name(name))
             raise
@@ -70,7 +72,8 @@ class MMapIndexedDataset(Corpus):
         in_folder = index.name == INDEX
         self.path = index.parent if in_folder else index.with_suffix("")
         self.meta = read_meta(self.path) if in_folder else None
-        for name in (WEIGHTS, IMAGES, ORIGINS, SOURCES) if in_folder and not self.meta else ():
+        needing_meta = (column_file(WEIGHTS), IMAGES, column_file(ORIGINS), SOURCES)
+        for name in needing_meta if in_folder and not self.meta else ():
             if (self.path / name).exists():
                 raise DataError(f"{self.path} has {name}, but no {META} that can be read. Copy the store again.")
         self._data = self._open(index.with_suffix(".bin"))
@@ -78,7 +81,8 @@ class MMapIndexedDataset(Corpus):
             self._data.buffer()  # From here on, the tokens are those of this index, even if the store is replaced.
         self._index_path = index
         self._index = _open_index(self._open(index), self._data)
-        self._origins = self._open(self.path / ORIGINS) if self.meta and (self.path / ORIGINS).exists() else None
+        origins = self.path / column_file(ORIGINS)
+        self._origins = self._open(origins) if self.meta and origins.exists() else None
         self.dtype = self._index.dtype
         self.tokenizer = self._with_definition(self.meta.tokenizer) if self.meta and self.meta.tokenizer else None
         if self.meta and (self.meta.documents, self.meta.tokens) != (len(self), self._index.tokens):
@@ -88,15 +92,7 @@ class MMapIndexedDataset(Corpus):
             )
         self._check_small(self._index.file)
         self.on_disk = on_disk(self._data, self.dtype)
-        if self.meta and self.meta.weights:
-            self.weight_dtype = WEIGHT_DTYPES[self.meta.weights]
-            self._weights = self._open_side_file(
-                WEIGHTS, self.meta.tokens * self.weight_dtype.itemsize, "weight for each token"
-            )
-            self.on_disk += on_disk(self._weights, self.weight_dtype)
-        self.records_kinds = self.meta is not None and KINDS in self.meta.checksums
-        if self.records_kinds:
-            self._kinds = self._open_side_file(KINDS, len(self), "kind for each document")
+        self._open_columns()
         self._images = self._open_images() if self.meta and IMAGES in self.meta.checksums else None
 
     def _open(self, file: AnyPath) -> DataFile:
@@ -114,10 +110,26 @@ class MMapIndexedDataset(Corpus):
         if len(checksums) == 1 and xxhash.xxh3_64_hexdigest(index.array("u1", index.size).data) != checksums[0]:
             raise DataError(f"{index.path} does not match its checksum. Copy the store again, or encode it again.")
 
-    def _open_side_file(self, name: str, size: int, entry: str) -> DataFile:
-        path = self.path / name
-        if not path.exists() or (file := self._open(path)).size != size:
-            raise DataError(f"{path} is missing, or does not have one {entry}. Copy the store again.")
+    def _open_columns(self) -> None:
+        """Training needs no origins, so their file is checked only when it is read."""
+        columns = self.meta.stored_columns if self.meta else {}
+        columns.pop(ORIGINS, None)
+        self._column_files = {name: self._open_column(name, column) for name, column in columns.items()}
+        self._set_columns(
+            {name: column.dtype for name, column in columns.items() if column.per == "token"},
+            {name: column.dtype for name, column in columns.items() if column.per == "document"},
+        )
+        self.records_kinds = KINDS in columns
+        if self.weight_dtype is not None:  # Every batch reads these beside its tokens.
+            self.on_disk = [*self.on_disk, *on_disk(self._column_files[WEIGHTS], self.weight_dtype)]
+
+    def _open_column(self, name: str, column: StoredColumn) -> DataFile:
+        path = self.path / column_file(name)
+        count = self._index.tokens if column.per == "token" else len(self)
+        if not path.exists() or (file := self._open(path)).size != count * column.dtype.itemsize:
+            raise DataError(
+                f"{path} is missing, or does not have one value for each {column.per}. Copy the store again."
+            )
         if not self.remote:
             file.buffer()
         return file
@@ -159,16 +171,16 @@ class MMapIndexedDataset(Corpus):
         self._index.check_ranges(starts, lengths)
         self._data.gather_into(self.dtype, starts, lengths, target, places)
 
-    def read_weights(self, starts: Ints, lengths: Ints) -> Weights:
-        if self.weight_dtype is None:
-            return super().read_weights(starts, lengths)
-        return self._weights.gather(self.weight_dtype, starts, lengths)
+    def _token_values(self, name: str, starts: Ints, lengths: Ints) -> NDArray[Any]:
+        return self._column_files[name].gather(self._token_columns[name], starts, lengths)
 
-    def read_weights_into(self, target: Weights, places: Ints, starts: Ints, lengths: Ints) -> None:
-        if self.weight_dtype is None:
-            super().read_weights_into(target, places, starts, lengths)
+    def read_token_column_into(
+        self, name: str, target: NDArray[Any], places: Ints, starts: Ints, lengths: Ints
+    ) -> None:
+        if name in self._token_columns:
+            self._column_files[name].gather_into(self._token_columns[name], starts, lengths, target, places)
         else:
-            self._weights.gather_into(self.weight_dtype, starts, lengths, target, places)
+            super().read_token_column_into(name, target, places, starts, lengths)
 
     def read_images(self, starts: Ints, lengths: Ints) -> Images:
         return self._images.within(starts, lengths, self._image_place) if self._images else NO_IMAGES
@@ -176,11 +188,9 @@ class MMapIndexedDataset(Corpus):
     def _image_place(self, position: int) -> str:
         return f"{self.path}, document {self.name_of(int(self.document_at(np.array([position]))[0]))}: an image"
 
-    def kinds(self, documents: Ints) -> Kinds:
-        if not self.records_kinds:
-            return self.guessed_kinds(documents)
-        kinds: Kinds = self._kinds.array(np.uint8, len(self))[documents]
-        return kinds
+    def _document_values(self, name: str, documents: Ints) -> NDArray[Any]:
+        values: NDArray[Any] = self._column_files[name].array(self._document_columns[name], len(self))[documents]
+        return values
 
     def origins(self, documents: Ints) -> Origins | None:
         if self._origins is None:
@@ -206,7 +216,8 @@ class MMapIndexedDataset(Corpus):
     def _stamp(self) -> str:
         """Changes when any token does."""
         files = [file.stamp for file in (self._data, self._index.file)]
-        contents = [self.meta.checksums.get(name) for name in (TOKENS, INDEX, WEIGHTS, IMAGES)] if self.meta else files
+        names = (TOKENS, INDEX, column_file(WEIGHTS), IMAGES)
+        contents = [self.meta.checksums.get(name) for name in names] if self.meta else files
         return xxhash.xxh3_64_hexdigest(json.dumps(contents).encode())
 
     def __getstate__(self) -> dict[str, Any]:

@@ -9,14 +9,15 @@ import xxhash
 from numpy.typing import NDArray
 
 from ..corpus.base import Corpus
-from ..corpus.info import ORIGIN
+from ..corpus.documents import ORIGINS
 from ..errors import DataError
 from ..storage.mapped import MappedFile
 from ..tokenize.decode import stored_decoder
 from ..util.parallel import cpu_count, in_order
 from ..util.ranges import Ints
+from .columns import StoredColumn, column_file
 from .files.local_or_remote import DataFile, open_file
-from .format import IMAGE_INDEX, IMAGES, KINDS, ORIGINS, SOURCES, TOKENS, WEIGHTS
+from .format import IMAGE_INDEX, IMAGES, SOURCES, TOKENS
 from .images import IMAGE
 from .meta import CHECKSUM_BYTES, read_sources
 from .reader import MMapIndexedDataset
@@ -55,7 +56,7 @@ def check_side_files(corpus: Corpus) -> list[Damage]:
     if not (isinstance(corpus, MMapIndexedDataset) and corpus.meta):
         return []
     found = []
-    if ORIGINS in corpus.meta.checksums:
+    if column_file(ORIGINS) in corpus.meta.checksums:
         try:
             read_sources(corpus.path)
         except DataError:
@@ -105,19 +106,21 @@ def _bytes(file: DataFile, start: int) -> NDArray[np.uint8]:
 
 def _documents_in(store: MMapIndexedDataset, name: str, start: int, end: int) -> Ints:
     """The documents that these bytes of a file belong to."""
-    if name == KINDS:
-        return np.arange(start, min(end, len(store)))
-    if name == ORIGINS:
-        return np.arange(start // ORIGIN.itemsize, min(-(-end // ORIGIN.itemsize), len(store)))
     if name == IMAGES:
         index = open_file(store.path / IMAGE_INDEX, None)
         count = index.size // IMAGE.itemsize
         entries = index.array(IMAGE, count)[np.arange(count)]
         starts = entries["start"][(entries["offset"] < end) & (entries["offset"] + entries["size"] > start)]
         return np.unique(store.document_at(starts.clip(0, store.num_tokens - 1)))  # The index may be damaged too.
-    if (dtype := {TOKENS: store.dtype, WEIGHTS: store.weight_dtype}.get(name)) is None:
+    columns = store.meta.stored_columns if store.meta else {}
+    by_file = {column_file(column_name): column for column_name, column in columns.items()}
+    by_file[TOKENS] = StoredColumn("token", store.dtype)
+    if (column := by_file.get(name)) is None:
         return _NONE
-    first, last = store.document_at(np.array([start, end - 1]) // dtype.itemsize).tolist()
+    first, last = start // column.dtype.itemsize, (end - 1) // column.dtype.itemsize
+    if column.per == "document":
+        return np.arange(first, min(last + 1, len(store)))
+    first, last = store.document_at(np.array([first, last])).tolist()
     return np.arange(first, last + 1)
 
 

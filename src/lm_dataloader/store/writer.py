@@ -10,28 +10,35 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..corpus.images import NO_IMAGES, Images
+from ..corpus.documents import ORIGINS, WEIGHTS, DocumentBatch
+from ..corpus.images import Images
 from ..corpus.info import ORIGIN, Origins, TokenizerInfo
-from ..corpus.kinds import Kinds
 from ..corpus.weights import has_fractions
 from ..errors import DataError
 from ..storage import atomic
 from ..storage.atomic import CHECKPOINT, SCRATCH, staging_folder
 from . import meta
+from .columns import (
+    STANDARD,
+    Per,
+    StoredColumn,
+    check_column,
+    column_file,
+    describe_columns,
+    is_column_file,
+    stored_columns,
+)
 from .format import (
     DTYPES,
     HEADER,
     IMAGE_INDEX,
     IMAGES,
     INDEX,
-    KINDS,
     MAGIC,
-    ORIGINS,
     SKIPPED,
     SOURCES,
     TOKENS,
     WEIGHT_DTYPES,
-    WEIGHTS,
     store_path,
 )
 from .growing import CheckedFile, GrowingFile
@@ -43,7 +50,7 @@ from .parts import parse_part
 MAX_SEQUENCE = 2**30
 _INDEX_STEP = 2**20
 _DOCUMENT_BYTES = 40  # Its size, its origin and its entries in the index.
-_OPTIONAL = (WEIGHTS, KINDS, IMAGES, IMAGE_INDEX)
+_WEIGHTS_FILE = column_file(WEIGHTS)
 _SIZES = f"{SCRATCH}/sizes"
 _MASK = f"{SCRATCH}/mask"  # The weights from before the first that was neither 0 nor 1.
 
@@ -69,19 +76,21 @@ class StoreWriter:
         self.tokens: int = saved.get("tokens", 0)
         self.open_tokens: int = saved.get("open_tokens", 0)  # Those of a document whose size has not come yet.
         self._sequences: int = saved.get("sequences", 0)
-        self._weights: str | None = saved.get("weights")  # Their type so far.
+        sizes, checksums = saved.get("sizes", {}), saved.get("checksums", {})
+        self._columns = stored_columns(sizes, saved.get("weights"), saved.get("columns", {}))
         self._sources = {name: number for number, name in enumerate(saved.get("sources", ()))}
         self._last_sources: tuple[Sequence[str], NDArray[np.int64]] | None = None
 
         (folder / SCRATCH).mkdir(exist_ok=True)
-        if self._weights == "bool" and (folder / _MASK).exists():
-            (folder / _MASK).replace(folder / WEIGHTS)
+        if saved.get("weights") == "bool" and (folder / _MASK).exists():
+            (folder / _MASK).replace(folder / _WEIGHTS_FILE)
         self._stack = stack
         self._files: dict[str, CheckedFile] = {}
-        sizes, checksums = saved.get("sizes", {}), saved.get("checksums", {})
-        for name in set(_OPTIONAL) - set(sizes):  # Begun after the checkpoint.
-            (folder / name).unlink(missing_ok=True)
-        for name in (TOKENS, INDEX, ORIGINS, *(name for name in _OPTIONAL if name in sizes)):
+        for name in set(os.listdir(folder)) - set(sizes):  # Begun after the checkpoint.
+            if is_column_file(name) or name in (IMAGES, IMAGE_INDEX):
+                (folder / name).unlink()
+        image_files = [name for name in (IMAGES, IMAGE_INDEX) if name in sizes]
+        for name in (TOKENS, INDEX, *map(column_file, self._columns), *image_files):
             self._open(name, sizes.get(name, 0), checksums.get(name, ()))
         self._sizes = stack.enter_context(closing(GrowingFile(folder / _SIZES, sizes.get(_SIZES, 0))))
         self._skipped = stack.enter_context(closing(GrowingFile(folder / SKIPPED, sizes.get(SKIPPED, 0))))
@@ -89,38 +98,45 @@ class StoreWriter:
     def _open(self, name: str, size: int = 0, checksums: Sequence[str] = ()) -> None:
         self._files[name] = self._stack.enter_context(closing(CheckedFile(self.folder / name, size, checksums)))
 
-    def append(
-        self,
-        tokens: NDArray[Any],
-        sizes: NDArray[Any],
-        origins: Origins | None = None,
-        weights: NDArray[Any] | None = None,
-        images: Images = NO_IMAGES,
-        kinds: Kinds | None = None,
-    ) -> None:
-        """Add tokens, and the sizes of the documents that they complete: a huge one can come in several calls.
-
-        Give loss weights with all of a store's tokens, or with none; likewise `kinds` with its documents.
-        `images` have their positions in `tokens`.
-        """
+    def append(self, batch: DocumentBatch) -> None:
+        """Add a batch. Every batch that has documents must have the same columns, apart from origins."""
+        self._check_follows(batch)
         if self._reserve:
-            self._reserve(len(tokens) * self.dtype.itemsize + len(sizes) * _DOCUMENT_BYTES)
-        if weights is not None:
-            self._write_weights(weights)
-        if kinds is not None:
-            if KINDS not in self._files:
-                self._open(KINDS)
-            self._files[KINDS].append(kinds)
-        if images.files:
-            self._write_images(images)
-        self._files[TOKENS].append(narrow(tokens, self.dtype))
-        sizes = np.asarray(sizes, np.int64)
-        self._sizes.write(sizes.tobytes())
-        self._files[ORIGINS].append(self._renumber(origins or Origins([""], np.zeros(len(sizes), ORIGIN))))
-        self.tokens += len(tokens)
-        self.documents += len(sizes)
-        self.open_tokens += len(tokens) - int(sizes.sum())
-        self._sequences += int(_sequence_counts(sizes).sum())
+            self._reserve(len(batch.tokens) * self.dtype.itemsize + batch.num_finished * _DOCUMENT_BYTES)
+        for name, values in batch.token_columns.items():
+            self._write_column(name, "token", values)
+        for name, values in batch.document_columns.items():
+            if name != ORIGINS:
+                self._write_column(name, "document", values[: batch.num_finished])
+        if batch.images.files:
+            self._write_images(batch.images)
+        self._files[TOKENS].append(narrow(batch.tokens, self.dtype))
+        self.tokens += len(batch.tokens)
+        self._write_origins(batch)
+        if len(batch):
+            self._write_sizes(batch)
+
+    def _check_follows(self, batch: DocumentBatch) -> None:
+        """Anything else would shift the later documents, or their columns, with no sign of it."""
+        if (total := int(batch.sizes.sum())) != len(batch.tokens):
+            raise ValueError(f"The documents' sizes add up to {total:,} tokens, but {len(batch.tokens):,} came.")
+        if not len(batch):
+            return
+        if batch.continued != (self.open_tokens > 0):
+            raise ValueError("A batch must be continued if, and only if, the one before it was unfinished.")
+        given, stored = {ORIGINS, *batch.token_columns, *batch.document_columns}, set(self._columns)
+        if stored - given or (given - stored and (self.tokens or self.documents)):
+            raise ValueError(f"The store has the columns {sorted(stored)}, but a batch has {sorted(given)}.")
+
+    def _write_sizes(self, batch: DocumentBatch) -> None:
+        """The size of a document that comes in parts is written with its last part."""
+        sizes = batch.sizes.astype(np.int64)
+        sizes[0] += self.open_tokens
+        self.open_tokens = int(sizes[-1]) if batch.unfinished else 0
+        finished = sizes[: batch.num_finished]
+        self._sizes.write(finished.tobytes())
+        self.documents += len(finished)
+        self._sequences += int(_sequence_counts(finished).sum())
 
     def skip(self, file: str, line: int | None, problem: str) -> None:
         """Record input that was left out."""
@@ -142,7 +158,7 @@ class StoreWriter:
             "tokens": self.tokens,
             "open_tokens": self.open_tokens,
             "sequences": self._sequences,
-            "weights": self._weights,
+            **describe_columns(self._columns),
             "source_count": len(self._sources),
             "sizes": {name: file.size for name, file in self._growing_files().items()},
         }
@@ -156,22 +172,30 @@ class StoreWriter:
         saved = self.state() | {"job": job, "sources": list(self._sources), "checksums": checksums}
         _write_checkpoint(self._path, saved)
 
-    def _write_weights(self, weights: NDArray[Any]) -> None:
-        if self._weights is None:
-            self._weights = "bool"
-            self._open(WEIGHTS)
-        if self._weights == "bool" and has_fractions(weights):
-            self._files[WEIGHTS].close()
-            mask = (self.folder / WEIGHTS).replace(self.folder / _MASK)
-            self._weights = "float32"
-            self._open(WEIGHTS)
-            with mask.open("rb") as file:
-                while data := file.read(_INDEX_STEP):
-                    self._write_weights(np.frombuffer(data, bool))
-        weights = weights.astype(WEIGHT_DTYPES[self._weights], copy=False)
+    def _write_column(self, name: str, per: Per, values: NDArray[Any]) -> None:
+        if name not in self._columns:
+            self._add_column(name, StoredColumn(per, WEIGHT_DTYPES["bool"] if name == WEIGHTS else values.dtype))
+        if name == WEIGHTS and self._columns[name].dtype == bool and has_fractions(values):
+            self._widen_weights()
+        values = values.astype(self._columns[name].dtype, casting="unsafe" if name == WEIGHTS else "safe", copy=False)
         if self._reserve:
-            self._reserve(weights.nbytes)
-        self._files[WEIGHTS].append(weights)
+            self._reserve(values.nbytes)
+        self._files[column_file(name)].append(values)
+
+    def _add_column(self, name: str, column: StoredColumn) -> None:
+        if name not in STANDARD:
+            check_column(name, column)
+        self._columns[name] = column._replace(dtype=column.dtype.newbyteorder("<"))
+        self._open(column_file(name))
+
+    def _widen_weights(self) -> None:
+        """Write the weights so far again, as floats. The old file stays, for a run that resumes from before this."""
+        self._files[_WEIGHTS_FILE].close()
+        mask = (self.folder / _WEIGHTS_FILE).replace(self.folder / _MASK)
+        self._add_column(WEIGHTS, StoredColumn("token", WEIGHT_DTYPES["float32"]))
+        with mask.open("rb") as file:
+            while data := file.read(_INDEX_STEP):
+                self._write_column(WEIGHTS, "token", np.frombuffer(data, bool))
 
     def _write_images(self, images: Images) -> None:
         if IMAGES not in self._files:
@@ -186,14 +210,17 @@ class StoreWriter:
             data.append(contents)
         self._files[IMAGE_INDEX].append(np.array(entries, IMAGE))
 
-    def _renumber(self, origins: Origins) -> NDArray[np.void]:
-        """Point `origins` into this store's own list of sources."""
-        if self._last_sources is None or self._last_sources[0] is not origins.sources:
-            numbers = [self._sources.setdefault(name, len(self._sources)) for name in origins.sources]
-            self._last_sources = origins.sources, np.array(numbers, np.int64)
-        places = origins.places.copy()
-        places["source"] = self._last_sources[1][places["source"]]
-        return places
+    def add_sources(self, names: Sequence[str]) -> NDArray[np.int64]:
+        """The place of each file name in `sources.json`, to which the new ones are added."""
+        if self._last_sources is None or self._last_sources[0] is not names:
+            numbers = [self._sources.setdefault(name, len(self._sources)) for name in names]
+            self._last_sources = names, np.array(numbers, np.int64)
+        return self._last_sources[1]
+
+    def _write_origins(self, batch: DocumentBatch) -> None:
+        origins = batch.origins or Origins([""] if len(batch) else [], np.zeros(len(batch), ORIGIN))
+        places = origins.renumbered(self.add_sources(origins.sources))
+        self._files[column_file(ORIGINS)].append(places[: batch.num_finished])
 
     def _finish(self) -> None:
         if not atomic.is_finished(self._path):
@@ -203,8 +230,7 @@ class StoreWriter:
     def complete(self) -> None:
         """Write the index and `meta.json`. From here on, the store lacks only its rename, and outlives any failure."""
         if self.open_tokens:
-            indexed = self.tokens - self.open_tokens
-            raise ValueError(f"The documents' sizes add up to {indexed:,} tokens, but {self.tokens:,} came.")
+            raise ValueError(f"The last document is unfinished, after {self.open_tokens:,} tokens.")
         self._sizes.close()
         self._skipped.close()
         if not self._skipped.size:
@@ -212,7 +238,8 @@ class StoreWriter:
         self._write_index()
         (self.folder / SOURCES).write_text(json.dumps(list(self._sources), indent=0) + "\n", encoding="utf-8")
         checksums = {name: file.checksums() for name, file in self._files.items()}
-        Meta(self.documents, self.tokens, checksums, self.tokenizer, self.encoding, self._weights).write(self.folder)
+        columns = describe_columns(self._columns)
+        Meta(self.documents, self.tokens, checksums, self.tokenizer, self.encoding, **columns).write(self.folder)
         self._stack.close()
         atomic.mark_finished(self._path)
 
@@ -287,7 +314,7 @@ def rewound(checkpoint: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]
     checksums = {
         name: pieces[: state["sizes"][name] // meta.CHECKSUM_BYTES]
         for name, pieces in checkpoint["checksums"].items()
-        if name in state["sizes"] and (name != WEIGHTS or state["weights"] == checkpoint["weights"])
+        if name in state["sizes"] and (name != _WEIGHTS_FILE or state["weights"] == checkpoint["weights"])
     }
     return checkpoint | state | {"sources": checkpoint["sources"][: state["source_count"]], "checksums": checksums}
 

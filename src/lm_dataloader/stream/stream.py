@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import xxhash
 
+from ..corpus.documents import KINDS, DocumentBatch
 from ..corpus.memory import MemoryCorpus
 from ..corpus.split import check_fractions
 from ..encoding.encoder import Encoder
@@ -31,7 +32,7 @@ from ..util.ranges import Ints
 from ..util.reports import describe_counts, report_counts
 from .blocks import BLOCK_BYTES, Blocks, Item
 from .blocks_v1 import BlocksV1
-from .pools import Pool, concatenated, tokenize
+from .pools import shuffled, tail, tokenize
 from .queues import deal
 from .segments import Segments
 from .split import WHOLE_BYTES, Share, Shares
@@ -65,7 +66,7 @@ class _Contents(NamedTuple):
     layout: RowLayout
     order: Ints
     context: int  # In evaluation, how many targets of its first row an earlier pool has scored.
-    tail: Pool
+    tail: DocumentBatch
 
 
 def _items(blocks: Iterator[tuple[list[Item], Cursor]], cursors: list[Cursor]) -> Iterator[Item]:
@@ -249,7 +250,7 @@ class LMStream(Streamed, IterableForTorch):
             plan = layout.plan(order[rows], self.isolated if isolate is None else isolate)
             parts.append((plan._replace(context=np.maximum(plan.context, context)), places))
         if not parts:
-            nothing = MemoryCorpus(np.empty(0, self._encoder.dtype), positions, None)
+            nothing = MemoryCorpus(DocumentBatch.empty(self._encoder.dtype), None)
             return Plan.of(nothing.locate(positions, positions), positions)
         return Plan.merge(parts, len(positions))
 
@@ -258,12 +259,12 @@ class LMStream(Streamed, IterableForTorch):
         place = _Place.of(mark.cursor, blocks) if mark.cursor else _Place(0, blocks.start(mark.epoch))
         carried = [self._carried(mark, place)] if place.overlap > 0 else []
         fresh, cursor, counts = self._fresh(mark, place.number, place.cursor)
-        pool = concatenated([*carried, fresh])
+        pool = DocumentBatch.concat([*carried, fresh])
         lengths_digest = self._lengths_digest(pool, mark)
         passed_over = min(max(-place.overlap, 0), len(pool.tokens))
-        pool = pool.tail(len(pool.tokens) - passed_over) if passed_over else pool
-        kinds = pool.kinds if mark.version > 1 else None  # Version 1 guessed them.
-        corpus = MemoryCorpus(pool.tokens, pool.sizes, self.tokenizer, pool.weights, pool.images, kinds)
+        pool = tail(pool, len(pool.tokens) - passed_over) if passed_over else pool
+        # Version 1 guessed the documents' kinds.
+        corpus = MemoryCorpus(pool if mark.version > 1 else pool.without(KINDS), self.tokenizer)
         fitting, overlong = self._arrangement.fitting(corpus)
         layout = self._arrangement.lay_out(fitting, exact=self._evaluation)
         counts += Counter(overlong)
@@ -281,11 +282,11 @@ class LMStream(Streamed, IterableForTorch):
         order = np.arange(size)
         if size and (self._shuffle or self._arrangement.mode == "fit"):
             order = permute(order, size, self._key(mark.epoch, place.number))
-        contents = _Contents(layout, order, context, pool.tail(max(overlap, 0)))
+        contents = _Contents(layout, order, context, tail(pool, max(overlap, 0)))
         following = cursor and _Place(place.number + 1, cursor, place.cursor, overlap, place.has_rows or size > 0)
         return BuiltPool(size, contents, following, lengths_digest)
 
-    def _lengths_digest(self, pool: Pool, mark: PoolCheckpoint) -> list[str | None]:
+    def _lengths_digest(self, pool: DocumentBatch, mark: PoolCheckpoint) -> list[str | None]:
         """A tokenizer can change and keep its vocabulary. Documents of other lengths would move every row."""
         digest = xxhash.xxh3_64_hexdigest(pool.sizes.astype("<i8").tobytes())
         if mark.lengths_digest and mark.lengths_digest[0] != digest:
@@ -304,15 +305,17 @@ class LMStream(Streamed, IterableForTorch):
             return max(layout.size, int(has_rows and tokens > context + 1)), context
         return max((tokens - self.seq_length - 1) // layout.stride + 1, 0), context
 
-    def _carried(self, mark: PoolCheckpoint, place: _Place) -> Pool:
+    def _carried(self, mark: PoolCheckpoint, place: _Place) -> DocumentBatch:
         """The end of the previous pool. A resumed run tokenizes that pool again, so no state holds tokens."""
         if previous := self._pool_before(mark):
-            tail: Pool = previous.contents.tail
-            return tail
+            carried: DocumentBatch = previous.contents.tail
+            return carried
         assert place.previous
-        return self._fresh(mark, place.number - 1, place.previous)[0].tail(place.overlap)
+        return tail(self._fresh(mark, place.number - 1, place.previous)[0], place.overlap)
 
-    def _fresh(self, mark: PoolCheckpoint, number: int, cursor: Cursor) -> tuple[Pool, Cursor | None, Counter[str]]:
+    def _fresh(
+        self, mark: PoolCheckpoint, number: int, cursor: Cursor
+    ) -> tuple[DocumentBatch, Cursor | None, Counter[str]]:
         """A pool's own documents: more than a row of tokens unless the pass ends, when the cursor is None."""
         reading, self._reading = self._reading, None
         passes, source = mark.epoch, self._blocks(mark.version)
@@ -320,7 +323,7 @@ class LMStream(Streamed, IterableForTorch):
         shares = self._shares if isinstance(source, Blocks) else ()  # Version 1's blocks hold only the part's own.
         share = max(math.prod(share.high - share.low for share in shares), _SMALLEST_SHARE)
         wanted = min(_FIRST_POOL_BLOCKS << min(number, 32), int(self._pool_blocks / share))
-        pools: list[Pool] = []
+        pools: list[DocumentBatch] = []
         counts, ended = Counter[str](), False
         while not ended and sum(len(pool.tokens) for pool in pools) <= self.seq_length:
             taken: list[Cursor] = []
@@ -331,9 +334,9 @@ class LMStream(Streamed, IterableForTorch):
             counts += more
             cursor, ended = taken[-1] if taken else cursor, len(taken) < wanted
         self._reading = None if ended else ((passes, cursor), blocks)
-        pool = concatenated(pools)
+        pool = DocumentBatch.concat(pools)
         return (
-            pool.shuffled(self._key(passes, number)) if self._shuffle else pool,
+            shuffled(pool, self._key(passes, number)) if self._shuffle else pool,
             None if ended else cursor,
             counts,
         )

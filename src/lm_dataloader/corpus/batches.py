@@ -1,0 +1,72 @@
+"""Reads a corpus as batches of documents, and compares a batch with a corpus."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..util.ranges import Ints
+from .base import Corpus
+from .documents import KINDS, ORIGINS, Columns, DocumentBatch, documents_between
+from .info import ORIGIN, Origins
+
+_BATCH_TOKENS = 2**21
+_BATCH_DOCUMENTS = 2**18
+
+
+def read_batches(corpus: Corpus) -> Iterator[DocumentBatch]:
+    """All of a corpus, with every column, in batches of bounded size. A long document comes in parts."""
+    for first in range(0, len(corpus), _BATCH_DOCUMENTS):
+        documents = np.arange(first, min(first + _BATCH_DOCUMENTS, len(corpus)))
+        offsets = corpus.offsets(np.append(documents, documents[-1] + 1))
+        origins = corpus.origins(documents) or Origins([""], np.zeros(len(documents), ORIGIN))
+        columns = {name: corpus.read_document_column(name, documents) for name in corpus.document_columns}
+        columns[ORIGINS] = origins.places
+        begin, end = int(offsets[0]), int(offsets[-1])
+        for start in range(begin, end, _BATCH_TOKENS) or [begin]:  # Documents with no tokens are a batch too.
+            stop = min(start + _BATCH_TOKENS, end)
+            covered, span = documents_between(offsets, start, stop), _span(start, stop)
+            yield DocumentBatch(
+                corpus.read(*span),
+                covered.sizes,
+                {name: corpus.read_token_column(name, *span) for name in corpus.token_columns},
+                {name: values[covered.first : covered.end] for name, values in columns.items()},
+                images=corpus.read_images(*span),
+                sources=origins.sources,
+                continued=covered.continued,
+                unfinished=covered.unfinished,
+            )
+
+
+def holds_batch(corpus: Corpus, batch: DocumentBatch, start: int, first: int) -> bool:
+    """Whether `corpus` has this batch from its token `start` and its document `first` on.
+
+    Origins are not compared, since files may be moved. Nor are kinds where the corpus can only guess them.
+    """
+    stop, documents = start + len(batch.tokens), first + np.arange(batch.num_finished)
+    if stop > corpus.num_tokens or first + len(batch) > len(corpus):
+        return False
+    if not len(batch):
+        return True
+    ignored = {ORIGINS} if corpus.records_kinds else {ORIGINS, KINDS}
+    span = _span(start, stop)
+    return (
+        np.array_equal(corpus.offsets(documents + 1), start + batch.offsets[1 : len(documents) + 1])
+        and np.array_equal(corpus.read(*span), batch.tokens)
+        and _same({name: corpus.read_token_column(name, *span) for name in corpus.token_columns}, batch.token_columns)
+        and _same(
+            {name: corpus.read_document_column(name, documents) for name in corpus.document_columns.keys() - ignored},
+            {name: batch.document_columns[name][: len(documents)] for name in batch.document_columns.keys() - ignored},
+        )
+        and corpus.read_images(*span).same_as(batch.images)
+    )
+
+
+def _same(ours: Columns, theirs: Columns) -> bool:
+    return ours.keys() == theirs.keys() and all(
+        np.array_equal(values, theirs[name], equal_nan=values.dtype.kind == "f") for name, values in ours.items()
+    )
+
+
+def _span(start: int, stop: int) -> tuple[Ints, Ints]:
+    """One range, as the starts and lengths that a corpus reads."""
+    return np.array([start]), np.array([stop - start])

@@ -1,0 +1,189 @@
+"""A batch of tokenized documents, with its side columns. Every stage from the encoder to a store hands on this."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ..util.ragged import Ragged
+from ..util.ranges import Ints, Tokens, bounds
+from .images import NO_IMAGES, Images, combined
+from .info import Origins
+
+# The columns that the library itself reads.
+WEIGHTS = "weights"  # For each token, how much predicting it counts in the loss.
+KINDS = "kinds"  # For each document, a number from `kinds.py`.
+ORIGINS = "origins"  # For each document, an `ORIGIN`: its file's place in the batch's `sources`, and its line.
+
+Columns = Mapping[str, NDArray[Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class DocumentBatch:
+    """Documents end to end.
+
+    `sizes` add up to the number of tokens. A token column has a value for each token, and a document column has one
+    for each of `sizes`. A long document may come in parts, over several batches: `unfinished` says that the last
+    document goes on in the next batch, which is then `continued`. Its last part's document columns are what count.
+
+    >>> batch = DocumentBatch(np.arange(5), np.array([2, 3]), document_columns={"score": np.array([0.1, 0.9])})
+    >>> batch.take(np.array([1, 0])).tokens.tolist()
+    [2, 3, 4, 0, 1]
+    >>> head, rest = batch.slice(0, 3), batch.slice(3, 5)
+    >>> head.sizes.tolist(), head.unfinished, rest.sizes.tolist(), rest.continued
+    ([2, 1], True, [2], True)
+    >>> DocumentBatch.concat([head, rest]).document_columns["score"].tolist()
+    [0.1, 0.9]
+    """
+
+    tokens: Tokens
+    sizes: Ints
+    token_columns: Columns = field(default_factory=dict)
+    document_columns: Columns = field(default_factory=dict)
+    images: Images = NO_IMAGES  # At their positions in `tokens`.
+    sources: Sequence[str] = ()  # The file names that the column of origins points into.
+    continued: bool = False
+    unfinished: bool = False
+
+    def __post_init__(self) -> None:
+        for columns, count in ((self.token_columns, len(self.tokens)), (self.document_columns, len(self.sizes))):
+            for name, values in columns.items():
+                if values.shape != (count,):
+                    raise ValueError(f"The column {name!r} has the shape {values.shape}, but needs {count:,} values.")
+
+    @classmethod
+    def empty(cls, dtype: DTypeLike, token_columns: Mapping[str, DTypeLike] | None = None) -> "DocumentBatch":
+        """No documents, with tokens and token columns of these types."""
+        columns = {name: np.empty(0, column_dtype) for name, column_dtype in (token_columns or {}).items()}
+        return cls(np.empty(0, dtype), np.empty(0, np.int64), columns)
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def offsets(self) -> Ints:
+        """Where each document starts in `tokens`, and then where the last one ends."""
+        return bounds(self.sizes)
+
+    @property
+    def num_finished(self) -> int:
+        """How many documents end in this batch."""
+        return len(self) - 1 if self.unfinished else len(self)
+
+    @property
+    def origins(self) -> Origins | None:
+        places = self.document_columns.get(ORIGINS)
+        return None if places is None else Origins(self.sources, places)
+
+    def with_columns(self, *, tokens: Columns | None = None, documents: Columns | None = None) -> "DocumentBatch":
+        """This batch with these token columns and document columns added, or replaced."""
+        return replace(
+            self,
+            token_columns={**self.token_columns, **(tokens or {})},
+            document_columns={**self.document_columns, **(documents or {})},
+        )
+
+    def with_origins(self, origins: Origins) -> "DocumentBatch":
+        columns = {**self.document_columns, ORIGINS: origins.places}
+        return replace(self, document_columns=columns, sources=origins.sources)
+
+    def without(self, *names: str) -> "DocumentBatch":
+        """This batch without these columns, where it has them."""
+        return replace(
+            self,
+            token_columns={name: values for name, values in self.token_columns.items() if name not in names},
+            document_columns={name: values for name, values in self.document_columns.items() if name not in names},
+        )
+
+    def take(self, documents: Ints) -> "DocumentBatch":
+        """A copy of these documents, in this order. A part of a document stays one only at its own end of the batch."""
+        taken = Ragged(self.tokens, self.sizes).take(documents)
+        return DocumentBatch(
+            taken.ids,
+            taken.sizes,
+            {name: Ragged(values, self.sizes).take(documents).ids for name, values in self.token_columns.items()},
+            {name: values[documents] for name, values in self.document_columns.items()},
+            images=self.images.within(self.offsets[documents], taken.sizes) if self.images.files else NO_IMAGES,
+            sources=self.sources,
+            continued=bool(self.continued and len(documents) and documents[0] == 0),
+            unfinished=bool(self.unfinished and len(documents) and documents[-1] == len(self) - 1),
+        )
+
+    def slice(self, start: int, stop: int) -> "DocumentBatch":
+        """The tokens from `start` to `stop`, uncopied. The documents at the two ends may be cut."""
+        covered = documents_between(self.offsets, start, stop)
+        return DocumentBatch(
+            self.tokens[start:stop],
+            covered.sizes,
+            {name: values[start:stop] for name, values in self.token_columns.items()},
+            {name: values[covered.first : covered.end] for name, values in self.document_columns.items()},
+            images=self.images.within(np.array([start]), np.array([stop - start])),
+            sources=self.sources,
+            continued=covered.continued or (self.continued and covered.first == 0 < covered.end),
+            unfinished=covered.unfinished or (self.unfinished and covered.first < covered.end == len(self)),
+        )
+
+    @staticmethod
+    def concat(batches: Sequence["DocumentBatch"]) -> "DocumentBatch":
+        """One or more batches end to end, with the parts of a document joined. All must have the same columns."""
+        filled = [batch for batch in batches if len(batch)] or batches[:1]
+        if len(filled) == 1:
+            return filled[0]
+        if len({frozenset([*batch.token_columns, *batch.document_columns]) for batch in filled}) > 1:
+            raise ValueError("Batches with different columns cannot be joined.")
+        edges = bounds(np.concatenate([batch.sizes for batch in filled]))
+        firsts = bounds(np.array([len(batch) for batch in filled]))[:-1]
+        later_parts = firsts[1:][np.array([batch.continued for batch in filled[1:]])]
+        filled, sources = _with_common_sources(filled)
+        return DocumentBatch(
+            np.concatenate([batch.tokens for batch in filled]),
+            np.diff(np.delete(edges, later_parts)),
+            {name: np.concatenate([batch.token_columns[name] for batch in filled]) for name in filled[0].token_columns},
+            {
+                name: np.delete(np.concatenate([batch.document_columns[name] for batch in filled]), later_parts - 1)
+                for name in filled[0].document_columns
+            },
+            images=combined([batch.images.moved(start) for batch, start in zip(filled, edges[firsts], strict=True)]),
+            sources=sources,
+            continued=filled[0].continued,
+            unfinished=filled[-1].unfinished,
+        )
+
+
+def _with_common_sources(batches: Sequence[DocumentBatch]) -> tuple[list[DocumentBatch], list[str]]:
+    """The batches with their origins pointing into one list of file names, and that list."""
+    numbers: dict[str, int] = {}
+    renumbered = []
+    for batch in batches:
+        if origins := batch.origins:
+            own = np.array([numbers.setdefault(name, len(numbers)) for name in origins.sources], np.int64)
+            renumbered.append(batch.with_columns(documents={ORIGINS: origins.renumbered(own)}))
+        else:
+            renumbered.append(batch)
+    return renumbered, list(numbers)
+
+
+class CoveredDocuments(NamedTuple):
+    """The documents from `first` to below `end`, with how many of their tokens lie in some range."""
+
+    first: int
+    end: int
+    sizes: Ints
+    continued: bool  # The first begins before the range.
+    unfinished: bool  # The last ends after it.
+
+
+def documents_between(offsets: Ints, start: int, stop: int) -> CoveredDocuments:
+    """The documents in a range of tokens. `offsets` has where each starts, and then where the last one ends.
+
+    Ranges that follow each other have each empty document once: it goes with the tokens after it, if there are any.
+    With offsets [0, 2, 2, 5], tokens 0 to 2 have the sizes [2], and tokens 2 to 4 have [0, 2], unfinished.
+    """
+    first = int(offsets.searchsorted(start))
+    if offsets[first] > start:
+        first -= 1
+    end = len(offsets) - 1 if stop == offsets[-1] else int(offsets.searchsorted(stop))
+    sizes = np.diff(offsets[first : end + 1].clip(start, stop))
+    return CoveredDocuments(first, end, sizes, bool(offsets[first] < start), bool(offsets[end] > stop))
