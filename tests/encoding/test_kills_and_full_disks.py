@@ -20,7 +20,7 @@ TEXTS = [prose(60, seed) for seed in range(400)]
 # Runs one job in forked children, which spares each the time of importing. Prints a line for each child that ends.
 SCRIPT = """
 import json, os, resource, signal, sys, threading
-import lm_dataloader as lmdl, lm_dataloader.records.chunk as chunk, lm_dataloader.encoding.merge as merge
+import lm_dataloader as lmdl, lm_dataloader.records.chunk as chunk, lm_dataloader.corpus.batches as batches
 import lm_dataloader.raw.cache, lm_dataloader.store.files.fetched, lm_dataloader.storage.remote.clients
 lmdl.encode, lmdl.load_dataset
 job, folder, url, rounds = *sys.argv[1:4], json.loads(sys.argv[4])
