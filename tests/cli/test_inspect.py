@@ -236,3 +236,9 @@ def test_a_terminal_gets_the_app_and_no_escape_from_a_document(store):
         process.kill()
         os.close(ours)
         os.close(theirs)
+
+
+def test_a_question_mark_lists_the_keys_and_goes_back(store):
+    keys, back, _, closed = drive(Subject("a", store), ["2", "?"], ["?"], ["?"], ["escape"])
+    assert keys[0] == "Keys" and "find text" in keys[1] and "quit" in keys[1]
+    assert back == closed and TEXTS[0] in back[1]

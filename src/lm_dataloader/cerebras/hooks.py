@@ -91,7 +91,7 @@ def chat_read_hook(
     has_system_prompt: bool = False,
 ) -> Turns:
     turns = []
-    for number, message in enumerate(_messages(row, multi_turn_key), -has_system_prompt):
+    for number, message in enumerate(_messages(row, multi_turn_key), -1 if has_system_prompt else 0):
         by_position = "system" if number < 0 else ("user", ASSISTANT)[number % 2]
         named = _field(message, multi_turn_role_key) if multi_turn_role_key else None
         role = role_of(named or message.get("role") or message.get("from") or by_position)
@@ -206,9 +206,11 @@ def _divided(name: str) -> tuple[str, str]:
 
 
 def imported(key: str, name: str, folder: Path) -> Any:
-    """The user's `module:function`. The module may also lie beside the config, or in the working folder."""
+    """The user's `module:function`. The module may also lie beside the config, or in the working folder.
+
+    Both folders are added to the end of `sys.path`, and stay there: a worker process finds the function again by name.
+    """
     module, attribute = _divided(name)
-    # They stay on the path, since a worker process finds the function again by its name.
     sys.path += [place for place in (str(folder), os.getcwd()) if place not in sys.path]
     try:
         loaded = import_module(module)

@@ -14,7 +14,7 @@ from .schema import CenterCrop, Config, ExpandToSquare, Normalize, Resize, Step
 
 @dataclass(frozen=True)
 class Steps:
-    """The steps mean what they do in torchvision."""
+    """A config's `transforms` as one function of an image. Each step means what it does in torchvision."""
 
     steps: tuple[Step, ...]
 

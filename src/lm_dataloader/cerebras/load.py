@@ -1,9 +1,11 @@
 """A Loader, or stores, from a config."""
 
+import inspect
 import os
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack
 
+from ..corpus.base import Corpus
 from ..encoding.encode import encode
 from ..errors import DataError
 from ..loader.loader import Loader
@@ -11,14 +13,47 @@ from ..loader.ranks import find_rank
 from ..raw.open import open_corpus
 from ..rows.cerebras import Cerebras
 from ..rows.dataset import LMDataset
+from ..rows.formats import Format
 from ..storage.held_out import HELD_OUT_WORDS, TRAINING_WORDS
 from ..store.open import CorpusSource
 from ..store.reader import MMapIndexedDataset
+from ..util.arguments import refuse_unknown
 from .read import suggestion
 from .stores import open_store, write_splits
 from .translate import Translation
 
-_TRAINING_SECTIONS, _EVALUATION_SECTIONS = ("train_input", "train_dataloader"), ("eval_input", "val_dataloader")
+_TRAINING_SECTIONS = ("train_input", "train_dataloader")
+_EVALUATION_SECTIONS = ("eval_input", "val_dataloader")
+_ADVICE = {
+    **dict.fromkeys(("seed", "shuffle"), "The config sets the order, with shuffle and shuffle_seed."),
+    **dict.fromkeys(("seq_length", "max_seq_length"), "The config sets it, as processing.max_seq_length."),
+    "tokenizer": "The config names it, as processing.huggingface_tokenizer.",
+    "mode": "The config sets the rows, with dataset.pack_sequences and dataset.use_vsl.",
+    **dict.fromkeys(
+        ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory"),
+        "A Loader reads ahead by itself, with no worker processes. Leave it out.",
+    ),
+    "collate_fn": "A Loader makes whole batches, and format chooses their fields.",
+}
+
+
+class LoaderOptions(TypedDict, total=False):
+    """The arguments of `Loader` that apply to rows of tokens. A test keeps the two in step."""
+
+    batch_size: int
+    global_batch_size: int | None
+    rank: int | None
+    world_size: int | None
+    group: object
+    format: str | Format
+    isolate_documents: bool | None
+    evaluation: bool
+    drop_last: bool
+    tensors: str | None
+    device: object
+    model: object
+    pad_to: int | Literal["longest"] | None
+    pad_to_multiple_of: int
 
 
 def from_config(
@@ -29,20 +64,44 @@ def from_config(
     store: CorpusSource | None = None,
     skip_bad: bool = False,
     overlong: str = "drop",
-    exclude: Iterable[int] = (),
-    **loader_options: Any,
+    exclude: Iterable[int] | Corpus = (),
+    **loader_options: Unpack[LoaderOptions],
 ) -> Loader:
-    """A Loader for `train_input` or `eval_input` of a Cerebras-style YAML file.
+    """A Loader for one input section of a Cerebras-style YAML file.
 
-    The text is tokenized on the fly, unless `store` names what `lm-dataloader encode --config` wrote. `split` chooses
-    among the config's `data_splits`. `skip_bad`, `overlong` and `exclude` are as on `LMDataset`. `loader_options` go
-    to the Loader, and win over the config.
+    A config that names a hook or a tokenizer as `module:name` runs that code. Its folder and the working folder are
+    then added to the end of `sys.path`, and stay there.
+
+    Args:
+        path: The YAML file. Paths in it are relative to the working folder.
+        section: "train_input", "eval_input", or a dotted path to another section.
+        split: One of the config's `data_splits`. By default the one that suits the section's name.
+        store: What `lm-dataloader encode --config` wrote for this config. Without it, text is tokenized as it is read.
+        skip_bad: Skip and count bad rows and missing images, which are otherwise errors.
+        overlong: What to do with a sample that is longer than a row: "drop", "truncate" or "error".
+        exclude: Documents to blank, as on `LMDataset`.
+        **loader_options: Arguments of `Loader`, which win over the config. `batch_size` is for each rank, and the
+            config's batch is then made up by accumulation.
+
+    Example:
+        >>> config = '''
+        ... batch_size: 4
+        ... setup: {mode: pretraining, data: {type: local, source: sample.jsonl}}
+        ... processing: {huggingface_tokenizer: bytes, max_seq_length: 128, read_hook: text_read_hook}
+        ... '''
+        >>> with open("config.yaml", "w") as file:
+        ...     print(config, file=file)
+        >>> loader = lmdl.from_config("config.yaml", tensors="np")
+        >>> next(iter(loader))["input_ids"].shape
+        (4, 128)
     """
+    known = {*inspect.signature(from_config).parameters, *LoaderOptions.__optional_keys__} - {"loader_options"}
+    refuse_unknown("from_config", loader_options, known, _ADVICE)
     translation = Translation(path, section, skip_bad)
     config, processing = translation.config, translation.config.processing
     purpose = section.rpartition(".")[2]
     evaluating = purpose in _EVALUATION_SECTIONS
-    options = _batch_sizes(config.batch_size, loader_options)
+    options = _batch_sizes(config.batch_size, dict(loader_options))
     drop_last = not options.get("evaluation", evaluating) if config.drop_last is None else config.drop_last
     options.setdefault("drop_last", drop_last and not options.get("evaluation"))
     options.setdefault("evaluation", evaluating and not options["drop_last"])
@@ -64,15 +123,15 @@ def from_config(
         from .images import image_settings  # Text has no need of Pillow.
 
         rows["image_transform"], slots = image_settings(config)
-    shuffle = _first(config.shuffle, processing.shuffle, not evaluating)
-    seed = _first(config.shuffle_seed, processing.shuffle_seed, processing.seed)
+    shuffle = _first_given(config.shuffle, processing.shuffle, not evaluating)
+    seed = _first_given(config.shuffle_seed, processing.shuffle_seed, processing.seed)
     dataset = LMDataset(corpus, processing.max_seq_length, seed=seed, shuffle=shuffle, **rows)
     if options.get("format", "cerebras") == "cerebras":
         options["format"] = Cerebras(translation.pad_id, processing.inverted_mask, slots)
     return Loader(dataset, **options)
 
 
-def _first(*choices: Any) -> Any:
+def _first_given(*choices: Any) -> Any:
     return next(choice for choice in choices if choice is not None)
 
 

@@ -22,7 +22,7 @@ Part = Region | Image
 
 @dataclass(frozen=True)
 class RegionReader:
-    """A `read_hook` for the Python interface."""
+    """A config's hook as the `read_hook` of `encode`. Its fields' names and values are hashed into stores."""
 
     hook: "partial[Turns]"
     by_name: Mapping[str, Mapping[str, Any]]  # For each of _LISTS, the config's value for a region of some name.
@@ -62,7 +62,8 @@ class RegionReader:
         else:
             types = [role_of(type) for type in types]
         contents = [
-            self._parts(turn, float(type in (ASSISTANT, "completion"))) for type, turn in zip(types, turns, strict=True)
+            self._parts(turn, 1.0 if type in (ASSISTANT, "completion") else 0.0)
+            for type, turn in zip(types, turns, strict=True)
         ]
         if any(isinstance(part, Region) and not part.text for parts in contents for part in parts):
             return None

@@ -7,9 +7,13 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeI
 _NULLABLE = BeforeValidator(lambda value: None if value == "None" else value)  # YAML reads `None` as text.
 Text = Annotated[str | None, _NULLABLE]
 Weight = Annotated[float, Field(ge=0, lt=1e30)]
+# Marks a key that changes neither which documents there are nor their lengths, so sections may differ in it.
+KEEPS_DOCUMENTS = object()
 
 
 class Section(BaseModel):
+    """A mapping in the YAML file. Its fields are the keys that have an effect."""
+
     model_config = ConfigDict(extra="forbid", protected_namespaces=())
     # Keys that change neither the samples nor their order, and so are passed over.
     without_effect: ClassVar[frozenset[str]] = frozenset()
@@ -18,6 +22,8 @@ class Section(BaseModel):
 
 
 class Data(Section):
+    """`setup.data`: where the input is."""
+
     model_config = ConfigDict(extra="allow")  # Other keys go to `load_dataset`.
     without_effect = frozenset({"format"})
     unsupported: ClassVar[dict[str, Any]] = {"subsets": None, "top_level_as_subsets": False}
@@ -29,12 +35,16 @@ class Data(Section):
 
 
 class Split(Section):
+    """One entry of `setup.data_splits`."""
+
     unsupported: ClassVar[dict[str, Any]] = {"context_splits": None}
 
     split_fraction: Annotated[float, Field(gt=0, le=1)]
 
 
 class Setup(Section):
+    """`setup`: the kind of training, the input and the output."""
+
     without_effect = frozenset({"data_splits_dir"})
     unsupported: ClassVar[dict[str, Any]] = {
         "token_generator": None,
@@ -47,9 +57,9 @@ class Setup(Section):
     mode: Literal["pretraining", "finetuning"]
     data: Data
     metadata_files: str | list[str] | None = None
-    output_dir: str = "output"
-    image_dir: Text = None
-    processes: NonNegativeInt = 0
+    output_dir: Annotated[str, KEEPS_DOCUMENTS] = "output"
+    image_dir: Annotated[Text, KEEPS_DOCUMENTS] = None
+    processes: Annotated[NonNegativeInt, KEEPS_DOCUMENTS] = 0
     data_splits: dict[str, Split] | None = None
 
     @property
@@ -59,6 +69,8 @@ class Setup(Section):
 
 
 class Processing(Section):
+    """`processing`: the tokenizer, the read hook, cleaning and shuffling."""
+
     without_effect = frozenset(
         {"read_chunk_size", "write_chunk_size", "max_chunk_size", "write_in_batch", "write_remainder"}
         | {"fraction_of_RAM_alloted", "resume_from_checkpoint", "tokenizer_type", "input_ids_dtype", "input_mask_dtype"}
@@ -69,7 +81,7 @@ class Processing(Section):
     custom_tokenizer: Text = None
     tokenizer_params: dict[str, Any] = {}
     eos_id: NonNegativeInt | None = None
-    pad_id: Annotated[int, Field(ge=-(2**31), lt=2**31)] | None = None
+    pad_id: Annotated[Annotated[int, Field(ge=-(2**31), lt=2**31)] | None, KEEPS_DOCUMENTS] = None
     max_seq_length: PositiveInt = 2048
     min_sequence_len: NonNegativeInt = 10
     read_hook: str
@@ -77,24 +89,28 @@ class Processing(Section):
     use_ftfy: bool = False
     ftfy_normalizer: Annotated[Literal["NFC", "NFKC", "NFD", "NFKD"] | None, _NULLABLE] = "NFC"
     wikitext_detokenize: bool = False
-    inverted_mask: bool = False
+    inverted_mask: Annotated[bool, KEEPS_DOCUMENTS] = False
     semantic_loss_weight: dict[str, Weight] = {}
     semantic_drop_mask: dict[str, bool] = {}
     semantic_attention_mask: dict[str, bool] = {}
     end_of_turn_token: Text = None
-    shuffle: bool | None = None
-    seed: int = 0
-    shuffle_seed: int | None = None
+    shuffle: Annotated[bool | None, KEEPS_DOCUMENTS] = None
+    seed: Annotated[int, KEEPS_DOCUMENTS] = 0
+    shuffle_seed: Annotated[int | None, KEEPS_DOCUMENTS] = None
     split_seed: int = 0
     UNSAFE_skip_jsonl_decoding_errors: bool = False
 
 
 class Truncation(Section):
+    """`dataset.truncate_to_msl`: how an overlong sample is shortened."""
+
     prompt_truncation_mode: Literal["keep_end", "keep_start"] = "keep_end"
     max_turn_length: PositiveInt | None = None
 
 
-class Dataset(Section):
+class DatasetSection(Section):
+    """`dataset`: how samples become rows."""
+
     without_effect = frozenset(
         {"position_ids_dtype", "split_text_to_tokenize", "chunk_len_to_split", "remove_bos_in_chunks"}
         | {"register_special_image_token"}
@@ -108,8 +124,8 @@ class Dataset(Section):
         **dict.fromkeys(("max_prompt_length", "response_delimiter", "user_role", "assistant_role")),
     }
 
-    pack_sequences: bool | None = None
-    use_vsl: bool = False
+    pack_sequences: Annotated[bool | None, KEEPS_DOCUMENTS] = None
+    use_vsl: Annotated[bool, KEEPS_DOCUMENTS] = False
     sep_token: Text = None
     chat_template: Text = None
     truncate_to_msl: Truncation | None = None
@@ -128,11 +144,15 @@ Level = Annotated[float, Field(ge=0, le=255)]
 
 
 class ExpandToSquare(Section):
+    """A transform that pads the shorter side of an image."""
+
     name: Literal["expand_to_square"]
     background_color: tuple[Level, Level, Level] = (0, 0, 0)
 
 
 class Resize(Section):
+    """A transform that resizes an image: its shorter side, or its height and width."""
+
     name: Literal["resize"]
     size: Sides
     interpolation: Literal["nearest", "bilinear", "bicubic", "box", "hamming", "lanczos"] = "bilinear"
@@ -140,15 +160,21 @@ class Resize(Section):
 
 
 class CenterCrop(Section):
+    """A transform that keeps the middle of an image."""
+
     name: Literal["center_crop"]
     size: Sides
 
 
 class ToTensor(Section):
+    """A transform that scales pixels to between 0 and 1."""
+
     name: Literal["to_tensor"]
 
 
 class Normalize(Section):
+    """A transform that subtracts `mean` from each channel, and divides it by `std`."""
+
     name: Literal["normalize"]
     mean: tuple[float, float, float]
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
@@ -164,7 +190,7 @@ class Config(Section):
 
     setup: Setup
     processing: Processing
-    dataset: Dataset = Field(default_factory=Dataset)
+    dataset: DatasetSection = Field(default_factory=DatasetSection)
     data_processor: Literal["RawDatasetProcessor", "MultimodalRawDatasetProcessor"] | None = None
     batch_size: PositiveInt | None = None
     drop_last: bool | None = None
@@ -195,7 +221,7 @@ SECTIONS: dict[tuple[str, ...], type[Section]] = {
     ("setup",): Setup,
     ("setup", "data"): Data,
     ("processing",): Processing,
-    ("dataset",): Dataset,
+    ("dataset",): DatasetSection,
     ("dataset", "truncate_to_msl"): Truncation,
 }
 

@@ -9,18 +9,11 @@ from typing import Any
 from ..errors import DataError
 from ..records.strays import is_stray
 from ..storage.listing import list_paths
-from .schema import Config
-
-# These change neither which documents there are nor their lengths.
-_HARMLESS = {
-    "setup": {"output_dir", "processes", "data", "metadata_files", "image_dir"},
-    "processing": {"shuffle", "seed", "shuffle_seed", "inverted_mask", "pad_id", "max_seq_length"}
-    | {"UNSAFE_skip_jsonl_decoding_errors"},
-    "dataset": {"use_vsl", "pack_sequences"},
-}
+from .schema import KEEPS_DOCUMENTS, Config
 
 
 def check_sections_agree(section: str, config: Config, others: Iterable[tuple[str, Config]]) -> None:
+    """Refuse `config` if one of the `others`, each a name and a section, divides the same files in another way."""
     for name, other in others:
         if not (config.setup.data_splits or other.setup.data_splits):
             continue
@@ -34,6 +27,7 @@ def check_sections_agree(section: str, config: Config, others: Iterable[tuple[st
 
 
 def listed_in(name: str) -> list[str]:
+    """The paths in one of `setup.metadata_files`."""
     try:
         lines = Path(name).expanduser().read_text("utf-8-sig").splitlines()
     except (OSError, UnicodeDecodeError) as error:
@@ -66,11 +60,12 @@ def _resolved(name: str) -> str:
 
 def _deciding(config: Config) -> dict[str, Any]:
     """All that decides which documents a split gets."""
-    keys = {
-        f"{part}.{key}": value
-        for part, harmless in _HARMLESS.items()
-        for key, value in getattr(config, part).model_dump(exclude=harmless).items()
-    }
+    keys: dict[str, Any] = {}
+    for name, part in {"setup": config.setup, "processing": config.processing, "dataset": config.dataset}.items():
+        harmless = {key for key, field in type(part).model_fields.items() if KEEPS_DOCUMENTS in field.metadata}
+        keys |= {f"{name}.{key}": value for key, value in part.model_dump(exclude=harmless).items()}
+    # These two, and the keys that are replaced below, count by their effect and not as they are written.
+    del keys["setup.metadata_files"]
     del keys["processing.min_sequence_len"]
     # A bad row stops a section that does not skip it. A damaged image does so only when its batch is read.
     skips = config.processing.UNSAFE_skip_jsonl_decoding_errors

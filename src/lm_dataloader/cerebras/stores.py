@@ -12,7 +12,7 @@ from ..encoding.encoder import Encoder
 from ..encoding.inputs import Input
 from ..encoding.job import Job
 from ..encoding.merge import write_corpora
-from ..encoding.options import Options
+from ..encoding.options import MAY_DIFFER_FROM_STORE, Options
 from ..encoding.output import Output, output_at
 from ..encoding.progress import report_unfinished
 from ..errors import DataError
@@ -25,10 +25,9 @@ from ..store.reader import MMapIndexedDataset, encoding_facts, find_index, first
 from ..util.checksum import checksum_of
 from .translate import Translation
 
-_MAY_DIFFER = ("engine", "image_dir", "skip_bad")
-
 
 def open_store(translation: Translation, store: CorpusSource, split: str | None) -> Corpus:
+    """Open `store`, or the store of `split` in that folder, unless it was made with other settings."""
     if split and isinstance(store, str | os.PathLike) and find_index(as_path(own := _split_path(store, split))):
         store = own
     corpus = open_corpus(store, tokenizer=translation.tokenizer)
@@ -46,7 +45,7 @@ def open_store(translation: Translation, store: CorpusSource, split: str | None)
             continue
         recorded = made["options"] | made.get("hook", {})
         for key in wanted:
-            if key not in _MAY_DIFFER and recorded.get(key) != wanted[key]:
+            if key not in MAY_DIFFER_FROM_STORE and recorded.get(key) != wanted[key]:
                 raise DataError(
                     f"{holder} was made with {key} {recorded.get(key)!s:.200}, but the config gives"
                     f" {wanted[key]!s:.200}. Run `lm-dataloader encode --config` again, or use the config that made it."

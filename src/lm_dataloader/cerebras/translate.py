@@ -6,6 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ..corpus.base import Corpus
+from ..encoding.encoder import Encoder
+from ..encoding.keywords import RawInput
+from ..encoding.options import Options
 from ..errors import DataError
 from ..tokenize.reference import Reference
 from ..util.cached import cached
@@ -17,6 +20,8 @@ from .tokenizer import load_tokenizer, token_id
 
 
 class Translation:
+    """One section of a config, checked, with the tokenizer, the input and the options that it stands for."""
+
     def __init__(self, path: str | os.PathLike[str], section: str, skip_bad: bool = False) -> None:
         self.config = config = read_config(path, section)
         self._folder = Path(path).expanduser().resolve().parent
@@ -65,10 +70,11 @@ class Translation:
             raise DataError(f"processing.eos_id is {eos}, but the tokenizer's ids end at {size - 1}. Fix it.")
         return reference
 
-    @property
+    @cached
     def _eos_id(self) -> int | None:
-        choices = (self.config.processing.eos_id, self.tokenizer.eos, *self.tokenizer.suffix[-1:])
-        return next((id for id in choices if id is not None), None)
+        """The end token that the encoder will choose, if there is one."""
+        options = Options(eod_token=self.config.processing.eos_id, append_eod=False, engine="reference")
+        return Encoder(self.tokenizer, options).info.eod_token
 
     @property
     def pad_id(self) -> int:
@@ -76,7 +82,8 @@ class Translation:
         own = token_id(self.tokenizer, self.tokenizer.named_tokens.get("pad_token"))
         return next(id for id in (processing.pad_id, processing.eos_id, own, self._eos_id, 0) if id is not None)
 
-    def source(self) -> Any:
+    def source(self) -> RawInput:
+        """The files, or the table, that the section reads."""
         setup, data = self.config.setup, self.config.setup.data
         if setup.lists:
             return [path for name in setup.lists for path in listed_in(name)]
@@ -91,9 +98,12 @@ class Translation:
         from ..tables.load import load_dataset
 
         try:
-            return load_dataset(data.source, split=data.split, cache_dir=data.cache_dir, **data.model_extra or {})
+            table: RawInput = load_dataset(
+                data.source, split=data.split, cache_dir=data.cache_dir, **data.model_extra or {}
+            )
         except TypeError as error:
             raise DataError(f"setup.data has a key that load_dataset does not take ({error}). Remove it.") from None
+        return table
 
     def splits(self, corpus: Corpus) -> dict[str, Corpus]:
         """Divided in the order of their names, so that sections which list them otherwise still share nothing."""

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from ..errors import DataError
 from ..storage.held_out import mixture_of, refuse_mixture
-from ..storage.urls import is_url
+from ..storage.urls import is_url, shown
+from .options import given_options
 
 if TYPE_CHECKING:
     from ..corpus.base import Corpus
@@ -81,9 +82,44 @@ def _sorted_runs(names: list[str]) -> list[list[str]]:
 
 
 def open_from(source: str | list[str], args: Namespace) -> "Corpus":
-    from ..raw.open import open_corpus
+    """For a command that takes only stores and token files."""
+    from ..raw.open import names_raw_files
+    from ..store.open import open_tokenized
 
-    return open_corpus(source, dtype=args.dtype, eod_token=args.eod_token)
+    for name in [source] if isinstance(source, str) else source:
+        if names_raw_files(name):
+            _refuse_ambiguous(name, "")
+            raise DataError(f"{shown(name)} is raw input, not a store. Make one with `lm-dataloader encode`.")
+    return open_tokenized(source, dtype=args.dtype, eod_token=args.eod_token)
+
+
+def open_store_or_raw(name: str, args: Namespace) -> "Corpus":
+    """For a command that also takes raw input, with `--tokenizer` and the options of `encode`."""
+    from ..raw.open import names_raw_files, open_corpus
+    from ..store.open import open_tokenized
+
+    options = given_options(args)
+    has_raw_options = bool(options.keys() - {"eod_token"})
+    if not (has_raw_options or names_raw_files(name)):
+        return open_tokenized(name, dtype=args.dtype, eod_token=args.eod_token)
+    if args.tokenizer is None and not has_raw_options:
+        _refuse_ambiguous(name, " To read the raw files, give --tokenizer.")
+        raise DataError(
+            f"{shown(name)} is raw input, not a store. Give --tokenizer to read it as it would be encoded, or"
+            " --json-key input_ids if it holds tokens."
+        )
+    return open_corpus(name, tokenizer=args.tokenizer, dtype=args.dtype, **options)
+
+
+def _refuse_ambiguous(raw_name: str, other_remedy: str) -> None:
+    """`crawl` may be short for the store `crawl.lmd`, but not while it is also the name of raw input."""
+    from ..storage.paths import as_path
+    from ..store.format import SUFFIX
+    from ..store.reader import find_index
+
+    if index := find_index(as_path(raw_name)):
+        store = index.parent if index.parent.suffix == SUFFIX else index
+        raise DataError(f"{shown(raw_name)} is raw input. For the store beside it, give {store}.{other_remedy}")
 
 
 def open_listed(names: list[str], args: Namespace) -> "Corpus":

@@ -2,17 +2,19 @@
 
 import argparse
 
-from .encode import add_input_arguments, options_from
 from .info import describe
+from .options import add_encoding_options, add_input_arguments, given_options
 from .terminal import print_fields
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s INPUT... --tokenizer NAME [options]"
     add_input_arguments(parser)
+    add_encoding_options(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from ..raw.cache import open_raw
 
-    corpus = open_raw(args.inputs, args.tokenizer, args.workers, **options_from(args))
+    corpus = open_raw(args.inputs, args.tokenizer, args.workers, **given_options(args))
     print_fields(describe(corpus) | ({"index": corpus.index} if hasattr(corpus, "index") else {}))

@@ -1,4 +1,4 @@
-"""Describe a store."""
+"""Describe a store, or raw input with a tokenizer."""
 
 import argparse
 import json
@@ -6,7 +6,8 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from ..util.reports import describe_metadata, skipped_or_changed
-from .corpora import add_corpus_options, open_from
+from .corpora import add_corpus_options, open_store_or_raw
+from .options import add_unlisted_encoding_options
 from .terminal import print_fields
 
 if TYPE_CHECKING:
@@ -15,13 +16,19 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("store", metavar="STORE", help="a store, or a folder or glob of stores")
+    parser.add_argument("store", metavar="STORE", help="a store, or a folder or glob of stores; or raw input")
+    parser.add_argument("--tokenizer", metavar="NAME", help="for raw input, whose tokens are then counted")
     parser.add_argument("--json", action="store_true", help="print JSON")
     add_corpus_options(parser)
+    add_unlisted_encoding_options(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    corpus = open_from(args.store, args)
+    corpus = open_store_or_raw(args.store, args)
+    if args.tokenizer is not None:
+        from ..encoding.decoding import given_reference
+
+        given_reference(args.tokenizer, corpus.tokenizer)  # A store of another tokenizer is refused.
     if args.json:
         print(json.dumps(facts(corpus, corpus.sizes), indent=1))
     else:
@@ -29,6 +36,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def facts(corpus: "Corpus", sizes: "Ints") -> dict[str, Any]:
+    """What `--json` prints. `sizes` are the documents' lengths."""
     path, meta = getattr(corpus, "path", None), getattr(corpus, "meta", None)
     return {
         "path": path and str(path),
@@ -44,9 +52,10 @@ def facts(corpus: "Corpus", sizes: "Ints") -> dict[str, Any]:
 
 
 def describe(corpus: "Corpus", sizes: "Ints | None" = None) -> dict[str, object]:
-    """`sizes` may be a sample of the documents' lengths, to save reading them all."""
+    """The lines to show, by label. `sizes` may be a sample of the documents' lengths, to save reading them all."""
     sizes = corpus.sizes if sizes is None else sizes
-    known, sampled = facts(corpus, sizes), " in a sample" * (len(sizes) < len(corpus))
+    known = facts(corpus, sizes)
+    sampled = " in a sample" if len(sizes) < len(corpus) else ""
     tokenizer, encoding = known["tokenizer"] or {}, known["encoding"]
     mean = known["tokens"] / max(1, known["documents"])
     shown = {

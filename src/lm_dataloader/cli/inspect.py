@@ -6,18 +6,19 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import DataError
 from ..storage.urls import shown
-from .corpora import add_corpus_options, open_from
+from .corpora import add_corpus_options, open_store_or_raw
+from .options import add_unlisted_encoding_options, flag_of, given_options
 
 if TYPE_CHECKING:
     from .inspector.subject import Subject
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("store", nargs="?", metavar="STORE", help="a store, or a folder or glob of stores")
+    parser.add_argument("store", nargs="?", metavar="STORE", help="a store, a folder or glob of stores, or raw input")
     parser.add_argument("--config", metavar="YAML", help="in place of STORE: the data of a training config")
     parser.add_argument("--section", default="train_input", help="of that config (default: train_input)")
     parser.add_argument("--split", metavar="NAME", help="of its data_splits (default: the section's own)")
-    parser.add_argument("--tokenizer", metavar="NAME", help="for a store that does not hold its own")
+    parser.add_argument("--tokenizer", metavar="NAME", help="for raw input, or a store that does not hold its own")
     parser.add_argument("--seq-length", type=int, metavar="N", help="of the rows (default: 2048)")
     parser.add_argument("--mode", choices=("pack", "fit", "pad"), help="of the rows (default: as in LMDataset)")
     start = parser.add_mutually_exclusive_group()
@@ -27,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ids", action="store_true", help="show each token's id")
     parser.add_argument("--shell", action="store_true", help="give a Python prompt with `dataset` loaded")
     add_corpus_options(parser)
+    add_unlisted_encoding_options(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -61,9 +63,12 @@ def _subject(args: argparse.Namespace) -> "Subject":
     if args.store is not None:
         if args.split or args.section != "train_input":
             raise DataError("--section and --split are for --config. Name the split's own store.")
-        return Subject(shown(args.store), open_from(args.store, args), args.tokenizer, args.seq_length, args.mode)
+        corpus = open_store_or_raw(args.store, args)
+        return Subject(shown(args.store), corpus, args.tokenizer, args.seq_length, args.mode)
     if args.seq_length or args.mode:
         raise DataError("The config sets the rows, so --seq-length and --mode do not go with it.")
+    if given := given_options(args):
+        raise DataError(f"The config says how to read the input, so {flag_of(min(given))} does not go with it.")
     return Subject.of_config(args.config, args.section, args.split, args.tokenizer)
 
 

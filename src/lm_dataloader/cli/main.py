@@ -10,20 +10,25 @@ from .. import __version__
 from ..errors import DataError
 from ..util.extras import MissingExtra
 from ..util.reports import counts_log
-from . import encode, index, info, inspect, merge, split, verify
+from . import cache, encode, index, info, inspect, merge, split, verify
+from .options import unknown_arguments_message
 from .terminal import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status. Each command is a module with `add_arguments` and `run`."""
     parser = argparse.ArgumentParser(prog="lm-dataloader", description="Raw text in, training batches out.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (encode, info, inspect, verify, merge, split, index):
+    for module in (encode, info, inspect, verify, merge, split, index, cache):
         summary = (module.__doc__ or "").partition("\n")[0]
-        command = commands.add_parser(module.__name__.rpartition(".")[2], help=summary, description=summary)
+        name = module.__name__.rpartition(".")[2]
+        command = commands.add_parser(name, help=summary, description=summary)
         module.add_arguments(command)
-        command.set_defaults(run=module.run)
-    args = parser.parse_args(argv)
+        command.set_defaults(run=module.run, usage_error=command.error)
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:
+        args.usage_error(printable(unknown_arguments_message(unknown, args)))
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8")  # On Windows a pipe has a code page that lacks most characters.
     try:

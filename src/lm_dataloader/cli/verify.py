@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> None:
                 _print(store, reports[-1])
     if args.json:
         print(json.dumps(reports, indent=1))
-    if damaged := sum(bool(report["damage"]) for report in reports):
+    if damaged := len([report for report in reports if report["damage"]]):
         raise DataError(
             f"{damaged:,} of {len(reports):,} stores failed. Copy or encode them again, or pass their damaged"
             " documents to LMDataset(exclude=)."
@@ -103,7 +103,8 @@ def _report(
         from ..encoding.compare import compare, sample
 
         compared, different = compare(store, args.source, sample(len(store), args.sample), sources, args.tokenizer)
-        found += [Damage("the source gives other tokens", different)] * bool(len(different))
+        if len(different):
+            found.append(Damage("the source gives other tokens", different))
     return {
         "store": str(getattr(store, "path", store)),
         "has_checksums": bool(getattr(store, "meta", None)),
@@ -124,11 +125,13 @@ def _runs(damage: "Damage", first: int) -> list[tuple[int, int]]:
 def _print(store: "Corpus", report: dict[str, Any]) -> None:
     checks = ["index", "id range" if report["vocab_size"] else "no id range (give --tokenizer)"]
     checks += ["checksums" if report["has_checksums"] else "no checksums (it has none)"]
-    checks += [f"{report['compared']:,} documents against the source"] * bool(report["compared"])
+    if report["compared"]:
+        checks.append(f"{report['compared']:,} documents against the source")
     verdict = "DAMAGED" if report["damage"] else "ok"
     print(printable(f"{report['store']}: {verdict}. {len(store):,} documents; checked {', '.join(checks)}"))
     for damage in report["damage"]:
         runs = damage["documents"]
         shown = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs[:_SHOWN_RUNS])
-        more = ", and more (see --json)" * (len(runs) > _SHOWN_RUNS)
-        print(printable(f"  {damage['problem']}" + f": in documents {shown}{more} of {report['corpus']}" * bool(runs)))
+        more = ", and more (see --json)" if len(runs) > _SHOWN_RUNS else ""
+        where = f": in documents {shown}{more} of {report['corpus']}" if runs else ""
+        print(printable(f"  {damage['problem']}{where}"))

@@ -1,34 +1,63 @@
 """Tokenizes input into a store, on one machine or many."""
 
+import inspect
 import os
-from typing import Any, Literal, overload
+from typing import Literal, Unpack, overload
 
 from ..corpus.base import Corpus
 from ..errors import DataError
 from ..storage.urls import StorageOptions, is_url
 from ..store.format import store_path
 from ..store.reader import MMapIndexedDataset, encoding_facts
+from ..tokenize.source import TokenizerSource
 from ..util.parallel import cpu_count
 from ..util.reports import report_counts
 from .encoder import Encoder
 from .inputs import Input
 from .job import Job
-from .options import Options
+from .keywords import EncodeOptions, RawInput, lists_options, options_from
 from .output import output_at
 
 
 @overload
 def encode(
-    paths: Any, output_prefix: str | os.PathLike[str], *, executor: Literal["local"] = ..., **options: Any
-) -> MMapIndexedDataset: ...
-@overload
-def encode(paths: Any, output_prefix: str | os.PathLike[str], *, executor: str, **options: Any) -> Corpus: ...
-def encode(
-    paths: Any,
+    paths: RawInput,
     output_prefix: str | os.PathLike[str],
     *,
-    tokenizer: Any = None,
-    tokenize_fn: Any = None,
+    tokenizer: TokenizerSource | None = None,
+    tokenize_fn: TokenizerSource | None = None,
+    workers: int | None = None,
+    overwrite: bool = False,
+    progress: bool | None = None,
+    storage_options: StorageOptions = None,
+    executor: Literal["local"] = "local",
+    parts: int | None = None,
+    shard: tuple[int, int] | None = None,
+    **options: Unpack[EncodeOptions],
+) -> MMapIndexedDataset: ...
+@overload
+def encode(
+    paths: RawInput,
+    output_prefix: str | os.PathLike[str],
+    *,
+    tokenizer: TokenizerSource | None = None,
+    tokenize_fn: TokenizerSource | None = None,
+    workers: int | None = None,
+    overwrite: bool = False,
+    progress: bool | None = None,
+    storage_options: StorageOptions = None,
+    executor: str,
+    parts: int | None = None,
+    shard: tuple[int, int] | None = None,
+    **options: Unpack[EncodeOptions],
+) -> Corpus: ...
+@lists_options
+def encode(
+    paths: RawInput,
+    output_prefix: str | os.PathLike[str],
+    *,
+    tokenizer: TokenizerSource | None = None,
+    tokenize_fn: TokenizerSource | None = None,
     workers: int | None = None,
     overwrite: bool = False,
     progress: bool | None = None,
@@ -36,25 +65,43 @@ def encode(
     executor: str = "local",
     parts: int | None = None,
     shard: tuple[int, int] | None = None,
-    **options: Any,
+    **options: Unpack[EncodeOptions],
 ) -> Corpus:
-    """Tokenize `paths` into the store `output_prefix`, and return it.
+    """Tokenize raw input into a store, and return the store.
 
-    `paths` are files, folders and globs, a table, or an iterator of strings or dicts. `tokenizer` (or `tokenize_fn`)
-    is a Hub name, a path, a tokenizer object or a callable. `options` are the fields of `Options`. A store that
-    already holds these very tokens is returned as it is; a different one is replaced only with `overwrite`.
-    `progress` shows a bar; by default, only on a terminal. A job that was stopped carries on when it is run again.
+    A store that already holds these very tokens is returned as it is. A job that was stopped carries on when it is
+    run again.
 
-    `executor="ray"` writes a folder of `parts` stores on a Ray cluster, and returns them as one corpus.
-    `shard=(i, n)` writes and returns part `i` of `n`, counting from 0.
+    Args:
+        paths: A file, folder, glob or URL, or a list of those; a table; or an iterator of strings or dicts.
+            A list of strings names files, so pass texts as `iter(texts)`.
+        output_prefix: The path or URL of the store. ".lmd" is added if it is missing.
+        tokenizer: A Hub name, a path, "bytes", a tokenizer object, or a function from a text to its ids.
+            With none, each record must hold its own `input_ids`.
+        tokenize_fn: Another name for `tokenizer`.
+        workers: The number of threads. By default one for each core, or with Ray one for each task.
+        overwrite: Replace a store that is there. Otherwise one with other tokens is an error.
+        progress: Whether to show a bar. By default only on a terminal.
+        storage_options: Credentials and settings for URLs, as fsspec takes them.
+        executor: "local", or "ray" to write a folder of stores on a Ray cluster and return them as one corpus.
+        parts: How many stores Ray writes. By default this follows from the input's size and the cluster's cores.
+        shard: `(i, n)` writes and returns only part `i` of `n`, counting from 0.
+        **options: How records are read and become documents. `help(encode)` lists them below.
+
+    Example:
+        >>> store = lmdl.encode(iter(["Hi", "there"]), "greeting.lmd", tokenizer="bytes")
+        >>> len(store), store.num_tokens
+        (2, 9)
+        >>> store[0].tolist()  # The bytes of "Hi", and the end token.
+        [72, 105, 256]
     """
+    settings = options_from("encode", options, inspect.signature(encode).parameters)
     if tokenizer is not None and tokenize_fn is not None:
         raise DataError("tokenize_fn is another name for tokenizer. Pass only one.")
     if workers is not None and workers < 1:
         raise DataError(f"workers is {workers}, but must be at least 1.")
     _check_division(executor, parts, shard)
     workers = workers or (1 if executor == "ray" else cpu_count())
-    settings = Options(**options)
     source = Input(paths, settings, storage_options)
     if not is_url(output_prefix):
         source.ignore_output(store_path(output_prefix))

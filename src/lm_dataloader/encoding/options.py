@@ -1,30 +1,52 @@
-"""How records become documents of tokens: the options that every entry point shares."""
+"""How records become documents of tokens: the options that every entry point shares.
+
+Each group checks its own values. `Options` inherits all the groups, and checks what may go together.
+To add an option, give it a field in its group here, and its type in `keywords.py`.
+"""
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import Field, dataclass, fields
 from typing import Any
 
 from ..errors import DataError
-from ..records.options import Reading, option
+from ..records.options import Reading, info_of, option
 from ..storage.urls import shown
 
 ENGINE_CHOICES = ("auto", "reference")
 TRAIN_ON = ("assistant", "last", "all")
-_IMAGE_OPTIONS = ("caption_key", "image_token", "num_patches", "image_token_id", "max_images", "use_processor")
 FTFY_FORMS = ("NFC", "NFKC", "NFD", "NFKD", "none")
 KEEP = ("end", "start")
+_MESSAGE_FIELDS = ("role", "from", "content", "value", "type")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(Reading):
+class TextOptions:
+    """How text becomes tokens, and how a document ends."""
+
     eod_token: int | None = option(
         None, "the id that ends a document (default: the tokenizer's EOS)", type=int, metavar="ID"
     )
     append_eod: bool = option(True, "end each document with that id")
     split_special_tokens: bool = option(False, "keep text such as <|endoftext|> as text, not as a control id")
     tokenizer_vocab_size: int | None = option(None, "the number of ids, where it is not known", type=int, metavar="N")
-    engine: str = option("auto", "'reference' uses only the tokenizer's own library", choices=ENGINE_CHOICES)
+    engine: str = option(
+        "auto",
+        "'reference' uses only the tokenizer's own library",
+        choices=ENGINE_CHOICES,
+        must_match_state=False,
+        must_match_store=False,
+    )
+
+    def __post_init__(self) -> None:
+        _check_choice("engine", self.engine, ENGINE_CHOICES)
+        _make_integers(self, "eod_token", "tokenizer_vocab_size")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatOptions:
+    """Which fields hold a chat, or a prompt and its completion, and which of its tokens are trained on."""
+
     messages_key: str | None = option(
         None, "fine-tune on the chats in this field: 'messages', 'conversations', Alpaca's 'instruction'", metavar="KEY"
     )
@@ -35,11 +57,36 @@ class Options(Reading):
     )
     train_on: str = option("assistant", "every reply or completion, the last reply, or all tokens", choices=TRAIN_ON)
     ignore_fields: Sequence[str] | None = option(
-        None, "fields of rows, messages and parts to train without, with commas between them", metavar="NAMES"
+        None,
+        "fields of rows, messages and parts to train without, with commas between them",
+        metavar="NAMES",
+        must_match_state=False,  # If it changes the documents, the state's check of their lengths notices.
     )
+
+    def __post_init__(self) -> None:
+        _check_choice("train_on", self.train_on, TRAIN_ON)
+        if bool(self.prompt_key) != bool(self.completion_key):
+            raise DataError("prompt_key and completion_key go together. Give both.")
+        if self.messages_key and self.prompt_key:
+            raise DataError("Give messages_key, or prompt_key with completion_key, but not both kinds.")
+        if self.chat_template is not None:
+            object.__setattr__(self, "chat_template", os.fspath(self.chat_template))
+        given = self.ignore_fields or ()
+        names = [name.strip() for name in given.split(",")] if isinstance(given, str) else given
+        if not isinstance(names, list | tuple | set | frozenset) or not all(isinstance(name, str) for name in names):
+            raise DataError(f"ignore_fields is {given!r:.60}, but must be a list of names.")
+        object.__setattr__(self, "ignore_fields", tuple(sorted(set(names))) or None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageOptions:
+    """Where a row's images are, and the positions that they take among its tokens."""
+
     image_key: str | None = option(None, "the field that holds a row's images: paths, or bytes", metavar="KEY")
     caption_key: str | None = option(None, "train on captions: the field that holds them", metavar="KEY")
-    image_dir: str | None = option(None, "the folder that image paths lie in", metavar="FOLDER")
+    image_dir: str | None = option(
+        None, "the folder that image paths lie in", metavar="FOLDER", must_match_state=False, must_match_store=False
+    )
     image_token: str = option("<image>", "the text that marks an image's place", metavar="TEXT")
     num_patches: int = option(196, "the positions that an image takes", type=int, metavar="N")
     image_token_id: int | None = option(
@@ -47,7 +94,30 @@ class Options(Reading):
     )
     max_images: int | None = option(None, "skip rows that have more images than this", type=int, metavar="N")
     use_processor: bool = option(False, "the tokenizer names a Hugging Face processor, which lays out the images")
-    read_hook: Callable[[Any], Any] | None = None  # From a record to a Sample, or to None. Not on the command line.
+
+    @property
+    def has_images(self) -> bool:
+        return bool(self.image_key or self.image_dir)
+
+    def __post_init__(self) -> None:
+        if self.image_dir is not None:
+            object.__setattr__(self, "image_dir", os.fspath(self.image_dir))
+        if not self.has_images:
+            for field in fields(ImageOptions):
+                if field.name not in ("image_key", "image_dir") and getattr(self, field.name) != field.default:
+                    raise DataError(f"{field.name} needs image_key (--image-key), the field that holds a row's images.")
+        if not (self.image_token and self.num_patches):
+            raise DataError("image_token cannot be empty, nor num_patches 0.")
+        _make_integers(self, "image_token_id", "num_patches", "max_images")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EditingOptions:
+    """What changes, shortens or skips a document."""
+
+    read_hook: Callable[[Any], Any] | None = option(  # noqa: RUF009 (`option` makes a field.)
+        None, "a function from a record to a sample of lm_dataloader.chat.sample, or to None", on_command_line=False
+    )
     strip: bool = option(False, "remove white space from both ends of each plain document")
     ftfy: str | None = option(None, "repair text with ftfy, and put it in this Unicode form", choices=FTFY_FORMS)
     wikitext: bool = option(False, "undo WikiText's spaces around punctuation")
@@ -56,89 +126,102 @@ class Options(Reading):
     truncate_keep: str = option("end", "the part of a shortened prompt that stays", choices=KEEP)
     truncate_floor: int = option(1, "the fewest tokens that a prompt or the replies keep", type=int, metavar="N")
 
+    def __post_init__(self) -> None:
+        _check_choice("ftfy", self.ftfy, (None, *FTFY_FORMS))
+        _check_choice("truncate_keep", self.truncate_keep, KEEP)
+        if self.truncate_floor < 1 or (self.truncate_to is not None and self.truncate_to < 2):
+            raise DataError("truncate_to must be 2 or more, and truncate_floor 1 or more.")
+        if self.read_hook is not None and not callable(self.read_hook):
+            raise DataError(f"read_hook is {self.read_hook!r:.60}, but must be a function of a record.")
+
+
+# A dataclass takes the fields of its last base first. Their order is that of `meta.json`, and a part of some hashes.
+@dataclass(frozen=True, kw_only=True)
+class Options(EditingOptions, ImageOptions, ChatOptions, TextOptions, Reading):
+    """All the groups in one flat record. What takes one group, such as a `Reading`, takes this too."""
+
     @property
     def fine_tuning(self) -> bool:
+        """Whether records are samples with loss weights, and not plain text."""
         return bool(self.read_hook or self.messages_key or self.prompt_key or self.caption_key)
 
     def plain(self) -> dict[str, Any]:
-        """As JSON can hold them. Of a hook, only whether there is one, and of a URL no credentials."""
+        """The values as JSON can hold them. Of a hook, only whether there is one, and of a URL no credentials."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         if self.ignore_fields:
             values["ignore_fields"] = list(self.ignore_fields)
         if self.chat_template:
             values["chat_template"] = shown(self.chat_template)
-        return values | {"read_hook": self.read_hook and True}
+        if self.read_hook:
+            values["read_hook"] = True
+        return values
 
     def changed(self) -> dict[str, Any]:
         """Those of `plain` that differ from their defaults, so that a release can add options and move no hash."""
         return {name: value for name, value in sorted(self.plain().items()) if value != getattr(Options, name)}
 
-    @property
-    def has_images(self) -> bool:
-        return bool(self.image_key or self.image_dir)
-
     def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.engine not in ENGINE_CHOICES:
-            raise DataError(f"engine is {self.engine!r}; choose 'auto' or 'reference'.")
-        self._check_images()
-        self._check_fine_tuning()
-        self._check_changes()
-        self._check_ignored()
-        for name in ("eod_token", "tokenizer_vocab_size", "image_token_id", "num_patches", "max_images"):
-            if (value := getattr(self, name)) is not None:
-                if not hasattr(value, "__index__") or not 0 <= value < 2**31:
-                    raise DataError(f"{name} is {value!r}, but must be one integer from 0 to 2**31 - 1.")
-                object.__setattr__(self, name, int(value))
+        Reading.__post_init__(self)
+        TextOptions.__post_init__(self)
+        ChatOptions.__post_init__(self)
+        ImageOptions.__post_init__(self)
+        EditingOptions.__post_init__(self)
+        if self.fine_tuning:
+            self._check_fine_tuning()
+        else:
+            self._check_plain_text()
 
-    def _check_changes(self) -> None:
-        for name, choices in (("ftfy", (None, *FTFY_FORMS)), ("truncate_keep", KEEP)):
-            if (value := getattr(self, name)) not in choices:
-                raise DataError(f"{name} is {value!r}; choose from {', '.join(map(repr, choices))}.")
-        if self.truncate_floor < 1 or (self.truncate_to is not None and self.truncate_to < 2):
-            raise DataError("truncate_to must be 2 or more, and truncate_floor 1 or more.")
-        if self.strip if self.fine_tuning else self.truncate_to:
-            raise DataError("strip is for plain text, and truncate_to for chats, prompts and completions. Remove it.")
-        if self.read_hook is not None and not callable(self.read_hook):
-            raise DataError(f"read_hook is {self.read_hook!r:.60}, but must be a function of a record.")
-        if self.read_hook and (self.messages_key or self.prompt_key or self.train_on != Options.train_on):
-            raise DataError("A read_hook does the work of messages_key, prompt_key and train_on. Remove those.")
-
-    def _check_ignored(self) -> None:
-        given = self.ignore_fields or ()
-        names = [name.strip() for name in given.split(",")] if isinstance(given, str) else given
-        if not isinstance(names, list | tuple | set | frozenset) or not all(isinstance(name, str) for name in names):
-            raise DataError(f"ignore_fields is {given!r:.60}, but must be a list of names.")
-        if names and (self.read_hook or not self.fine_tuning):
-            raise DataError("ignore_fields needs messages_key, prompt_key or caption_key. Remove it.")
-        read = {self.messages_key, self.prompt_key, self.completion_key, self.caption_key, self.image_key}
-        if needed := sorted({*read, "role", "from", "content", "value", "type"} & set(names), key=str):
-            raise DataError(f"ignore_fields has {needed[0]!r}, which is needed to read the rows. Remove it.")
-        object.__setattr__(self, "ignore_fields", tuple(sorted(set(names))) or None)
-
-    def _check_images(self) -> None:
-        for name in _IMAGE_OPTIONS:
-            if not self.has_images and getattr(self, name) != getattr(Options, name):
-                raise DataError(f"{name} needs image_key (--image-key), the field that holds a row's images.")
-        if self.has_images and not self.fine_tuning:
+    def _check_plain_text(self) -> None:
+        if self.has_images:
             raise DataError("Images need text: give caption_key, messages_key, or prompt_key with completion_key.")
-        if self.caption_key and (self.read_hook or self.messages_key or self.prompt_key or self.chat_template):
-            raise DataError("caption_key does not go with messages_key, prompt_key, chat_template or a read_hook.")
-        if not (self.image_token and self.num_patches):
-            raise DataError("image_token cannot be empty, nor num_patches 0.")
-        if self.image_dir is not None:
-            object.__setattr__(self, "image_dir", os.fspath(self.image_dir))
+        if self.chat_template is not None or self.train_on != Options.train_on:
+            raise DataError("chat_template and train_on need messages_key, or prompt_key with completion_key.")
+        if self.truncate_to:
+            raise DataError("truncate_to is for chats, prompts and completions, and not for plain text. Remove it.")
+        if self.ignore_fields:
+            raise DataError("ignore_fields needs messages_key, prompt_key or caption_key. Remove it.")
 
     def _check_fine_tuning(self) -> None:
-        if self.train_on not in TRAIN_ON:
-            raise DataError(f"train_on is {self.train_on!r}; choose from {', '.join(map(repr, TRAIN_ON))}.")
-        if bool(self.prompt_key) != bool(self.completion_key):
-            raise DataError("prompt_key and completion_key go together. Give both.")
-        if self.messages_key and self.prompt_key:
-            raise DataError("Give messages_key, or prompt_key with completion_key, but not both kinds.")
-        if self.fine_tuning and self.json_key != Reading.json_key:
+        if self.caption_key and (self.read_hook or self.messages_key or self.prompt_key or self.chat_template):
+            raise DataError("caption_key does not go with messages_key, prompt_key, chat_template or a read_hook.")
+        if self.json_key != Options.json_key:
             raise DataError("json_key is for plain text, and does not go with messages_key or prompt_key.")
-        if not self.fine_tuning and (self.chat_template is not None or self.train_on != Options.train_on):
-            raise DataError("chat_template and train_on need messages_key, or prompt_key with completion_key.")
-        if self.chat_template is not None:
-            object.__setattr__(self, "chat_template", os.fspath(self.chat_template))
+        if self.strip:
+            raise DataError("strip is for plain text, and not for chats, prompts and completions. Remove it.")
+        if self.read_hook and (self.messages_key or self.prompt_key or self.train_on != Options.train_on):
+            raise DataError("A read_hook does the work of messages_key, prompt_key and train_on. Remove those.")
+        if self.read_hook and self.ignore_fields:
+            raise DataError("ignore_fields needs messages_key, prompt_key or caption_key, not a read_hook. Remove it.")
+        keys = {self.messages_key, self.prompt_key, self.completion_key, self.caption_key, self.image_key}
+        for name in self.ignore_fields or ():
+            if name in keys or name in _MESSAGE_FIELDS:
+                raise DataError(f"ignore_fields has {name!r}, which is needed to read the rows. Remove it.")
+
+
+MAY_DIFFER_FROM_STATE = frozenset(field.name for field in fields(Options) if not info_of(field).must_match_state)
+MAY_DIFFER_FROM_STORE = frozenset(field.name for field in fields(Options) if not info_of(field).must_match_store)
+
+
+def option_groups() -> dict[str, tuple["Field[Any]", ...]]:
+    """The options by the title of their group, as `help()` and `--help` list them."""
+    return {
+        "Reading files": fields(Reading),
+        "Tokenizing text": fields(TextOptions),
+        "Chats and prompts": fields(ChatOptions),
+        "Images": fields(ImageOptions),
+        "Editing documents": fields(EditingOptions),
+    }
+
+
+def _check_choice(name: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        raise DataError(f"{name} is {value!r}; choose from {', '.join(map(repr, choices))}.")
+
+
+def _make_integers(options: object, *names: str) -> None:
+    """Check these fields, and turn NumPy's integers into Python's, which JSON can hold."""
+    for name in names:
+        if (value := getattr(options, name)) is not None:
+            if not hasattr(value, "__index__") or not 0 <= value < 2**31:
+                raise DataError(f"{name} is {value!r}, but must be one integer from 0 to 2**31 - 1.")
+            object.__setattr__(options, name, int(value))

@@ -1,54 +1,76 @@
 """Turns whatever names a corpus into one."""
 
+import glob
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Unpack, cast
 
 from numpy.typing import DTypeLike
 
 from ..corpus.base import Corpus
+from ..encoding.keywords import ADVICE, OPEN_KEYWORDS, RawInput, RawOptions, lists_options
 from ..errors import DataError
 from ..records.files import kind_of
 from ..records.strays import is_stray, may_describe_data
 from ..storage.listing import list_paths
-from ..storage.paths import as_path
+from ..storage.paths import AnyPath, as_path
 from ..storage.remote.retry import Outage
 from ..storage.urls import StorageOptions, is_url, public, shown
 from ..store.find import SeveralCorpora, find_stores
 from ..store.format import SUFFIX
 from ..store.open import CorpusSource, open_tokenized
+from ..tokenize.source import TokenizerSource
+from ..util.arguments import refuse_unknown
 
 
+@lists_options
 def open_corpus(
-    source: CorpusSource,
+    source: CorpusSource | RawInput,
     *,
-    tokenizer: Any = None,
+    tokenizer: TokenizerSource | None = None,
     dtype: DTypeLike | None = None,
     eod_token: int | None = None,
     storage_options: StorageOptions = None,
     download: bool = False,
-    **options: Any,
+    **options: Unpack[RawOptions],
 ) -> Corpus:
-    """Open a store or another tool's token file, by path or URL. A list, glob or folder of them is their
-    concatenation, with nothing copied.
+    """Open stores, other tools' token files or raw input as one corpus, with nothing copied.
 
-    `dtype` is the type of tokens whose file does not record it, and `eod_token` divides a file that has no index into
-    documents. With `download`, remote files are copied into the cache and read from there.
+    Raw input is counted once, and then tokenized as it is read.
 
-    Raw input, with a `tokenizer` and the other `options` of `encode`, is counted once and tokenized as it is read.
+    Args:
+        source: The path or URL of a store or a token file; a folder, glob or list of those, which are joined in
+            order; a corpus; or raw input, as `encode` takes it.
+        tokenizer: For raw input, as on `encode`. With a store, it is checked against the store's own.
+        dtype: The type of the tokens in a file that does not record it, such as "uint16".
+        eod_token: The id that ends a document. It divides a token file that has no index into documents.
+        storage_options: Credentials and settings for URLs, as fsspec takes them.
+        download: Copy remote stores and token files into the cache, and read them from there.
+        **options: For raw input only: `workers`, the number of threads, and the options of `encode`.
+            `help(open_corpus)` lists them below.
+
+    Example:
+        >>> len(lmdl.open_corpus("code.lmd"))
+        200
+        >>> raw = lmdl.open_corpus("sample.jsonl", tokenizer="bytes")
+        >>> raw[0][:3].tolist()  # The bytes of "The".
+        [84, 104, 101]
     """
-    hinted = tokenizer is not None or bool(options)
-    if isinstance(source, Iterator) and not hinted:
+    refuse_unknown("open_corpus", options, OPEN_KEYWORDS, ADVICE)
+    maybe_raw = tokenizer is not None or bool(options)
+    if isinstance(source, Iterator) and not maybe_raw:
         source = list(source)
-    if _is_raw(source, hinted, storage_options):
+    if _is_raw(source, maybe_raw, storage_options):
         from .cache import open_raw  # Stores have no need of the readers and engines.
 
         return open_raw(source, tokenizer, storage_options=storage_options, eod_token=eod_token, **options)
     if options:
-        raise DataError(f"{', '.join(options)}: this applies to raw input, and the source is tokenized already.")
+        raise DataError(
+            f"{', '.join(options)}: this applies to raw input, and the source is tokenized already. Remove it."
+        )
     corpus = open_tokenized(
-        source, dtype=dtype, eod_token=eod_token, storage_options=storage_options, download=download
+        cast(CorpusSource, source), dtype=dtype, eod_token=eod_token, storage_options=storage_options, download=download
     )
     if tokenizer is not None:
         from ..encoding.decoding import given_reference
@@ -57,20 +79,24 @@ def open_corpus(
     return corpus
 
 
-def _is_raw(source: Any, hinted: bool, storage_options: StorageOptions) -> bool:
-    """Names tell. One that does not is raw if it holds no store, and a tokenizer or a reading option was given."""
+def _is_raw(source: object, maybe_raw: bool, storage_options: StorageOptions) -> bool:
+    """Whether `source` is raw input, and not tokens.
+
+    A name such as `a.jsonl` or `a.lmd` tells. Any other, such as a folder's, means tokens unless `maybe_raw` says
+    that a tokenizer or an option for raw input was given. Then what it holds decides.
+    """
     if isinstance(source, list | tuple):
         items = source if source and isinstance(source[0], Corpus | str | os.PathLike) else source[:1]
-        kinds = {_is_raw(item, hinted, storage_options) for item in items}
+        kinds = {_is_raw(item, maybe_raw, storage_options) for item in items}
         if len(kinds) > 1:
             raise DataError("The list has both stores and raw files. Open each kind alone, and list the corpora.")
         return kinds == {True}
     if not isinstance(source, str | os.PathLike):
         return not isinstance(source, Corpus)
-    name = public(source) if is_url(source) else os.fspath(source)
+    name = _name_of(source)
     if _is_raw_name(name) and not os.path.isdir(name):
         return True
-    if not hinted or name.rstrip("/").endswith(SUFFIX):
+    if not maybe_raw or name.rstrip("/").endswith(SUFFIX):
         return False
     try:
         stores = find_stores(as_path(source, storage_options))
@@ -78,11 +104,42 @@ def _is_raw(source: Any, hinted: bool, storage_options: StorageOptions) -> bool:
         raise
     except DataError:
         return True
-    if stores and (os.path.isdir(name) or "*" in name) and (raw := _first_raw_file(source, storage_options)):
-        if os.path.isdir(name) and not Path(str(stores[0])).is_relative_to(str(as_path(source))):
-            return True  # It names the folder `books`, not the `books.lmd` beside it.
+    if not stores:
+        return True
+    if _lie_beside(stores, source, storage_options):
+        return _is_raw_folder(source, storage_options)
+    if (os.path.isdir(name) or "*" in name) and (raw := _first_raw_file(source, storage_options)):
         raise DataError(f"{shown(source)} has both stores and raw files, such as {raw}. Choose one kind with a glob.")
-    return not stores
+    return False
+
+
+def names_raw_files(name: str) -> bool:
+    """Whether `name` is a raw file, or a folder or glob that holds raw files and no tokens."""
+    if _is_raw(name, maybe_raw=False, storage_options=None):
+        return True
+    if _name_of(name).rstrip("/").endswith(SUFFIX) or not _is_raw_folder(name, None):
+        return False
+    stores = find_stores(as_path(name))
+    return not stores or _lie_beside(stores, name, None)
+
+
+def _lie_beside(stores: Sequence[AnyPath], source: str | os.PathLike[str], storage_options: StorageOptions) -> bool:
+    """Whether `source` is only a prefix of these stores, as `books` is of `books.lmd`. It may name a folder too."""
+    if glob.has_magic(_name_of(source)):
+        return False
+    return not Path(str(stores[0])).is_relative_to(str(as_path(source, storage_options)))
+
+
+def _is_raw_folder(source: str | os.PathLike[str], storage_options: StorageOptions) -> bool:
+    files = _files_in(source, storage_options)
+    # Megatron keeps a run's sample indexes, with a description.txt, in a folder that is named as its tokens are.
+    if any(file.endswith(".npy") for file in files):
+        return False
+    return any(_is_raw_name(file) and not may_describe_data(file) for file in files)
+
+
+def _name_of(source: str | os.PathLike[str]) -> str:
+    return public(source) if is_url(source) else os.fspath(source)
 
 
 def _is_raw_name(name: str) -> bool:
@@ -90,9 +147,13 @@ def _is_raw_name(name: str) -> bool:
     return kind.format is not None or kind.tar
 
 
-def _first_raw_file(source: str | os.PathLike[str], storage_options: StorageOptions) -> str | None:
+def _files_in(source: str | os.PathLike[str], storage_options: StorageOptions) -> list[str]:
     try:
-        paths = list_paths(os.fspath(source), storage_options, is_stray).files
+        return list_paths(os.fspath(source), storage_options, is_stray).files
     except DataError:
-        return None
-    return next((path for path in paths if kind_of(path, None).format and not may_describe_data(path)), None)
+        return []
+
+
+def _first_raw_file(source: str | os.PathLike[str], storage_options: StorageOptions) -> str | None:
+    files = _files_in(source, storage_options)
+    return next((file for file in files if kind_of(file, None).format and not may_describe_data(file)), None)

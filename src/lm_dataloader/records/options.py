@@ -2,7 +2,8 @@
 
 import codecs
 import re
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import Field, dataclass, field
 from difflib import get_close_matches
 from typing import Any
 
@@ -18,20 +19,47 @@ _MISTAKEN_SEPARATORS = {
 }
 
 
-def option(default: Any, help: str, **argument: Any) -> Any:
-    """A dataclass field that is a command-line option too."""
-    return field(default=default, metadata={"help": help, **argument})
+@dataclass(frozen=True, kw_only=True)
+class OptionInfo:
+    """What is known of one option besides its default. `help()`, `--help` and the checks all read it from here."""
+
+    meaning: str
+    metavar: str | None = None
+    """What `--help` calls its value."""
+    type: Callable[[str], object] | None = None
+    """Makes its value from a command-line argument."""
+    choices: Sequence[str] | None = None
+    on_command_line: bool = True
+    must_match_state: bool = True
+    """Whether a stream's saved state is refused if this option has changed."""
+    must_match_store: bool = True
+    """Whether a store that was made with another value is refused as the data of a config."""
+
+
+def option(default: Any, meaning: str, **details: Any) -> Any:
+    """A dataclass field that is an option. `details` are the other fields of `OptionInfo`."""
+    return field(default=default, metadata={"info": OptionInfo(meaning=meaning, **details)})
+
+
+def info_of(option: "Field[Any]") -> OptionInfo:
+    info: OptionInfo = option.metadata["info"]
+    return info
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
+    """Reading files: how they are decoded and divided into records."""
+
+    # The cache of tables is keyed by this class's `repr`, so its name and its fields must stay as they are.
     json_key: str = option("text", "the field or column that holds the text; nested as in meta.body", metavar="KEY")
     split_on: str | None = option(None, "divide text files on 'line', 'paragraph' or a separator", metavar="WHAT")
     encoding: str = option("utf-8", "the encoding of JSON, CSV and text files")
     file_format: str | None = option(None, "the format, where names do not tell it", choices=FILE_FORMATS)
     delimiter: str | None = option(None, "between CSV fields (default: what the header uses)", metavar="CHAR")
     quoted: bool | None = option(None, "whether double quotes enclose CSV and TSV fields, or are plain text")
-    skip_bad: bool = option(False, "go on past bad rows and damaged files, and record them in the store")
+    skip_bad: bool = option(
+        False, "go on past bad rows and damaged files, and record them in the store", must_match_store=False
+    )
 
     def __post_init__(self) -> None:
         try:

@@ -4,7 +4,6 @@ import glob
 import os
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
 
 from numpy.typing import DTypeLike
 
@@ -20,6 +19,9 @@ from ..util.reports import counts_log
 from .find import open_stores
 
 CorpusSource = Corpus | str | os.PathLike[str] | Iterable["CorpusSource"]
+"""A corpus, the path or URL of stores or token files, or a list of those."""
+
+_URLS_AT_ONCE = 32
 
 
 def open_tokenized(
@@ -41,17 +43,17 @@ def open_tokenized(
         open_tokenized, dtype=dtype, eod_token=eod_token, storage_options=storage_options, download=download
     )
     if any(map(is_url, items)):
-        corpora = list(in_order((partial(open_item, item) for item in items), 32))
+        corpora = list(in_order((partial(open_item, item) for item in items), _URLS_AT_ONCE))
     else:
         corpora = [open_item(item) for item in items]
     return concatenate(_each_once(items, corpora))
 
 
-def _each_once(items: list[Any], corpora: list[Corpus]) -> list[Corpus]:
+def _each_once(items: list[CorpusSource], corpora: list[Corpus]) -> list[Corpus]:
     """The corpora of a list, less the stores that its folders, globs and links reach again. Naming one repeats it."""
     kept: list[Corpus] = []
-    first_names: dict[str, str] = {}
-    found = []
+    first_names: dict[str, str] = {}  # For each store, the item that first reached it.
+    found: list[tuple[str, list[str]]] = []  # Each item, with the paths that it reaches.
     for item, corpus in zip(items, corpora, strict=True):
         if not isinstance(item, str | os.PathLike):
             kept.append(corpus)

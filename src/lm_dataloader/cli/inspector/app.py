@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from rich.text import Text
@@ -17,27 +17,41 @@ from ...errors import DataError
 from ..terminal import printable
 from . import pages
 from .pages import PAGE_TOKENS, Page
-from .search import search
+from .search import Match, search
 from .subject import MAX_SEQ_LENGTH, Subject
 from .tokens import Look, spare_width
 
 _VIEWS = ("overview", "documents", "rows")
+
+
+class _Key(NamedTuple):
+    """A key as Textual names it, its action, its word in the footer (if any), and its line on the page of keys."""
+
+    name: str
+    action: str
+    label: str
+    meaning: str
+
+
 _KEYS = [
-    *((str(number), f"view('{view}')", "") for number, view in enumerate(_VIEWS, 1)),
-    ("left", "move(-1)", "back"),
-    ("right", "move(1)", "next"),
-    ("g", "ask('jump')", "jump"),
-    ("r", "random", "random"),
-    ("slash", "ask('search')", "search"),
-    ("n", "again", "again"),
-    ("b", "look('boundaries')", "tokens"),
-    ("i", "look('ids')", "ids"),
-    ("s", "look('specials')", "specials"),
-    ("left_square_bracket", "page(-1)", ""),
-    ("right_square_bracket", "page(1)", "more"),
-    ("l", "ask('length')", "length"),
-    ("m", "mode", "mode"),
-    ("escape", "cancel", ""),
+    _Key(name="1", action="view('overview')", label="", meaning="the overview"),
+    _Key(name="2", action="view('documents')", label="", meaning="the documents"),
+    _Key(name="3", action="view('rows')", label="", meaning="the rows, as a model gets them"),
+    _Key(name="question_mark", action="keys", label="keys", meaning="this list, and back"),
+    _Key(name="left", action="move(-1)", label="back", meaning="the previous document or row"),
+    _Key(name="right", action="move(1)", label="next", meaning="the next document or row"),
+    _Key(name="g", action="ask('jump')", label="jump", meaning="go to a document or row by its number"),
+    _Key(name="r", action="random", label="random", meaning="go to a random one"),
+    _Key(name="slash", action="ask('search')", label="search", meaning="find text; with no capitals, in any case"),
+    _Key(name="n", action="again", label="again", meaning="the next match"),
+    _Key(name="b", action="look('boundaries')", label="tokens", meaning="show or hide the boundaries of tokens"),
+    _Key(name="i", action="look('ids')", label="ids", meaning="show or hide ids, with any fractional loss weight"),
+    _Key(name="s", action="look('specials')", label="specials", meaning="show or hide special tokens"),
+    _Key(name="left_square_bracket", action="page(-1)", label="", meaning="the previous page of a long document"),
+    _Key(name="right_square_bracket", action="page(1)", label="more", meaning="the next page of a long document"),
+    _Key(name="l", action="ask('length')", label="length", meaning="in rows: set their length"),
+    _Key(name="m", action="mode", label="mode", meaning="in rows: pack, fit or pad"),
+    _Key(name="escape", action="cancel", label="", meaning="stop a search, or close a question or this list"),
 ]
 _NEXT_MODE = {"pack": "fit", "fit": "pad", "pad": "pack"}
 _QUESTIONS = {"jump": "Number, from 0", "search": "Text to find", "length": "seq_length"}
@@ -45,6 +59,8 @@ _LEAD = 32  # Tokens to show before a match that is far into its document.
 
 
 class Inspector(App[None]):
+    """The terminal app: three tabs over one `Subject`, and the keys that move through them."""
+
     ENABLE_COMMAND_PALETTE = False
     AUTO_FOCUS = "VerticalScroll"
     CSS = """
@@ -55,7 +71,7 @@ class Inspector(App[None]):
     # With priority, a key has its effect before the next one is delivered, however fast that was typed.
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("q", "quit", "quit"),
-        *(Binding(key, action, label, show=bool(label), priority=True) for key, action, label in _KEYS),
+        *(Binding(key.name, key.action, key.label, show=bool(key.label), priority=True) for key in _KEYS),
     ]
 
     def __init__(
@@ -71,7 +87,8 @@ class Inspector(App[None]):
         self.view = "rows" if row is not None else "overview" if document is None and not text else "documents"
         self.document, self.start, self.row = document or 0, 0, row or 0
         self.wanted, self._question = text or "", ""
-        self._match: tuple[int, int] | None = None
+        self._match: Match | None = None
+        self._shows_keys = False
         self._rows = self._tokens = 0  # The rows, and the tokens of this document, as last shown.
 
     def compose(self) -> ComposeResult:
@@ -131,6 +148,14 @@ class Inspector(App[None]):
         self.look = self.look._replace(**{name: not getattr(self.look, name)})
         self._start(self._page, scroll=False)
 
+    def action_keys(self) -> None:
+        if self._shows_keys:
+            self._start(self._page)
+            return
+        meanings = {self.get_key_display(Binding(key.name, key.action)): key.meaning for key in _KEYS} | {"q": "quit"}
+        self._start(partial(pages.keys, meanings))
+        self._shows_keys = True
+
     def action_mode(self) -> None:
         self.subject.mode, self.row = _NEXT_MODE[self.subject.mode], 0
         self._start(self._page)
@@ -171,6 +196,7 @@ class Inspector(App[None]):
             self._start(self._page)
 
     def _start(self, make: Callable[[], Page | None], scroll: bool = True) -> None:
+        self._shows_keys = False
         self.query_one("#title", Static).update("Reading...")
         self.run_worker(partial(self._work, make, scroll), thread=True, exclusive=True)
 
@@ -198,21 +224,21 @@ class Inspector(App[None]):
             self._rows = len(self.subject.rows)
             return pages.row(self.subject, self.row, self.look)
         page = pages.document(self.subject, self.document, self.look, self.start)
-        self._tokens = len(self.subject.corpus) and self.subject.corpus.size_of(self.document)
+        self._tokens = self.subject.corpus.size_of(self.document) if len(self.subject.corpus) else 0
         if self.wanted:
             page.text.highlight_words([self.wanted], "black on #ffd75f", case_sensitive=not self.wanted.islower())
         return page
 
     def _search(self) -> Page | None:
         corpus, worker = self.subject.corpus, get_current_worker()
-        skipped = self._match[1] + 1 if self._match and self._match[0] == self.document else self.start
+        skipped = self._match.token + 1 if self._match and self._match.document == self.document else self.start
         start = int(corpus.offsets(np.array([self.document]))[0]) + skipped
         for searched, match in search(corpus, self.subject.searchable(), self.wanted, start):
             if worker.is_cancelled:
                 return None
             if match:
-                self._match, self.document = match, match[0]
-                self.start = match[1] - _LEAD if match[1] > 8 * _LEAD else 0
+                self._match, self.document = match, match.document
+                self.start = match.token - _LEAD if match.token > 8 * _LEAD else 0
                 return self._page()
             self.call_from_thread(self._show, Page(f"Searching, {searched:.0%} done. Esc stops it.", Text()), False)
         return Page("No document has this text", Text(printable(self.wanted)))

@@ -12,7 +12,7 @@ from ...util.ranges import Ints
 from ..info import describe
 from ..terminal import field_lines, printable
 from .subject import Subject
-from .tokens import Look, styled
+from .tokens import MASKED, SPECIAL, Look, styled
 
 PAGE_TOKENS = 4096
 _OVERHANG = 16
@@ -23,14 +23,24 @@ _HEADING = "bold #5fd7ff"
 
 
 class Page(NamedTuple):
+    """One screen: the line above it, and its body."""
+
     title: str
     text: Text
+
+
+def keys(meanings: dict[str, str]) -> Page:
+    """What each key does, and what the styles of text mean."""
+    text = Text("\n".join(field_lines(meanings)) + "\n\n")
+    text.append("Masked tokens", MASKED).append(" have no loss. ")
+    text.append("Special tokens", SPECIAL).append(" are the tokenizer's control ids.")
+    return Page("Keys", text)
 
 
 def overview(subject: Subject) -> Page:
     corpus = subject.corpus
     sizes = _some_sizes(corpus)
-    sampled = f", in a sample of {len(sizes):,}" * (len(sizes) < len(corpus))
+    sampled = f", in a sample of {len(sizes):,}" if len(sizes) < len(corpus) else ""
     fields = describe(corpus, sizes)
     if not subject.is_decodable:
         fields["text"] = "the store holds no tokenizer, so tokens show as ids; give --tokenizer"
@@ -40,7 +50,9 @@ def overview(subject: Subject) -> Page:
     counts = np.bincount(bits)
     for bit in range(bits.min(initial=len(counts)), len(counts)):
         label = f"{1 << bit >> 1:,}-{(1 << bit) - 1:,}" if bit > 1 else str(bit)
-        bar = "█" * round(_BAR * counts[bit] / counts.max()) or "▏" * bool(counts[bit])
+        bar = "█" * round(_BAR * counts[bit] / counts.max())
+        if counts[bit] and not bar:
+            bar = "▏"
         text.append(f"{label:>19} ").append(bar, "#5fafff").append(f" {counts[bit]:,}\n")
     return Page(printable(subject.name), text)
 
@@ -62,18 +74,20 @@ def document(subject: Subject, number: int, look: Look, start: int = 0, most: in
     size = corpus.size_of(number)
     span = corpus.offsets(np.array([number])) + start, np.array([min(most + _OVERHANG, size - start)])
     ids, weights = corpus.read(*span).tolist(), corpus.read_weights(*span).tolist()
-    first, end = _whole_characters(subject, ids, 0) * (start > 0), _whole_characters(subject, ids, most)
+    first = _whole_characters(subject, ids, 0) if start else 0
+    end = _whole_characters(subject, ids, most)
     ids, weights, start, length = ids[first:end], weights[first:end], start + first, end - first
     facts = [f"Document {number:,} of {len(corpus):,}"]
     facts += [f"{size:,} tokens" if length == size else f"tokens {start:,} to {start + length:,} of {size:,}"]
-    facts += [f"{np.count_nonzero(weights):,} trained"] * (corpus.weight_dtype is not None)
+    if corpus.weight_dtype is not None:
+        facts.append(f"{np.count_nonzero(weights):,} trained")
     return Page(" · ".join(facts + _origin(corpus, number)), styled(subject.decoder, ids, weights, look))
 
 
 def _whole_characters(subject: Subject, ids: list[int], cut: int) -> int:
     """`cut`, moved on past the tokens that finish a character."""
-    inside = (b"\x80" <= subject.decoder.piece(id)[:1] < b"\xc0" for id in ids[cut : cut + _OVERHANG])
-    return min(cut + sum(takewhile(bool, inside)), len(ids))
+    finishing = takewhile(lambda id: b"\x80" <= subject.decoder.piece(id)[:1] < b"\xc0", ids[cut : cut + _OVERHANG])
+    return min(cut + len(list(finishing)), len(ids))
 
 
 def row(subject: Subject, number: int, look: Look) -> Page:
@@ -95,7 +109,8 @@ def row(subject: Subject, number: int, look: Look) -> Page:
         text.append(f"── {padding:,} tokens of padding\n", _HEADING)
     trained = np.count_nonzero(weights)
     facts = [f"Row {number:,} of {len(dataset):,}", f"seq_length {dataset.seq_length:,}"]
-    facts += [subject.mode] * (subject.loader is None)
+    if subject.loader is None:
+        facts.append(subject.mode)
     facts += [f"{trained:,} trained, {length - 1 - trained:,} masked, {padding:,} padded"]
     return Page(" · ".join(facts), text)
 

@@ -15,7 +15,7 @@ def print_plain(subject: Subject, document: int | None, row: int | None, text: s
         found = (progress.match for progress in search(subject.corpus, subject.searchable(), text) if progress.match)
         if (match := next(found, None)) is None:
             raise DataError(f"No document has {text!r}.")
-        document = match[0]
+        document = match.document
     if document is not None:
         shown = [pages.document(subject, document, look, most=subject.corpus.size_of(document))]
     elif row is not None:

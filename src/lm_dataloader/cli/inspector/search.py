@@ -13,12 +13,21 @@ from ...util.ragged import utf8
 _TOKENS_AT_ONCE = 2**20
 
 
-class Progress(NamedTuple):
-    searched: float  # The share of the corpus.
-    match: tuple[int, int] | None  # A document, and the token in it at which the text starts.
+class Match(NamedTuple):
+    """A document, and the token in it at which the text starts."""
+
+    document: int
+    token: int
 
 
-def search(corpus: Corpus, decoder: Decoder, text: str, start: int = 0) -> Iterator[Progress]:
+class SearchProgress(NamedTuple):
+    """The share of the corpus that has been searched, and the match once there is one."""
+
+    searched: float
+    match: Match | None
+
+
+def search(corpus: Corpus, decoder: Decoder, text: str, start: int = 0) -> Iterator[SearchProgress]:
     """Go once round the corpus from token `start`, until a match. Text with no capitals ignores the case of A to Z."""
     wanted, total = text.encode(errors="surrogateescape"), corpus.num_tokens
     pieces = pa.array([*map(decoder.piece, range(decoder.size)), b"\0"], pa.large_binary())
@@ -33,6 +42,7 @@ def search(corpus: Corpus, decoder: Decoder, text: str, start: int = 0) -> Itera
         if place >= 0:
             position = first + offsets.searchsorted([place], "right") - 1
             document = corpus.document_at(position)
-            yield Progress(done / total, (int(document[0]), int((position - corpus.offsets(document))[0])))
+            token = position - corpus.offsets(document)
+            yield SearchProgress(done / total, Match(document=document.item(), token=token.item()))
             return
-        yield Progress(done / total, None)
+        yield SearchProgress(done / total, None)

@@ -8,13 +8,17 @@ from ...errors import DataError
 if TYPE_CHECKING:
     from ...loader.loader import Loader
     from ...rows.base import RowDataset
+    from ...rows.dataset import LMDataset
     from ...tokenize.decode import Decoder
 
 _SEQ_LENGTH, MAX_SEQ_LENGTH = 2048, 2**20
 
 
 class Subject:
-    """The decoder and the rows are made, and imported, on first use: the first screen needs neither."""
+    """A corpus under inspection, with the decoder of its tokens and the rows that are made of it.
+
+    Those two are made, and imported, on first use: the first screen needs neither.
+    """
 
     def __init__(
         self,
@@ -28,7 +32,7 @@ class Subject:
         self.loader: Loader | None = None
         self.seq_length = seq_length or max(min(_SEQ_LENGTH, corpus.num_tokens - 1), 1)
         self.mode = mode or ("pack" if corpus.weight_dtype is None else "fit")
-        self._rows: tuple[tuple[int, str], RowDataset] | None = None
+        self._rows: LMDataset | None = None
         self._given: Decoder | None = None
         if tokenizer is not None:
             from ...encoding.decoding import given_decoder
@@ -67,7 +71,7 @@ class Subject:
 
         if self.loader is not None:
             return self.loader.dataset
-        choice, made = (self.seq_length, self.mode), self._rows
-        if made is None or made[0] != choice:
-            made = self._rows = choice, LMDataset(self.corpus, choice[0], mode=choice[1])
-        return made[1]
+        seq_length, mode, rows = self.seq_length, self.mode, self._rows  # A key may change them on another thread.
+        if rows is None or (rows.seq_length, rows.mode) != (seq_length, mode):
+            rows = self._rows = LMDataset(self.corpus, seq_length, mode=mode)
+        return rows

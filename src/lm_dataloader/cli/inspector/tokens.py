@@ -3,7 +3,7 @@
 import codecs
 import re
 import unicodedata
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from rich.text import Text
@@ -16,11 +16,13 @@ if TYPE_CHECKING:
 MASKED, SPECIAL, FAINT = "italic #8a8a8a", "bold #ff87d7", "#8a8a8a"
 _STRIPES = ("on #264f78", "on #3a3d41")
 _JOINER = "\u200d"
-_STRETCH = 64  # About a line.
+_LINE_CHARS = 64  # About a line.
 _SKIN_TONES = range(0x1F3FB, 0x1F400)
 
 
 class Look(NamedTuple):
+    """What is shown of each token besides its text."""
+
     boundaries: bool = False
     ids: bool = False
     specials: bool = True
@@ -31,10 +33,10 @@ class Look(NamedTuple):
 class _Cluster:
     """The fewest tokens that make whole characters."""
 
-    ids: list[int]
-    text: str
-    weight: float
-    special: bool
+    ids: list[int] = field(default_factory=list)
+    text: str = ""
+    weight: float = 0
+    special: bool = False
 
 
 def styled(decoder: "Decoder", ids: list[int], weights: list[float], look: Look) -> Text:
@@ -45,28 +47,30 @@ def styled(decoder: "Decoder", ids: list[int], weights: list[float], look: Look)
         if not look.colour and masked != (not cluster.weight):
             masked = not masked
             text.append("⟦" if masked else "⟧")
-        styles = [SPECIAL] * cluster.special + [MASKED] * (not cluster.weight)
+        styles = [SPECIAL] if cluster.special else []
+        if not cluster.weight:
+            styles.append(MASKED)
         shown = re.sub(r"[^\n\t]+", lambda line: printable(line[0]), cluster.text)
         if look.boundaries:
             shown, styles = shown.replace("\n", "↵\n"), [*styles, _STRIPES[number % 2]]
         text.append(shown, " ".join(styles))
         if look.ids:
-            weight = f" ×{cluster.weight:g}" * (cluster.weight not in (0, 1))
+            weight = f" ×{cluster.weight:g}" if cluster.weight not in (0, 1) else ""
             text.append(f"⟨{' '.join(map(str, cluster.ids))}{weight}⟩", FAINT)
-    return text.append("⟧" * masked)
+    return text.append("⟧") if masked else text
 
 
 def spare_width(text: str) -> float:
     """The share of a line to leave free. Rich gives Indic vowel signs no cell, but many terminals give them
     one, and would cut the ends off full lines."""
-    parts = (text[start : start + _STRETCH] for start in range(0, len(text), _STRETCH))
+    parts = (text[start : start + _LINE_CHARS] for start in range(0, len(text), _LINE_CHARS))
     signs = (sum(unicodedata.category(char) == "Mc" for char in part) for part in parts)
-    return min(max(signs, default=0) / _STRETCH * 1.25, 0.5)  # Other marks take no cell in either count.
+    return min(max(signs, default=0) / _LINE_CHARS * 1.25, 0.5)  # Other marks take no cell in either count.
 
 
 def _clusters(decoder: "Decoder", ids: list[int], weights: list[float]) -> list[_Cluster]:
     clusters: list[_Cluster] = []
-    utf8, held = codecs.getincrementaldecoder("utf-8")("backslashreplace"), _Cluster([], "", 0, False)
+    utf8, held = codecs.getincrementaldecoder("utf-8")("backslashreplace"), _Cluster()
     for number, (id, weight) in enumerate(zip(ids, weights, strict=True), 1):
         held.ids.append(id)
         held.text += utf8.decode(decoder.piece(id), final=number == len(ids))
@@ -78,7 +82,7 @@ def _clusters(decoder: "Decoder", ids: list[int], weights: list[float]) -> list[
             clusters[-1].text += held.text
         else:
             clusters.append(held)
-        held = _Cluster([], "", 0, False)
+        held = _Cluster()
     return clusters
 
 
