@@ -29,7 +29,7 @@ lmdl.encode(iter(["text"]), "a", tokenizer="bytes", executor="ray", parts=2)
 lmdl.open_corpus([store, "b.lmd"], dtype="uint16")
 lmdl.open_corpus("a.jsonl", tokenizer="bytes", eod_token=0, workers=1, skip_bad=True)
 lmdl.from_config("a.yaml", batch_size=2, tensors="np")
-lmdl.encode("a.jsonl", "a", tokenizer="gpt2", jsonkey="body")  # wrong: jsonkey
+lmdl.encode("a.jsonl", "a", tokenizer="gpt2", jsonkey="body")  # wrong: did you mean "json_key"
 lmdl.encode("a.jsonl", "a", tokenizer="gpt2", min_tokens="5")  # wrong: min_tokens|overload
 lmdl.encode("a.jsonl", "a", tokenizer=5)  # wrong: tokenizer|overload
 lmdl.open_corpus("a.jsonl", tokenizer="gpt2", skipbad=True)  # wrong: did you mean "skip_bad"
@@ -122,10 +122,14 @@ def test_mypy_catches_slips_in_a_script(tmp_path):
     pytest.importorskip("mypy")
     script = tmp_path / "script.py"
     script.write_text(SCRIPT)
-    # From the project's folder, mypy has the project's settings and its cache.
-    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", str(script)]
-    result = subprocess.run(command, cwd=ROOT, env=os.environ | {"MYPYPATH": "src"}, capture_output=True, text=True)
-    errors = {int(line): text for line, text in re.findall(r"script\.py:(\d+): error: (.*)", result.stdout)}
+    # Without the installed packages: reading PyTorch's types would take minutes.
+    flags = ["--no-site-packages", "--ignore-missing-imports", "--follow-imports=silent"]
+    environment = os.environ | {"MYPYPATH": str(ROOT / "src"), "PYTHONPATH": ""}
+    command = [sys.executable, "-m", "mypy", *flags, script.name]
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    errors = {}
+    for line, text in re.findall(r"script\.py:(\d+): error: (.*)", result.stdout):
+        errors.setdefault(int(line), text)
     lines = enumerate(SCRIPT.splitlines(), 1)
     expected = {number: line.partition("# wrong: ")[2] for number, line in lines if "# wrong" in line}
     assert errors.keys() == expected.keys(), result.stdout + result.stderr
