@@ -23,7 +23,6 @@ Fetch = Callable[[list[str]], list[str]]  # From a split's entries to paths or U
 
 _CHOOSE = "Choose with data_files: a dict of splits, or a list of files."
 _SHARD = re.compile(r"data/(\w+)-\d{5}-of-\d{5}.*")
-_GLOB = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
 
 def joined_path(root: str, name: str) -> str:
@@ -158,15 +157,21 @@ def _splits(
 def _matching(dataset: str, names: list[str], globs: list[str], check_globs: bool) -> list[str]:
     found = []
     for glob in globs:
-        parts = re.findall(r"\*\*/|\*\*|\[[^\]]+\]|.", glob.removeprefix("./"))
-        pattern = "".join(_GLOB.get(part) or (part if len(part) > 1 else re.escape(part)) for part in parts)
-        if not (matches := list(filter(re.compile(pattern.replace("[!", "[^")).fullmatch, names))):
+        if not (matches := list(filter(_glob_pattern(glob.removeprefix("./")).fullmatch, names))):
             raise DataError(f"{dataset} has no files that match {glob!r}. Check the pattern.")
         if check_globs:
             within = names_within(f"/{glob.removeprefix('./')}", [f"/{name}" for name in matches])
             refuse_mixture(f"{dataset}: {glob}", mixture_of(within), _CHOOSE)
         found += matches
     return list(dict.fromkeys(found))
+
+
+def _glob_pattern(glob: str) -> re.Pattern[str]:
+    from fsspec.utils import glob_translate
+
+    # fsspec refuses a `**` beside other characters, as in `data/**.json`, so control characters stand in for it.
+    pattern = glob_translate(glob.replace("[^", "[!").replace("**/", "\1").replace("**", "\2"))
+    return re.compile(pattern.replace("\1", "(.*/)?").replace("\2", ".*"))
 
 
 def _by_name(dataset: str, names: list[str], file_format: str | None) -> Splits:

@@ -1,25 +1,22 @@
-"""A stream's source and steps, with no position of their own, and the states that stand for positions."""
+"""A stream's source and steps, with no position of their own."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
-from ..errors import DataError
 from ..order import permutation
-from ..util.checksum import checksum_of
 from .source import Source
 from .steps import Columns, Deal, Map, Place, Run, Shuffle, Slice, Step, Upstream
+from .state import WHOLE, StateEnvelope, WorkerShare
 
-State = dict[str, Any]
-Share = tuple[int, int]  # A reader's number, and how many there are.
-WHOLE: Share = (0, 1)
-_STATE_VERSION = 1
 _FILES = 0x57EA4  # A purpose of `permutation`.
 
 
 @dataclass(frozen=True)
 class Pipeline:
+    """The files that a stream reads, and the steps that its records go through."""
+
     source: Source
     steps: tuple[Step, ...] = ()
 
@@ -30,7 +27,8 @@ class Pipeline:
             place -= 1
         return replace(self, steps=(*self.steps[:place], step, *self.steps[place:]))
 
-    def runs(self, place: Place, epoch: int, share: Share = WHOLE) -> Iterator[Run]:
+    def runs(self, place: Place, epoch: int, share: WorkerShare = WHOLE) -> Iterator[Run]:
+        """The records of one worker's share, from `place` on."""
         # Up to the last step that counts records, every worker and every epoch must see the same ones.
         fixed = max((number + 1 for number, step in enumerate(self.steps) if step.positional), default=0)
         steps = [
@@ -51,39 +49,9 @@ class Pipeline:
             upstream = partial(step.runs, upstream)
         return upstream(place)
 
-    def identity(self) -> State:
-        steps = [step.describe() for step in self.steps]
-        return {"version": _STATE_VERSION, "files": self.source.identity, "steps": steps}
-
-    def state(self, place: Place, epoch: int, share: Share = WHOLE) -> State:
-        return sealed(self.identity() | {"epoch": epoch, "worker": list(share), "place": place})
-
-    def check(self, state: Mapping[str, Any]) -> None:
-        own = self.identity()
-        if not isinstance(state, Mapping) or {*own, "epoch", "worker", "place"} - state.keys():
-            raise DataError("This is not the state of an lm_dataloader stream. Pass what its state_dict() gave.")
-        for key, value in own.items():
-            if state[key] != value:
-                raise DataError(
-                    f"The state is of another stream: it has {key} {state[key]}, and this one {value}. "
-                    "Build the stream as it was, from the same files with the same options."
-                )
-
-    def place_of(self, state: State | None, share: Share = WHOLE) -> Place:
-        if state is None:
-            return None
-        self.check(state)
-        if state["place"] and tuple(state["worker"]) != share:
-            raise DataError(
-                f"The state is that of one reader of {state['worker'][1]}, and this is one of {share[1]}. "
-                "Resume with the same num_workers, through a Loader or torchdata's StatefulDataLoader."
-            )
-        return list(state["place"]) if state["place"] else None
-
-
-def sealed(state: Mapping[str, Any]) -> State:
-    """Any position would seem to make sense, so a state has a checksum of its own."""
-    return {**state, "checksum": checksum_of([state[key] for key in ("epoch", "worker", "place")])}
+    def envelope(self) -> StateEnvelope:
+        """What makes and checks this stream's saved states."""
+        return StateEnvelope(self.source.identity, [step.describe() for step in self.steps])
 
 
 def _keeps_rows(step: Step) -> bool:

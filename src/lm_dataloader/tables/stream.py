@@ -14,7 +14,8 @@ from ..util.pytorch import IterableForTorch, SharedNumbers, worker_share
 from .features import Padding
 from .formats import ColumnFormat, check_columns, lacking, listed, renamed
 from .functions import ROWS_AT_ONCE, Call
-from .pipeline import WHOLE, Pipeline, Share, State, sealed
+from .pipeline import Pipeline
+from .state import WHOLE, State, WorkerShare
 from .steps import Batched, Columns, Filter, Map, Run, Shuffle, Slice, Step, passing, regrouped
 
 if TYPE_CHECKING:
@@ -26,7 +27,9 @@ _EPOCH, _IN_WORKERS, _TICKET = range(3)
 
 @dataclass
 class _Cursor:
-    share: Share = WHOLE
+    """How far the last iteration has come."""
+
+    share: WorkerShare = WHOLE
     run: Run | None = None  # The last that was begun.
     delivered: int = 0  # Of its records.
 
@@ -80,7 +83,7 @@ class IterableDataset(IterableForTorch):
             place = state["place"]
             for _ in pipeline.steps[len(self._pipeline.steps) :]:  # A new step begins where the others go on.
                 place = [[place, 0], 0]
-            stream.load_state_dict(pipeline.state(place, state["epoch"], state["worker"]))
+            stream.load_state_dict(pipeline.envelope().wrap(place, state["epoch"], state["worker"]))
         return stream
 
     def map(
@@ -178,7 +181,7 @@ class IterableDataset(IterableForTorch):
                 return _loaded_too_late()
             self.epoch = state["epoch"] if state else self._shared[_EPOCH]
         share = worker or WHOLE
-        place = self._pipeline.place_of(state, share)
+        place = self._pipeline.envelope().unwrap(state, share) if state else None
         self._shared[_IN_WORKERS], self._shared[_TICKET] = worker is not None, 0
         self._loaded, self._cursor = None, _Cursor(share, Run([], *place) if place else None)
         return self._records(self._pipeline.runs(place, self.epoch, share), self._cursor)
@@ -196,9 +199,10 @@ class IterableDataset(IterableForTorch):
         This neither uses nor moves the stream's own position, and takes no worker's share.
         """
         epoch = state["epoch"] if state else self.epoch if epoch is None else epoch
-        beginning = self._pipeline.state(None, epoch)
-        for place, block in regrouped(self._pipeline.runs(self._pipeline.place_of(state), epoch), size):
-            yield sealed(beginning | {"place": place}), block
+        envelope = self._pipeline.envelope()
+        start = envelope.unwrap(state) if state else None
+        for place, block in regrouped(self._pipeline.runs(start, epoch), size):
+            yield envelope.wrap(place, epoch), block
 
     def state_dict(self) -> State:
         """The position after the last record delivered, as plain data."""
@@ -210,13 +214,12 @@ class IterableDataset(IterableForTorch):
                 "Save the state of a Loader or of torchdata's StatefulDataLoader, or use num_workers=0."
             )
         cursor = self._cursor
-        return self._pipeline.state(cursor.run and cursor.run.place(cursor.delivered), self.epoch, cursor.share)
+        place = cursor.run.place(cursor.delivered) if cursor.run else None
+        return self._pipeline.envelope().wrap(place, self.epoch, cursor.share)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration start where `state` was taken."""
-        self._pipeline.check(state)
-        if state.get("checksum") != sealed(state)["checksum"]:
-            raise DataError("The state is damaged or was edited. Load another checkpoint.")
+        self._pipeline.envelope().check(state)
         self.set_epoch(state["epoch"])
         self._start_at(dict(state))
 
@@ -239,7 +242,7 @@ class IterableDataset(IterableForTorch):
 
     def identity(self) -> State:
         """What a state must share with this stream."""
-        return self._pipeline.identity()
+        return self._pipeline.envelope().identity()
 
 
 def _loaded_too_late() -> Iterator[Record]:
