@@ -4,7 +4,17 @@ import operator
 
 
 class DataError(ValueError):
-    """Input, a store or a saved state cannot be used. The message names the place and the remedy."""
+    """Input, a store or a saved state cannot be used. The message names the place and the remedy.
+
+    It is a `ValueError`.
+
+    Example:
+        >>> try:
+        ...     lmdl.load_dataset("json", data_files="sample.jsonl", split="test")
+        ... except lmdl.DataError as error:
+        ...     print(error)
+        There is no split 'test'. Choose one of ['train'], or a slice such as 'train[:10%]'.
+    """
 
 
 def first_line(error: Exception) -> str:

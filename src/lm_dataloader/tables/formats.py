@@ -9,12 +9,20 @@ import pyarrow as pa
 from ..errors import DataError
 from ..records.values import Record, from_columns, is_list, to_values
 from ..util.extras import require
+from .keywords import FormatName
 
-_KINDS = {None: None, "python": None, "numpy": "numpy", "np": "numpy", "torch": "torch", "pt": "torch"}
+_KINDS: dict[str | None, FormatName | None] = {
+    None: None,
+    "python": None,
+    "numpy": "numpy",
+    "np": "numpy",
+    "torch": "torch",
+    "pt": "torch",
+}
 
 
 class ColumnFormat(NamedTuple):
-    kind: str | None = None
+    kind: FormatName | None = None
     columns: tuple[str, ...] | None = None  # Those that it applies to.
     output_all_columns: bool = False  # Whether the others are given too, as Python values.
 

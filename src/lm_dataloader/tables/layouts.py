@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,8 +16,8 @@ from ..storage.paths import AnyPath, RemotePath, as_path, files_under
 from ..storage.urls import StorageOptions, is_url, public, with_credentials
 from ..util.reports import counts_log
 from .hub import hub_files, hub_listing
+from .keywords import Paths
 
-Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 Splits = dict[str, list[str]]
 Fetch = Callable[[list[str]], list[str]]  # From a split's entries to paths or URLs.
 

@@ -4,17 +4,19 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Unpack, overload
 
 from ..errors import DataError
 from ..records.files import find_files
 from ..records.options import FILE_FORMATS, FieldReading, Reading
 from ..records.read import first_format
 from ..storage.urls import StorageOptions, is_url
+from ..util.arguments import refuse_unknown
 from . import saved
 from .convert import converted
 from .files import Files
-from .layouts import Fetch, Paths, folder_splits, hub_splits, joined_path
+from .keywords import FileKeywords, LoadKeywords, Paths
+from .layouts import Fetch, folder_splits, hub_splits, joined_path
 from .pipeline import Pipeline
 from .source import Source
 from .splits import DatasetDict
@@ -22,12 +24,102 @@ from .stream import IterableDataset
 from .table import Dataset
 
 _SPLIT = re.compile(r"([^\[+]+)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
-_READING = ("encoding", "delimiter", "quoted", "split_on", "skip_bad", "field")
 _QUOTE_NONE = 3  # As in the `csv` module.
+_KEYWORDS = ("name", "split", "streaming", *LoadKeywords.__annotations__)
+# Keywords of `datasets.load_dataset` that people bring along.
+_ADVICE = {
+    "num_proc": "Leave it out: files are converted on all cores.",
+    "trust_remote_code": "Leave it out: loading scripts never run.",
+    "keep_in_memory": "Leave it out: a table is memory-mapped.",
+    "download_mode": "Leave it out: files are converted again when they change.",
+    "features": "For CSV, pass column_types. Other types come from the values; change them with map.",
+    "use_auth_token": "Did you mean 'token'?",
+}
+
+_Path = str | os.PathLike[str]
+_SplitList = list[str] | tuple[str, ...]
+_Loaded = (
+    Dataset
+    | IterableDataset
+    | list[Dataset]
+    | list[IterableDataset]
+    | DatasetDict[Dataset]
+    | DatasetDict[IterableDataset]
+)
 
 
+@overload
 def load_dataset(
-    path: str | os.PathLike[str],
+    path: _Path,
+    name: str | None = None,
+    *,
+    split: str,
+    streaming: Literal[False] = False,
+    **options: Unpack[LoadKeywords],
+) -> Dataset: ...
+@overload
+def load_dataset(
+    path: _Path, name: str | None = None, *, split: str, streaming: Literal[True], **options: Unpack[LoadKeywords]
+) -> IterableDataset: ...
+@overload
+def load_dataset(
+    path: _Path, name: str | None = None, *, split: str, streaming: bool, **options: Unpack[LoadKeywords]
+) -> Dataset | IterableDataset: ...
+@overload
+def load_dataset(
+    path: _Path,
+    name: str | None = None,
+    *,
+    split: _SplitList,
+    streaming: Literal[False] = False,
+    **options: Unpack[LoadKeywords],
+) -> list[Dataset]: ...
+@overload
+def load_dataset(
+    path: _Path,
+    name: str | None = None,
+    *,
+    split: _SplitList,
+    streaming: Literal[True],
+    **options: Unpack[LoadKeywords],
+) -> list[IterableDataset]: ...
+@overload
+def load_dataset(
+    path: _Path, name: str | None = None, *, split: _SplitList, streaming: bool, **options: Unpack[LoadKeywords]
+) -> list[Dataset] | list[IterableDataset]: ...
+@overload
+def load_dataset(
+    path: _Path,
+    name: str | None = None,
+    *,
+    split: None = None,
+    streaming: Literal[False] = False,
+    **options: Unpack[LoadKeywords],
+) -> DatasetDict[Dataset]: ...
+@overload
+def load_dataset(
+    path: _Path,
+    name: str | None = None,
+    *,
+    split: None = None,
+    streaming: Literal[True],
+    **options: Unpack[LoadKeywords],
+) -> DatasetDict[IterableDataset]: ...
+@overload
+def load_dataset(
+    path: _Path, name: str | None = None, *, split: None = None, streaming: bool, **options: Unpack[LoadKeywords]
+) -> DatasetDict[Dataset] | DatasetDict[IterableDataset]: ...
+@overload
+def load_dataset(
+    path: _Path,
+    name: str | None = None,
+    *,
+    split: str | Sequence[str] | None,
+    streaming: bool = False,
+    **options: Unpack[LoadKeywords],
+) -> _Loaded: ...
+def load_dataset(
+    path: _Path,
     name: str | None = None,
     *,
     data_dir: str | None = None,
@@ -39,13 +131,43 @@ def load_dataset(
     cache_dir: str | os.PathLike[str] | None = None,
     storage_options: StorageOptions = None,
     column_types: Mapping[str, str] | None = None,
-    **options: Any,
-) -> Any:
-    """A table of the records in some files, or with `streaming` a stream; without `split`, a dict of splits.
+    **options: Unpack[FileKeywords],
+) -> _Loaded:
+    """Read records from files, a folder or the Hugging Face Hub. It is called as that of `datasets` is.
 
-    `path` is a format ("json", "parquet", "csv", "tsv", "text" or "arrow") for `data_files`, or a folder or its URL, or
-    a dataset's name on the Hugging Face Hub, of which `name` is the configuration. `options` say how to read the files.
+    The result is a table (`Dataset`), or with `streaming` a stream (`IterableDataset`). For a list of splits it is a
+    list of those, and without `split` a `DatasetDict`.
+
+    Args:
+        path: A format ("json", "parquet", "csv", "tsv", "text" or "arrow") for `data_files` or `data_dir`; or a folder
+            or its URL; or a dataset's name on the Hub.
+        name: The configuration, where the dataset's card has several.
+        data_dir: The folder to read, within `path` unless that is a format.
+        data_files: A path, folder, glob or URL, a list of them, or a dict of those by split.
+        split: A name, a slice such as "train[:10%]", or a list of those.
+        streaming: Read records as they are needed, and store nothing.
+        revision: A branch, tag or commit on the Hub.
+        token: For the Hub. By default, that of `hf auth login`.
+        cache_dir: A folder for the converted files, in place of the cache. Nothing is evicted from it.
+        storage_options: Settings for URLs, such as credentials.
+        column_types: Types of CSV columns, such as {"zip": "string"}.
+        **options: How the files are read:
+            encoding: Of JSON, CSV and text files. By default UTF-8.
+            delimiter: Or `sep`. Between CSV fields; by default, what the header uses.
+            quoted: Whether double quotes enclose CSV fields. `quoting=3` means `quoted=False`.
+            sample_by: A row of a text file is a "line" (the default), "paragraph" or "document".
+            split_on: Any other separator between the rows of a text file.
+            field: The key that holds the records, in JSON files that are one object.
+            skip_bad: Go on past bad rows, and report how many.
+
+    Example:
+        >>> table = lmdl.load_dataset("json", data_files="sample.jsonl", split="train")
+        >>> table.shape
+        (16, 2)
+        >>> table[0]
+        {'id': 0, 'text': 'The ferry leaves the north pier at seven, ...'}
     """
+    refuse_unknown("load_dataset", options, _KEYWORDS, _ADVICE)
     path = os.fspath(path)
     file_format = path if path in FILE_FORMATS else None
     if file_format and data_files is None and data_dir is None:
@@ -81,9 +203,10 @@ def load_dataset(
         else:
             data = {name: converted([files], cache)[0] for name, files in wanted.items()}
         results = [_sliced(Dataset(data[name]), start, stop) for name, start, stop in requests]
-    return (
-        results[0] if isinstance(split, str) else results if split else DatasetDict(zip(splits, results, strict=True))
-    )
+    if isinstance(split, str):
+        only: Dataset | IterableDataset = results[0]
+        return only
+    return results if split else DatasetDict(zip(splits, results, strict=True))
 
 
 def _request(split: str, splits: Mapping[str, Any]) -> tuple[str, str | None, str | None]:
@@ -107,9 +230,9 @@ def _sliced(table: Dataset, start: str | None, stop: str | None) -> Dataset:
     return table.select(range(len(table))[row(start) : row(stop)])
 
 
-def _reading(file_format: str | None, options: dict[str, Any]) -> Reading:
+def _reading(file_format: str | None, keywords: FileKeywords) -> Reading:
     """Our reading options, also under the names that `datasets` has for them."""
-    options = dict(options)
+    options: dict[str, Any] = dict(keywords)
     if "sep" in options:
         options["delimiter"] = options.pop("sep")
     if "quoting" in options:
@@ -118,8 +241,6 @@ def _reading(file_format: str | None, options: dict[str, Any]) -> Reading:
     if sample_by not in ("line", "paragraph", "document"):
         raise DataError(f"sample_by is {sample_by!r}; choose 'line', 'paragraph' or 'document'.")
     options.setdefault("split_on", None if sample_by == "document" else sample_by)
-    if unknown := [name for name in options if name not in _READING]:
-        raise DataError(f"load_dataset has no option {unknown[0]!r}. Files are read with: {', '.join(_READING)}.")
     if (field := options.pop("field", None)) is None:
         return Reading(file_format=file_format, **options)
     if file_format != "json":
@@ -127,10 +248,24 @@ def _reading(file_format: str | None, options: dict[str, Any]) -> Reading:
     return FieldReading(file_format=file_format, field=field, **options)
 
 
-def load_from_disk(dataset_path: str | os.PathLike[str]) -> Any:
-    """The table, or dict of splits, that `save_to_disk` wrote: ours or that of `datasets`."""
+def load_from_disk(dataset_path: _Path) -> Dataset | DatasetDict[Dataset]:
+    """The table, or dict of splits, that `save_to_disk` wrote: ours or that of `datasets`.
+
+    Args:
+        dataset_path: The local folder. Its files are memory-mapped where they are.
+
+    Example:
+        >>> table = lmdl.load_dataset("json", data_files="sample.jsonl", split="train")
+        >>> table.save_to_disk("saved")
+        >>> lmdl.load_from_disk("saved").shape
+        (16, 2)
+    """
     folder = saved.local_folder(dataset_path)
     if (folder / saved.SPLITS).exists():
-        return DatasetDict({split: load_from_disk(inner) for split, inner in saved.split_folders(folder).items()})
+        return DatasetDict({split: _saved_table(inner) for split, inner in saved.split_folders(folder).items()})
+    return _saved_table(folder)
+
+
+def _saved_table(folder: Path) -> Dataset:
     data, format = saved.open_saved(folder)
     return Dataset(data).with_format(*format)

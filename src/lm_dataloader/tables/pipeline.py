@@ -7,8 +7,8 @@ from typing import Self
 
 from ..order import permutation
 from .source import Source
-from .steps import Columns, Deal, Map, Place, Run, Shuffle, Slice, Step, Upstream
 from .state import WHOLE, StateEnvelope, WorkerShare
+from .steps import Columns, Deal, Map, Place, Run, Shuffle, Slice, Step, Upstream
 
 _FILES = 0x57EA4  # A purpose of `permutation`.
 

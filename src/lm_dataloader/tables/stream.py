@@ -1,19 +1,22 @@
 """A stream: records read as they are needed, through lazy steps."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import xxhash
 
 from ..errors import DataError
 from ..records.values import Block, Record, to_batch, to_records
+from ..tokenize.source import TokenizerSource
+from ..util.arguments import refuse_unknown
 from ..util.extras import require
 from ..util.pytorch import IterableForTorch, SharedNumbers, worker_share
 from .features import Padding
 from .formats import ColumnFormat, check_columns, lacking, listed, renamed
 from .functions import ROWS_AT_ONCE, Call
+from .keywords import ColumnNames, FormatName, TokenizeKeywords, checks_keywords
 from .pipeline import Pipeline
 from .state import WHOLE, State, WorkerShare
 from .steps import Batched, Columns, Filter, Map, Run, Shuffle, Slice, Step, passing, regrouped
@@ -35,7 +38,20 @@ class _Cursor:
 
 
 class IterableDataset(IterableForTorch):
-    """Records in a fixed order, with nothing stored. `load_dataset(..., streaming=True)` makes one."""
+    """A stream: records in a fixed order, read as they are needed, with nothing stored.
+
+    `load_dataset(..., streaming=True)` makes one. Its methods are lazy, and each gives a new stream.
+
+    Args:
+        pipeline: The files and the steps, as `load_dataset` and those methods make them.
+        format: What `with_format` chose.
+        padding: What `tokenize` recorded.
+
+    Example:
+        >>> stream = lmdl.load_dataset("json", data_files="sample.jsonl", split="train", streaming=True)
+        >>> [record["id"] for record in stream.skip(2).take(3)]
+        [2, 3, 4]
+    """
 
     def __init__(self, pipeline: Pipeline, format: ColumnFormat | None = None, padding: Padding | None = None) -> None:
         self._pipeline = pipeline
@@ -53,8 +69,10 @@ class IterableDataset(IterableForTorch):
     def __copy__(self) -> Self:
         return self._with(self._pipeline, self._format)
 
-    def __getattr__(self, name: str) -> Any:
-        raise lacking(self, name)
+    if not TYPE_CHECKING:  # A type checker would take it to allow any name.
+
+        def __getattr__(self, name: str) -> Any:
+            raise lacking(self, name)
 
     def __repr__(self) -> str:
         return f"IterableDataset({{\n    features: Unknown,\n    num_shards: {self.num_shards}\n}})"
@@ -86,40 +104,91 @@ class IterableDataset(IterableForTorch):
             stream.load_state_dict(pipeline.envelope().wrap(place, state["epoch"], state["worker"]))
         return stream
 
+    @checks_keywords
     def map(
         self,
         function: Callable[..., Any],
         with_indices: bool = False,
         *,
-        input_columns: str | Sequence[str] | None = None,
+        input_columns: ColumnNames | None = None,
         batched: bool = False,
         batch_size: int | None = ROWS_AT_ONCE,
-        remove_columns: str | Sequence[str] | None = None,
+        remove_columns: ColumnNames | None = None,
         fn_kwargs: Mapping[str, Any] | None = None,
     ) -> Self:
-        """Add or replace the columns that `function` returns."""
+        """Add or replace the columns that `function` returns, as the records are read.
+
+        Args:
+            function: From a row, as a dict, to a dict of columns. With `batched` it may change the number of rows.
+            with_indices: Pass the row's number too, or with `batched` a list of numbers.
+            input_columns: Pass these columns' values as arguments, in place of the dict.
+            batched: Call `function` with a dict of columns, for many rows at once.
+            batch_size: How many rows that is. None is all of them.
+            fn_kwargs: Further keyword arguments for `function`.
+            remove_columns: Old columns to drop. The function still sees them.
+
+        Example:
+            >>> stream = lmdl.load_dataset("json", data_files="sample.jsonl", split="train", streaming=True)
+            >>> next(iter(stream.map(lambda row: {"next": row["id"] + 1}, remove_columns="text")))
+            {'id': 0, 'next': 1}
+        """
         given, removed = listed(input_columns), listed(remove_columns)
         call = Call(function, batched, with_indices, given, fn_kwargs or {}, self._format, removed)
         return self._then(Batched("map", call.map_block, _size(batch_size), with_indices) if batched else Map(call))
 
+    @checks_keywords
     def filter(
         self,
         function: Callable[..., Any],
         with_indices: bool = False,
         *,
-        input_columns: str | Sequence[str] | None = None,
+        input_columns: ColumnNames | None = None,
         batched: bool = False,
         batch_size: int | None = ROWS_AT_ONCE,
         fn_kwargs: Mapping[str, Any] | None = None,
     ) -> Self:
+        """The records for which `function` is true.
+
+        Args:
+            function: From a row, as a dict, to a bool; with `batched`, to one bool for each row.
+            with_indices: Pass the row's number too, or with `batched` a list of numbers.
+            input_columns: Pass these columns' values as arguments, in place of the dict.
+            batched: Call `function` with a dict of columns, for many rows at once.
+            batch_size: How many rows that is. None is all of them.
+            fn_kwargs: Further keyword arguments for `function`.
+
+        Example:
+            >>> stream = lmdl.load_dataset("json", data_files="sample.jsonl", split="train", streaming=True)
+            >>> [record["id"] for record in stream.filter(lambda row: row["id"] % 5 == 0)]
+            [0, 5, 10, 15]
+        """
         call = Call(function, batched, with_indices, listed(input_columns), fn_kwargs or {}, self._format)
         step = Batched("filter", partial(passing, call), _size(batch_size), with_indices) if batched else Filter(call)
         return self._then(step)
 
-    def tokenize(self, tokenizer: Any, column: str = "text", pair: str | None = None, **options: Any) -> Self:
-        """Add what `tokenizer(record[column], record[pair], ...)` of transformers gives. See `Tokenize`."""
+    def tokenize(
+        self,
+        tokenizer: TokenizerSource,
+        column: str = "text",
+        pair: str | None = None,
+        **options: Unpack[TokenizeKeywords],
+    ) -> Self:
+        """Add the columns that a transformers tokenizer's call gives, as the records are read.
+
+        Args:
+            tokenizer: A name on the Hugging Face Hub, a path, "bytes", a tokenizer object or a function.
+            column: The column of texts.
+            pair: A second column, for models that take pairs of texts.
+            **options: Those of `Dataset.tokenize`, such as `truncation`, `padding` and `max_length`.
+
+        Example:
+            >>> stream = lmdl.load_dataset("json", data_files="sample.jsonl", split="train", streaming=True)
+            >>> next(iter(stream.tokenize("bytes", max_length=3)))["input_ids"]
+            [84, 104, 101]
+        """
         from .tokenizing import Tokenize
 
+        refuse_unknown("IterableDataset.tokenize", options, TokenizeKeywords.__annotations__)
         return self._tokenized(Tokenize(tokenizer, column, pair, **options))
 
     def _tokenized(self, step: "Tokenize") -> Self:
@@ -128,35 +197,124 @@ class IterableDataset(IterableForTorch):
         return stream
 
     def take(self, n: int) -> Self:
+        """The first records. They are the same ones in every epoch.
+
+        Args:
+            n: How many.
+
+        Example:
+            >>> stream = lmdl.load_dataset("json", data_files="sample.jsonl", split="train", streaming=True)
+            >>> [record["id"] for record in stream.take(3)]
+            [0, 1, 2]
+        """
         return self._then(Slice(0, _count(n)))
 
     def skip(self, n: int) -> Self:
+        """All records but the first: exactly those that `take` leaves.
+
+        Args:
+            n: How many to pass over.
+
+        Example:
+            >>> stream = lmdl.load_dataset("json", data_files="sample.jsonl", split="train", streaming=True)
+            >>> [record["id"] for record in stream.skip(13)]
+            [13, 14, 15]
+        """
         return self._then(Slice(_count(n)))
 
+    @checks_keywords
     def shuffle(self, seed: int | None = None, *, buffer_size: int = ROWS_AT_ONCE) -> Self:
-        """Shuffle the files, and the records `buffer_size` at a time. The seed is 0 unless given."""
+        """Shuffle the order of the files, and then the records, `buffer_size` at a time.
+
+        Args:
+            seed: Decides the order, with the epoch. It is 0 unless given, so that all ranks agree.
+            buffer_size: How many consecutive records are held in memory and shuffled together.
+
+        Example:
+            >>> stream = lmdl.load_dataset("json", data_files="sample.jsonl", split="train", streaming=True)
+            >>> ids = [record["id"] for record in stream.shuffle(seed=1, buffer_size=8)]
+            >>> ids == list(range(16)), sorted(ids[:8]) == list(range(8))
+            (False, True)
+        """
         if buffer_size < 1:
             raise DataError(f"buffer_size is {buffer_size}, but must be at least 1.")
         return self._then(Shuffle(seed or 0, buffer_size))
 
-    def select_columns(self, column_names: str | Sequence[str]) -> Self:
+    def select_columns(self, column_names: ColumnNames) -> Self:
+        """Keep only these columns, in this order.
+
+        Args:
+            column_names: One name, or a list.
+
+        Example:
+            >>> stream = lmdl.load_dataset("json", data_files="sample.jsonl", split="train", streaming=True)
+            >>> stream.select_columns("text").column_names
+            ['text']
+        """
         return self._then(Columns(partial(_selected, listed(column_names))))
 
-    def remove_columns(self, column_names: str | Sequence[str]) -> Self:
+    def remove_columns(self, column_names: ColumnNames) -> Self:
+        """Drop these columns.
+
+        Args:
+            column_names: One name, or a list.
+
+        Example:
+            >>> stream = lmdl.load_dataset("json", data_files="sample.jsonl", split="train", streaming=True)
+            >>> stream.remove_columns("text").column_names
+            ['id']
+        """
         return self._then(Columns(partial(_remaining, listed(column_names))))
 
     def rename_column(self, original_column_name: str, new_column_name: str) -> Self:
+        """Give one column a new name.
+
+        Args:
+            original_column_name: Its name now.
+            new_column_name: A name that no other column has.
+
+        Example:
+            >>> stream = lmdl.load_dataset("json", data_files="sample.jsonl", split="train", streaming=True)
+            >>> stream.rename_column("text", "body").column_names
+            ['id', 'body']
+        """
         return self.rename_columns({original_column_name: new_column_name})
 
     def rename_columns(self, column_mapping: Mapping[str, str]) -> Self:
+        """Give several columns new names at once.
+
+        Args:
+            column_mapping: From old names to new ones.
+
+        Example:
+            >>> stream = lmdl.load_dataset("json", data_files="sample.jsonl", split="train", streaming=True)
+            >>> stream.rename_columns({"id": "key", "text": "body"}).column_names
+            ['key', 'body']
+        """
         return self._then(Columns(partial(_new_names, dict(column_mapping))))
 
-    def with_format(self, type: str | None = None) -> Self:
-        """Give numbers as "torch" tensors or "numpy" arrays."""
+    @checks_keywords
+    def with_format(self, type: FormatName | None = None) -> Self:
+        """The same stream, giving its numbers as tensors or arrays.
+
+        Args:
+            type: "torch", "numpy", or None for Python's own values.
+
+        Example:
+            >>> stream = lmdl.load_dataset("json", data_files="sample.jsonl", split="train", streaming=True)
+            >>> next(iter(stream.tokenize("bytes", max_length=3).with_format("numpy")))["input_ids"]
+            array([ 84, 104, 101])
+        """
         return self._with(self._pipeline, ColumnFormat.of(type))
 
     def to_datasets(self) -> Any:
-        """The same records as a Hugging Face `datasets.IterableDataset`."""
+        """The same records as a Hugging Face `datasets.IterableDataset`, for the methods that ours lacks.
+
+        Example:
+            >>> stream = lmdl.load_dataset("json", data_files="sample.jsonl", split="train", streaming=True)
+            >>> next(iter(stream.to_datasets().batch(3)))["id"]
+            [0, 1, 2]
+        """
         stream = require("datasets", "to_datasets").IterableDataset.from_generator(self.all_records)
         return stream.with_format(self._format.kind)
 
@@ -166,7 +324,21 @@ class IterableDataset(IterableForTorch):
             yield from to_records(run.records)
 
     def set_epoch(self, epoch: int) -> None:
-        """Shuffle anew, except before `take`, `skip` or a step `with_indices`, where records would change sides."""
+        """Give each `shuffle` a new order.
+
+        One that comes before `take`, `skip` or a step `with_indices` keeps its order, or records would change sides.
+
+        Args:
+            epoch: The epoch's number. The same number gives the same order.
+
+        Example:
+            >>> stream = lmdl.load_dataset("json", data_files="sample.jsonl", split="train", streaming=True)
+            >>> shuffled = stream.shuffle()
+            >>> first = list(shuffled)
+            >>> shuffled.set_epoch(1)
+            >>> list(shuffled) == first
+            False
+        """
         if epoch != self.epoch:
             self.epoch, self._cursor = epoch, _Cursor()
             self._start_at(None)
@@ -205,7 +377,14 @@ class IterableDataset(IterableForTorch):
             yield envelope.wrap(place, epoch), block
 
     def state_dict(self) -> State:
-        """The position after the last record delivered, as plain data."""
+        """The position after the last record delivered, as plain data for `load_state_dict`.
+
+        Example:
+            >>> stream = lmdl.load_dataset("json", data_files="sample.jsonl", split="train", streaming=True)
+            >>> first = next(iter(stream))
+            >>> list(stream.state_dict())
+            ['version', 'files', 'steps', 'epoch', 'worker', 'place', 'checksum']
+        """
         if state := self._unused_state():
             return state
         if self._shared[_IN_WORKERS] and not worker_share():
@@ -218,7 +397,19 @@ class IterableDataset(IterableForTorch):
         return self._pipeline.envelope().wrap(place, self.epoch, cursor.share)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next iteration start where `state` was taken."""
+        """Make the next iteration start where `state` was taken. Later ones start from the beginning.
+
+        Args:
+            state: What `state_dict` gave, for a stream of the same files and steps. Another's is a `DataError`.
+
+        Example:
+            >>> stream = lmdl.load_dataset("json", data_files="sample.jsonl", split="train", streaming=True)
+            >>> next(iter(stream))["id"]
+            0
+            >>> stream.load_state_dict(stream.state_dict())
+            >>> next(iter(stream))["id"]
+            1
+        """
         self._pipeline.envelope().check(state)
         self.set_epoch(state["epoch"])
         self._start_at(dict(state))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from functools import partial
 from itertools import chain
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex, Unpack, overload
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +15,8 @@ import pyarrow as pa
 from ..errors import DataError
 from ..order import permutation
 from ..records.values import Record, to_records
+from ..tokenize.source import TokenizerSource
+from ..util.arguments import refuse_unknown
 from ..util.cached import cached
 from ..util.checksum import digest_of
 from ..util.extras import require
@@ -23,12 +25,14 @@ from . import passes, saved
 from .features import Padding, feature_of, from_hugging_face, note, to_hugging_face
 from .formats import ColumnFormat, check_columns, lacking, listed, renamed
 from .functions import ROWS_AT_ONCE, Call
+from .keywords import ColumnNames, FormatName, TokenizeKeywords, checks_keywords
 from .splits import DatasetDict
 from .storage import Mapped
 
 if TYPE_CHECKING:
     from .tokenizing import Tokenize
 
+RowNumbers = slice | Iterable[SupportsIndex]
 _FINGERPRINT_ROWS = 256
 _SHUFFLE, _SPLIT = 0x7AB1E, 0x7AB1F  # Purposes of `permutation`.
 
@@ -43,7 +47,20 @@ def _places_with_copies_together(rows: Ints, shuffle: bool, seed: int) -> Ints:
 
 
 class Dataset:
-    """Rows of named columns, on disk. `load_dataset` makes one, and every method that changes it gives a new one."""
+    """A table: rows of named columns, memory-mapped from disk. Every method that changes it gives a new one.
+
+    `load_dataset` and `load_from_disk` make one. For rows of tokens to train on, see `LMDataset`.
+
+    Args:
+        data: The Arrow files, as those two functions open them.
+
+    Example:
+        >>> table = lmdl.load_dataset("json", data_files="sample.jsonl", split="train")
+        >>> len(table), table.column_names
+        (16, ['id', 'text'])
+        >>> table[3]["id"], table[2:5]["id"], table["id"][-1]
+        (3, [2, 3, 4], 15)
+    """
 
     def __init__(self, data: Mapped) -> None:
         self._data = data
@@ -64,8 +81,10 @@ class Dataset:
     def __repr__(self) -> str:
         return f"Dataset({{\n    features: {self.column_names},\n    num_rows: {len(self)}\n}})"
 
-    def __getattr__(self, name: str) -> Any:
-        raise lacking(self, name)
+    if not TYPE_CHECKING:  # A type checker would take it to allow any name.
+
+        def __getattr__(self, name: str) -> Any:
+            raise lacking(self, name)
 
     @property
     def num_rows(self) -> int:
@@ -100,8 +119,18 @@ class Dataset:
         sample = self.to_arrow(np.arange(count) * (len(self) - 1) // max(1, count - 1))
         return digest_of((len(self), self.column_names, to_records(sample)))
 
-    def to_arrow(self, rows: Any = slice(None), columns: Sequence[str] | None = None) -> pa.Table:
-        """A slice of the rows, or those with the given numbers, in any order and with any repeats."""
+    def to_arrow(self, rows: RowNumbers = slice(None), columns: Sequence[str] | None = None) -> pa.Table:
+        """Some rows and columns as a `pyarrow.Table`.
+
+        Args:
+            rows: A slice, or row numbers in any order and with any repeats. By default all.
+            columns: The columns' names. By default all.
+
+        Example:
+            >>> table = lmdl.load_dataset("json", data_files="sample.jsonl", split="train")
+            >>> table.to_arrow([3, 1, 3], ["id"]).to_pydict()
+            {'id': [3, 1, 3]}
+        """
         schema, stored = self.schema, self._stored
         if columns is not None and columns != schema.names:
             schema, stored = self._projection(columns)
@@ -119,7 +148,7 @@ class Dataset:
         places = [self.schema.get_field_index(name) for name in dict.fromkeys(names)]
         return pa.schema([self.schema.field(place) for place in places]), [self._stored[place] for place in places]
 
-    def _picked(self, rows: Any) -> range | Ints:
+    def _picked(self, rows: RowNumbers) -> range | Ints:
         """From places in this table to places in the files. A range has a step of 1."""
         if isinstance(rows, range) and rows.step == 1 and 0 <= rows.start <= rows.stop <= len(self):
             rows = slice(rows.start, rows.stop)
@@ -139,7 +168,12 @@ class Dataset:
     def _outside(self, row: int) -> IndexError:
         return IndexError(f"There is no row {row} in a table of {len(self)} rows.")
 
+    @overload
+    def __getitem__(self, key: str) -> "Column": ...
+    @overload
+    def __getitem__(self, key: SupportsIndex | RowNumbers) -> dict[str, Any]: ...
     def __getitem__(self, key: Any) -> Any:
+        """A column by its name, a row by its number, or a dict of columns for several rows."""
         if isinstance(key, str):
             return Column(self.select_columns(key), key)
         if isinstance(key, int) or not (isinstance(key, slice | Iterable) and getattr(key, "ndim", 1) > 0):
@@ -165,6 +199,16 @@ class Dataset:
         return chain.from_iterable(map(self._format.records, self._shown_pieces(ROWS_AT_ONCE // 4)))
 
     def iter(self, batch_size: int) -> Iterator[dict[str, Any]]:
+        """Go through the rows in order, a batch at a time. Each batch is a dict of columns.
+
+        Args:
+            batch_size: The rows in each batch but the last.
+
+        Example:
+            >>> table = lmdl.load_dataset("json", data_files="sample.jsonl", split="train")
+            >>> [batch["id"] for batch in table.iter(6)]
+            [[0, 1, 2, 3, 4, 5], [6, 7, 8, 9, 10, 11], [12, 13, 14, 15]]
+        """
         return map(self._format.batch, self._shown_pieces(batch_size))
 
     def _shown_pieces(self, size: int) -> Iterator[pa.Table]:
@@ -192,24 +236,61 @@ class Dataset:
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         return pa.RecordBatchReader.from_batches(self.schema, self.arrow_batches()).__arrow_c_stream__(requested_schema)
 
+    @checks_keywords
     def with_format(
-        self, type: str | None = None, columns: str | Sequence[str] | None = None, output_all_columns: bool = False
+        self, type: FormatName | None = None, columns: ColumnNames | None = None, output_all_columns: bool = False
     ) -> Self:
-        """Give numbers as "torch" tensors or "numpy" arrays; with `columns`, give only those."""
+        """The same table, giving its numbers as tensors or arrays.
+
+        Args:
+            type: "torch", "numpy", or None for Python's own values.
+            columns: Give only these columns.
+            output_all_columns: Give the other columns too, as Python values.
+
+        Example:
+            >>> table = lmdl.load_dataset("json", data_files="sample.jsonl", split="train")
+            >>> table.with_format("numpy", columns="id")[:3]
+            {'id': array([0, 1, 2])}
+        """
         check_columns(listed(columns), self.schema.names)
         return self._with(_format=ColumnFormat.of(type, columns, output_all_columns))
 
-    def set_format(self, *arguments: Any, **options: Any) -> None:
+    @checks_keywords
+    def set_format(
+        self, type: FormatName | None = None, columns: ColumnNames | None = None, output_all_columns: bool = False
+    ) -> None:
         """`with_format`, in place."""
-        self._format = self.with_format(*arguments, **options)._format
+        self._format = self.with_format(type, columns, output_all_columns)._format
 
-    def select(self, indices: Iterable[int]) -> Self:
+    def select(self, indices: Iterable[SupportsIndex]) -> Self:
+        """The rows with these numbers. No data is copied.
+
+        Args:
+            indices: Row numbers, in any order and with any repeats. For a mask, pass `numpy.flatnonzero(mask)`.
+
+        Example:
+            >>> table = lmdl.load_dataset("json", data_files="sample.jsonl", split="train")
+            >>> table.select([5, 0, 5])["id"]
+            Column([5, 0, 5])
+        """
         return self._with(_rows=self._picked(indices))
 
+    @checks_keywords
     def shuffle(self, seed: int | None = None) -> Self:
-        """The same order for the same seed, which is 0 unless given, so that all ranks agree."""
+        """The same rows in a random order. No data is copied.
+
+        Args:
+            seed: Decides the order. It is 0 unless given, so that all ranks agree.
+
+        Example:
+            >>> table = lmdl.load_dataset("json", data_files="sample.jsonl", split="train")
+            >>> ids = list(table.shuffle(seed=1)["id"])
+            >>> ids == list(range(16)), sorted(ids) == list(range(16))
+            (False, True)
+        """
         return self.select(permutation(len(self), seed or 0, _SHUFFLE))
 
+    @checks_keywords
     def train_test_split(
         self,
         test_size: float | None = None,
@@ -218,11 +299,22 @@ class Dataset:
         seed: int | None = None,
         *,
         version: int = 2,
-    ) -> DatasetDict:
-        """Sizes are counts or fractions. One that is not given is the rest; with neither, a quarter is for testing.
+    ) -> DatasetDict[Self]:
+        """Divide the rows into the splits "train" and "test".
 
-        Copies of a row, as `select` can make, stay in one part, which may move the sizes a little. `version=1` divides
-        them as release 0.1.0 did, for a run that was saved then.
+        Copies of a row, as `select` can make, stay in one part, which may move the sizes a little.
+
+        Args:
+            test_size: A count or a fraction. By default the rest, or a quarter if neither size is given.
+            train_size: A count or a fraction. By default the rest.
+            shuffle: Choose at random. If false, the first rows are for training.
+            seed: Decides the choice. It is 0 unless given.
+            version: 1 divides copies of a row as release 0.1.0 did, for a run that was saved then.
+
+        Example:
+            >>> table = lmdl.load_dataset("json", data_files="sample.jsonl", split="train")
+            >>> table.train_test_split(test_size=0.25).num_rows
+            {'train': 12, 'test': 4}
         """
         if version not in (1, 2):
             raise ValueError(f"version={version!r} is not 1 or 2.")
@@ -253,38 +345,100 @@ class Dataset:
         is_used[self._rows] = True
         return bool(np.count_nonzero(is_used) < len(self))
 
-    def select_columns(self, column_names: str | Sequence[str]) -> Self:
+    def select_columns(self, column_names: ColumnNames) -> Self:
+        """Keep only these columns, in this order.
+
+        Args:
+            column_names: One name, or a list.
+
+        Example:
+            >>> table = lmdl.load_dataset("json", data_files="sample.jsonl", split="train")
+            >>> table.select_columns("text").column_names
+            ['text']
+        """
         schema, stored = self._projection(listed(column_names))
         return self._with(schema=schema, _stored=stored)
 
-    def remove_columns(self, column_names: str | Sequence[str]) -> Self:
+    def remove_columns(self, column_names: ColumnNames) -> Self:
+        """Drop these columns.
+
+        Args:
+            column_names: One name, or a list.
+
+        Example:
+            >>> table = lmdl.load_dataset("json", data_files="sample.jsonl", split="train")
+            >>> table.remove_columns("text").column_names
+            ['id']
+        """
         check_columns(removed := listed(column_names), self.schema.names)
         return self.select_columns([name for name in self.schema.names if name not in removed])
 
     def rename_column(self, original_column_name: str, new_column_name: str) -> Self:
+        """Give one column a new name.
+
+        Args:
+            original_column_name: Its name now.
+            new_column_name: A name that no other column has.
+
+        Example:
+            >>> table = lmdl.load_dataset("json", data_files="sample.jsonl", split="train")
+            >>> table.rename_column("text", "body").column_names
+            ['id', 'body']
+        """
         return self.rename_columns({original_column_name: new_column_name})
 
     def rename_columns(self, column_mapping: Mapping[str, str]) -> Self:
+        """Give several columns new names at once.
+
+        Args:
+            column_mapping: From old names to new ones.
+
+        Example:
+            >>> table = lmdl.load_dataset("json", data_files="sample.jsonl", split="train")
+            >>> table.rename_columns({"id": "key", "text": "body"}).column_names
+            ['key', 'body']
+        """
         names = renamed(self.schema.names, column_mapping)
         shown = self._format.columns and tuple(column_mapping.get(name, name) for name in self._format.columns)
         schema = pa.schema([field.with_name(name) for field, name in zip(self.schema, names, strict=True)])
         return self._with(schema=schema, _format=self._format._replace(columns=shown))
 
+    @checks_keywords
     def map(
         self,
         function: Callable[..., Any],
         with_indices: bool = False,
         *,
-        input_columns: str | Sequence[str] | None = None,
+        input_columns: ColumnNames | None = None,
         batched: bool = False,
         batch_size: int | None = ROWS_AT_ONCE,
-        remove_columns: str | Sequence[str] | None = None,
+        remove_columns: ColumnNames | None = None,
         fn_kwargs: Mapping[str, Any] | None = None,
         num_proc: int | None = None,
         desc: str | None = None,
         load_from_cache_file: bool | None = None,
     ) -> Self:
-        """Add or replace the columns that `function` returns. It always runs, whatever `load_from_cache_file` is."""
+        """Add or replace the columns that `function` returns.
+
+        The result is written to the cache, and deleted with the last table that uses it. `save_to_disk` keeps it.
+
+        Args:
+            function: From a row, as a dict, to a dict of columns. With `batched` it may change the number of rows.
+            with_indices: Pass the row's number too, or with `batched` a list of numbers.
+            input_columns: Pass these columns' values as arguments, in place of the dict.
+            batched: Call `function` with a dict of columns, for many rows at once.
+            batch_size: How many rows that is. None is all of them.
+            fn_kwargs: Further keyword arguments for `function`.
+            remove_columns: Old columns to drop. The function still sees them.
+            num_proc: Run in this many processes. The result is the same, and no `__main__` guard is needed.
+            desc: The progress bar's title.
+            load_from_cache_file: Taken for the sake of `datasets`. The function always runs.
+
+        Example:
+            >>> table = lmdl.load_dataset("json", data_files="sample.jsonl", split="train")
+            >>> table.map(lambda row: {"double": 2 * row["id"]}, remove_columns="text")[3]
+            {'id': 3, 'double': 6}
+        """
         given, removed = listed(input_columns), listed(remove_columns)
         check_columns(given + removed, self.schema.names)
         call = Call(function, batched, with_indices, given, fn_kwargs or {}, self._format, removed)
@@ -299,12 +453,13 @@ class Dataset:
         shown = self._format.columns and tuple(name for name in result.schema.names if name not in hidden)
         return result._with(_format=self._format._replace(columns=shown))
 
+    @checks_keywords
     def filter(
         self,
         function: Callable[..., Any],
         with_indices: bool = False,
         *,
-        input_columns: str | Sequence[str] | None = None,
+        input_columns: ColumnNames | None = None,
         batched: bool = False,
         batch_size: int | None = ROWS_AT_ONCE,
         fn_kwargs: Mapping[str, Any] | None = None,
@@ -312,16 +467,64 @@ class Dataset:
         desc: str | None = None,
         load_from_cache_file: bool | None = None,
     ) -> Self:
-        """The rows for which `function` is true."""
+        """The rows for which `function` is true. No data is copied.
+
+        Args:
+            function: From a row, as a dict, to a bool; with `batched`, to one bool for each row.
+            with_indices: Pass the row's number too, or with `batched` a list of numbers.
+            input_columns: Pass these columns' values as arguments, in place of the dict.
+            batched: Call `function` with a dict of columns, for many rows at once.
+            batch_size: How many rows that is. None is all of them.
+            fn_kwargs: Further keyword arguments for `function`.
+            num_proc: Run in this many processes. The result is the same, and no `__main__` guard is needed.
+            desc: The progress bar's title.
+            load_from_cache_file: Taken for the sake of `datasets`. The function always runs.
+
+        Example:
+            >>> table = lmdl.load_dataset("json", data_files="sample.jsonl", split="train")
+            >>> table.filter(lambda row: row["id"] % 5 == 0)["id"]
+            Column([0, 5, 10, 15])
+        """
         call = Call(function, batched, with_indices, listed(input_columns), fn_kwargs or {}, self._format)
         source = self.select_columns(call.input_columns or self.schema.names)
         size = batch_size if batched else ROWS_AT_ONCE
         return self.select(passes.kept(source, call.keep, size, desc or "Filter", num_proc))
 
-    def tokenize(self, tokenizer: Any, column: str = "text", pair: str | None = None, **options: Any) -> Self:
-        """Add what `tokenizer(row[column], row[pair], ...)` of transformers gives. See `Tokenize` for the options."""
+    def tokenize(
+        self,
+        tokenizer: TokenizerSource,
+        column: str = "text",
+        pair: str | None = None,
+        **options: Unpack[TokenizeKeywords],
+    ) -> Self:
+        """Add the columns that a transformers tokenizer's call gives, such as `input_ids` and `attention_mask`.
+
+        Args:
+            tokenizer: A name on the Hugging Face Hub, a path, "bytes", a tokenizer object or a function.
+            column: The column of texts.
+            pair: A second column, for models that take pairs of texts.
+            **options: As in transformers, with the same defaults, but for the last four:
+                truncation: True, or for pairs "only_first" or "only_second", cuts rows to `max_length`.
+                padding: True pads to the longest row of each batch, and "max_length" to that length.
+                max_length: By default the model's. Given alone, it turns truncation on.
+                add_special_tokens: Whether the tokenizer's own tokens go around each text. They do by default.
+                pad_to_multiple_of: Round the padded length up to a multiple of this.
+                padding_side: "left" or "right". By default the tokenizer's.
+                return_token_type_ids: Whether to add `token_type_ids`. By default, if the model uses them.
+                return_attention_mask: Whether to add `attention_mask`. By default, if the model uses it.
+                pad_token_id: For a tokenizer that has no pad token.
+                remove_columns: Old columns to drop.
+                batch_size: The rows of a batch, 1,000 by default.
+                engine: "reference" uses only the tokenizer's own library, and no faster engine.
+
+        Example:
+            >>> table = lmdl.load_dataset("json", data_files="sample.jsonl", split="train")
+            >>> table.tokenize("bytes", max_length=3, remove_columns="text")[0]
+            {'id': 0, 'input_ids': [84, 104, 101], 'attention_mask': [1, 1, 1]}
+        """
         from .tokenizing import Tokenize
 
+        refuse_unknown("Dataset.tokenize", options, TokenizeKeywords.__annotations__)
         return self._tokenized(Tokenize(tokenizer, column, pair, **options))
 
     def _tokenized(self, step: "Tokenize") -> Self:
@@ -330,14 +533,30 @@ class Dataset:
         return self._result(step.run_with_engine_fallback(run)) if len(self) else self.remove_columns(step.removed)
 
     def save_to_disk(self, dataset_path: str | os.PathLike[str]) -> None:
-        """Write a folder that `load_from_disk` opens, ours or that of `datasets`."""
+        """Write a folder that `load_from_disk` opens, ours or that of `datasets`.
+
+        Args:
+            dataset_path: A local folder. A table that was saved there is replaced; other files are an error.
+
+        Example:
+            >>> table = lmdl.load_dataset("json", data_files="sample.jsonl", split="train")
+            >>> table.select(range(4)).save_to_disk("four")
+            >>> len(lmdl.load_from_disk("four"))
+            4
+        """
         saved.save(self._contents(), dataset_path)
 
     def _contents(self) -> saved.Contents:
         return saved.Contents(self.schema, self.arrow_batches(), self._format)
 
     def to_datasets(self) -> Any:
-        """The same table as a Hugging Face `datasets.Dataset`."""
+        """The same table as a Hugging Face `datasets.Dataset`, for the methods that ours lacks.
+
+        Example:
+            >>> table = lmdl.load_dataset("json", data_files="sample.jsonl", split="train")
+            >>> table.to_datasets().sort("id", reverse=True)[0]["id"]
+            15
+        """
         datasets = require("datasets", "to_datasets")
         whole = self if isinstance(self._rows, range) else type(self)(passes.stored(self.arrow_batches()))
         table = (whole if len(self) else self).to_arrow().replace_schema_metadata(to_hugging_face(self.schema).metadata)
@@ -348,7 +567,8 @@ class Column(Sequence[Any]):
     """One column of a table, read as it is used."""
 
     def __init__(self, table: Dataset, name: str) -> None:
-        self._table = table.with_format(table._format.kind if name in (table._format.columns or [name]) else None)
+        is_formatted = name in (table._format.columns or [name])
+        self._table = table._with(_format=ColumnFormat(table._format.kind if is_formatted else None))
         self._name = name
 
     def __len__(self) -> int:
@@ -367,4 +587,5 @@ class Column(Sequence[Any]):
         return np.asarray(self[:], dtype)
 
     def __repr__(self) -> str:
-        return f"Column([{', '.join([*map(repr, self[:5]), *['...'] * (len(self) > 5)])}])"
+        more = ", ..." if len(self) > 5 else ""
+        return f"Column([{', '.join(map(repr, self[:5]))}{more}])"

@@ -54,13 +54,14 @@ def load_template(source: Any, texts: int, add_special_tokens: bool) -> SpecialT
         sample = reference.tokenizer.encode(*_SAMPLES[:texts], add_special_tokens=add_special_tokens)
         slots = _slots(reference, _SAMPLES[:texts], sample.ids, sample.type_ids, sample.special_tokens_mask)
     elif texts == 1:
-        before, after = (
-            [Slot(None, id, 0) for id in ids * add_special_tokens] for ids in (reference.prefix, reference.suffix)
-        )
-        slots = [*before, Slot(0, 0, 0), *after]
+        slots = [Slot(text=0, id=0, type_id=0)]
+        if add_special_tokens:
+            before = [Slot(text=None, id=id, type_id=0) for id in reference.prefix]
+            after = [Slot(text=None, id=id, type_id=0) for id in reference.suffix]
+            slots = before + slots + after
     else:
         raise DataError(f"The tokenizer {reference.name} has no rule for pairs. Join the two columns with map.")
-    types = ["token_type_ids"] * any(slot.type_id for slot in slots)
+    types = ["token_type_ids"] if any(slot.type_id for slot in slots) else []
     return SpecialTokenTemplate(reference, slots, ["input_ids", *types, "attention_mask"])
 
 

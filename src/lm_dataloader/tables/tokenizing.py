@@ -10,6 +10,7 @@ import pyarrow as pa
 from ..errors import DataError
 from ..records.chunk import TEXT
 from ..records.values import Block, to_batch
+from ..tokenize.source import TokenizerSource
 from ..tokenize.tokenizer import Tokenizer
 from ..util.checksum import digest_of
 from ..util.ragged import Ragged
@@ -28,15 +29,11 @@ _SAMPLE = " Tokens  differ in CASE,\taccents (é), 12345 digits and 文字.\n"
 
 
 class Tokenize:
-    """The options are those of the transformers call, with the same defaults, and:
-
-    `pad_token_id`, for a tokenizer that has none; `remove_columns` and `batch_size`, as in `map` (`padding=True` pads
-    to the longest row of each batch); and `engine="reference"`, to use only the tokenizer's own library.
-    """
+    """A function from a block of rows to the same rows with their token ids. `Dataset.tokenize` has the options."""
 
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: TokenizerSource,
         column: str,
         pair: str | None,
         *,
@@ -121,7 +118,7 @@ class Tokenize:
         a, b = sizes
         if self._truncation == "longest_first":
             # Each text may keep half the room, and whatever the other leaves. The odd token goes to the longer.
-            half = room // 2 + room % 2 * (self._template.in_python | (a > b))
+            half = np.where(self._template.in_python | (a > b), room - room // 2, room // 2)
             return [np.minimum(a, np.maximum(half, room - b)), np.minimum(b, np.maximum(room - half, room - a))]
         whole = b if self._truncation == "only_first" else a
         if (hopeless := (whole >= room) & (a + b > room)).any():
