@@ -18,6 +18,7 @@ from ..storage.manifest import matches_manifest, write_manifest
 from ..storage.urls import StorageOptions
 from ..store.meta import read_meta
 from ..store.reader import MMapIndexedDataset, encoding_facts
+from ..tokenize.source import TokenizerSource
 from ..util.parallel import cpu_count
 from ..util.reports import log, report_counts
 from .corpus import RawCorpus
@@ -30,8 +31,13 @@ _scratch_folders: list[Pin] = []  # They last as long as the process, since copi
 
 
 def open_raw(
-    paths: Any, tokenizer: Any, workers: int | None = None, storage_options: StorageOptions = None, **options: Any
+    paths: Any,
+    tokenizer: TokenizerSource,
+    workers: int | None = None,
+    storage_options: StorageOptions = None,
+    **options: Any,
 ) -> Corpus:
+    """Raw input as a corpus. Of files that can be read at random only the counts are cached; of others, a store."""
     workers = workers or cpu_count()
     settings = Options(**options)
     source = Input(paths, settings, storage_options)
@@ -56,7 +62,8 @@ def open_raw(
     with locked(folder):  # So that the summary and the index are of one count.
         corpus = RawCorpus(source.files, encoder, folder, summary(), workers)
     pin.keep_for(corpus)
-    report_counts(source.files[0].path + " and others" * (len(source.files) > 1), corpus.counts)
+    others = " and others" if len(source.files) > 1 else ""
+    report_counts(source.files[0].path + others, corpus.counts)
     return corpus
 
 

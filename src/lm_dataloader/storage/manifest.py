@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..util.checksum import digest_of
 
-_SEAL = ".seal"
+_MANIFEST = ".seal"  # Under this name, the folders that earlier releases cached stay valid.
 
 
 def _digest(folder: Path) -> bytes:
@@ -14,10 +14,12 @@ def _digest(folder: Path) -> bytes:
 
 
 def write_manifest(folder: Path) -> None:
-    (folder / _SEAL).write_bytes(_digest(folder))
+    """Record the names, sizes and times of the folder's files."""
+    (folder / _MANIFEST).write_bytes(_digest(folder))
 
 
 def matches_manifest(folder: Path) -> bool:
+    """Whether the folder has a manifest, and its files are as that says."""
     with suppress(OSError):
-        return (folder / _SEAL).read_bytes() == _digest(folder)
+        return (folder / _MANIFEST).read_bytes() == _digest(folder)
     return False

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(repr=False)
-class _Site:
+class _Lookups:
     """What the paths that came from one URL share. Each object is looked up once, so they all see one version."""
 
     given: str
@@ -30,8 +30,10 @@ class _Site:
 
 @dataclass(frozen=True)
 class RemotePath:
+    """A URL that can stand where a `Path` does."""
+
     url: str  # Without credentials.
-    site: _Site = field(repr=False, compare=False)
+    site: _Lookups = field(repr=False, compare=False)
 
     def __str__(self) -> str:
         return self.url
@@ -106,7 +108,7 @@ def as_path(
         return name
     if not is_url(name):
         return Path(name).expanduser().absolute()
-    return RemotePath(normalized(name), _Site(name, options, download))
+    return RemotePath(normalized(name), _Lookups(name, options, download))
 
 
 def ending_in(path: AnyPath, ending: str) -> AnyPath:

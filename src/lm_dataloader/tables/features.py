@@ -21,6 +21,8 @@ class Padding(NamedTuple):
 
 @dataclass(repr=False)
 class Value:
+    """The type of a column of single values, such as `Value('int64')`."""
+
     dtype: str
 
     def __repr__(self) -> str:
@@ -29,6 +31,8 @@ class Value:
 
 @dataclass(repr=False)
 class List:
+    """The type of a column of lists."""
+
     feature: Any
 
     def __repr__(self) -> str:
@@ -42,6 +46,8 @@ class Json:
 
 @dataclass
 class ClassLabel:
+    """The type of a column of class numbers, with the name of each class."""
+
     names: list[str]
 
     @property

@@ -19,6 +19,8 @@ _CSV = ("csv", "tsv")
 
 @dataclass(frozen=True)
 class Files:
+    """The files of one split, and how they are read."""
+
     files: list[File]
     reading: Reading
     column_types: Mapping[str, str] = field(default_factory=dict)  # Of CSV columns, where the user gives them.

@@ -22,6 +22,8 @@ _KINDS: dict[str | None, FormatName | None] = {
 
 
 class ColumnFormat(NamedTuple):
+    """What `with_format` chose: which columns are given, and as what."""
+
     kind: FormatName | None = None
     columns: tuple[str, ...] | None = None  # Those that it applies to.
     output_all_columns: bool = False  # Whether the others are given too, as Python values.

@@ -80,6 +80,8 @@ class LazyBatch(MutableMapping[str, Any]):
 
 @dataclass(frozen=True)
 class Call:
+    """A user's function with the options of `map` or `filter`, which say what it is given."""
+
     function: Callable[..., Any]
     batched: bool = False
     with_indices: bool = False

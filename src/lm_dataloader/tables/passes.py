@@ -17,10 +17,10 @@ from ..util.ranges import Ints
 from .storage import Mapped, making_room, unify, write_parts
 
 T = TypeVar("T")
-Function = Callable[[pa.Table, int], Any]  # Of some rows, uncopied, and the number of the first.
+BatchFunction = Callable[[pa.Table, int], Any]  # Of some rows, uncopied, and the number of the first.
 
 
-class _Table(Protocol):
+class _HasPieces(Protocol):
     """What a pass needs of a `Dataset`."""
 
     def __len__(self) -> int: ...
@@ -36,7 +36,12 @@ def stored(batches: Iterable[pa.RecordBatch]) -> Mapped:
 
 
 def mapped(
-    table: _Table, function: Function, size: int | None, title: str, processes: int | None = 1, threads: bool = False
+    table: _HasPieces,
+    function: BatchFunction,
+    size: int | None,
+    title: str,
+    processes: int | None = 1,
+    threads: bool = False,
 ) -> Mapped:
     """What `function` gives for each `size` rows, as a table that lies where those of `stored` do."""
     cache = Cache()
@@ -45,13 +50,19 @@ def mapped(
     return Mapped(unify(list(chain.from_iterable(parts))), scratch)
 
 
-def kept(table: _Table, function: Function, size: int | None, title: str, processes: int | None) -> Ints:
+def kept(table: _HasPieces, function: BatchFunction, size: int | None, title: str, processes: int | None) -> Ints:
     """The numbers of the rows that pass."""
     return np.concatenate(_shares(partial(_passing, table, function), len(table), size, title, processes))
 
 
 def _write(
-    table: _Table, function: Function, cache: Cache, folder: Path, threads: bool, starts: range, title: str | None
+    table: _HasPieces,
+    function: BatchFunction,
+    cache: Cache,
+    folder: Path,
+    threads: bool,
+    starts: range,
+    title: str | None,
 ) -> list[Path]:
     tasks = (partial(function, batch, first) for first, batch in _batches(table, starts, title))
     results = in_order(tasks, cpu_count()) if threads else (task() for task in tasks)
@@ -61,12 +72,12 @@ def _write(
     return write_parts(folder / str(starts.start), making_room(cache, batches))
 
 
-def _passing(table: _Table, function: Function, starts: range, title: str | None) -> Ints:
+def _passing(table: _HasPieces, function: BatchFunction, starts: range, title: str | None) -> Ints:
     found = [first + function(batch, first).nonzero()[0] for first, batch in _batches(table, starts, title)]
     return np.concatenate([np.empty(0, np.int64), *found])
 
 
-def _batches(table: _Table, starts: range, title: str | None) -> Iterator[tuple[int, pa.Table]]:
+def _batches(table: _HasPieces, starts: range, title: str | None) -> Iterator[tuple[int, pa.Table]]:
     with tqdm(desc=title, total=len(table), unit=" rows", delay=1, disable=None if title else True) as bar:
         for first, batch in zip(starts, table.pieces(starts), strict=True):
             yield first, batch

@@ -20,6 +20,8 @@ SPLITS, STATE, _INFO, _DATA = "dataset_dict.json", "state.json", "dataset_info.j
 
 
 class Contents(NamedTuple):
+    """What is saved of one table."""
+
     schema: pa.Schema
     batches: Iterable[pa.RecordBatch]
     format: ColumnFormat

@@ -60,6 +60,8 @@ def _joined(blocks: list[Block]) -> Block:
 
 
 class Step(ABC):
+    """One stage of a stream, which makes blocks of records from those of the stage before it."""
+
     @property
     def positional(self) -> bool:
         """Whether a record's fate depends on its number, so that the order before this step must never change."""
@@ -105,6 +107,8 @@ class Batched(Step):
 
 @dataclass(frozen=True)
 class Columns(Step):
+    """Selects, drops or renames columns."""
+
     choose: Callable[[list[str]], dict[str, str]]  # From the columns to the new name of each that stays.
 
     def blocks(self, upstream: Upstream, place: Place, seen: int) -> Iterator[tuple[list[Any], Block]]:
@@ -142,6 +146,8 @@ class Map(Step):
 
 
 class Filter(Map):
+    """Keeps the records that pass, testing one at a time."""
+
     def _results(self, block: Block, first: int) -> Iterator[Block]:
         given = self.call.records(block)
         plain = to_records(block) if self.call.format.kind else given
@@ -155,6 +161,8 @@ def passing(call: Call, block: Block, first: int) -> Block:
 
 @dataclass(frozen=True)
 class Slice(Step):
+    """The records from number `start` up to `stop`, for `take` and `skip`."""
+
     start: int
     stop: int | None = None
 

@@ -27,6 +27,8 @@ class Slot(NamedTuple):
 
 @dataclass
 class SpecialTokenTemplate:
+    """The order of special tokens and texts in a row, with the tokenizer's defaults for padding and truncation."""
+
     reference: Reference
     slots: list[Slot]
     outputs: list[str]

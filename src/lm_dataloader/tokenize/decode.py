@@ -43,6 +43,8 @@ class _Ranks(Decoder):
 
 
 class _Vocabulary(Decoder):
+    """Spells tokens from a reference's vocabulary."""
+
     def __init__(self, reference: Reference) -> None:
         self._reference, self._byte_level = reference, False
         self._tokens = {id: token for token, id in (reference.vocabulary() or {}).items()}

@@ -21,6 +21,8 @@ _function: Callable[[str], Any]  # In a worker process.
 
 
 class Function(Reference):
+    """A user's function from a text to its ids. It runs here at first, and in processes once it proves slow."""
+
     library = "callable"
     hidden_specials: tuple[str, ...] = ()  # Control tokens that it is known to find in text, and cannot be kept from.
     seam_chars = 2**14  # Nothing is known of how far it looks.

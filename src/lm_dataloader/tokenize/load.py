@@ -14,23 +14,34 @@ from .fetch import MORE_TEMPLATES, SETTINGS, fetched
 from .function import Function
 from .probes import AWKWARD
 from .reference import Bytes, HuggingFace, Reference, SentencePiece, library
+from .source import TokenizerSource
 from .tiktoken import Tiktoken
 
 _ENCODE_METHODS = ("encode", "Encode", "encode_as_ids", "EncodeAsIds", "encode_ordinary", "__call__")
 
 
 def load_reference(
-    source: Any, split_special_tokens: bool = False, workers: int = 1, storage_options: StorageOptions = None
+    source: TokenizerSource | Reference,
+    split_special_tokens: bool = False,
+    workers: int = 1,
+    storage_options: StorageOptions = None,
 ) -> Reference:
+    """The reference for whatever was given as `tokenizer`. `workers` processes may run one that is a plain function."""
     if isinstance(source, Reference):
         return source
-    if is_url(source):
-        with fetched(source, storage_options) as path:
-            reference = _from_name(path, split_special_tokens, workers)
-        reference.name = public(source)
-        return reference
-    if isinstance(source, str | os.PathLike):
-        return _from_name(os.fspath(source), split_special_tokens, workers)
+    if not isinstance(source, str | os.PathLike):
+        return _from_object(source, split_special_tokens, workers)
+    name = os.fspath(source)
+    if not is_url(source):
+        return _from_name(name, split_special_tokens, workers)
+    with fetched(name, storage_options) as path:
+        reference = _from_name(path, split_special_tokens, workers)
+    reference.name = public(name)
+    return reference
+
+
+def _from_object(source: Any, split_special_tokens: bool, workers: int) -> Reference:
+    """`source` is another library's tokenizer, its `encode` method, or any function."""
     method = getattr(source, "__name__", None)
     owner = getattr(source, "__self__", source) if method in _ENCODE_METHODS else source
     # By module name, so that no library is imported only to ask.
@@ -120,6 +131,8 @@ def _download(name: str) -> Path:
     from tqdm.auto import tqdm
 
     class Quiet(tqdm):  # type: ignore[type-arg]
+        """A progress bar that shows nothing."""
+
         def __init__(self, *args: Any, name: str = "", **options: Any) -> None:
             options["disable"] = True
             super().__init__(*args, **options)

@@ -28,6 +28,8 @@ def library(package: str) -> str:
 
 
 class Reference(ABC):
+    """A tokenizer as its own library runs it. Every faster engine must give the same ids."""
+
     name: str
     library: str
     definition: tuple[str, bytes] | None = None  # A file that defines it: name and contents.
@@ -94,6 +96,8 @@ class Bytes(Reference):
 
 
 class HuggingFace(Reference):
+    """A `tokenizer.json`, run by the `tokenizers` library."""
+
     def __init__(self, name: str, definition: str, split_special_tokens: bool) -> None:
         from tokenizers import Tokenizer
 
@@ -144,6 +148,8 @@ class HuggingFace(Reference):
 
 
 class SentencePiece(Reference):
+    """A SentencePiece model, run by its library."""
+
     def __init__(self, name: str, model: bytes, add_bos: bool = False, add_eos: bool = False) -> None:
         from sentencepiece import SentencePieceProcessor
 
@@ -157,7 +163,8 @@ class SentencePiece(Reference):
                 "text into words: pass a tiktoken.Encoding built from it, or the model's tokenizer.json."
             ) from None
         self.eos = processor.eos_id() if processor.eos_id() >= 0 else None
-        self.prefix, self.suffix = (processor.bos_id(),) * add_bos, (processor.eos_id(),) * add_eos
+        self.prefix = (processor.bos_id(),) if add_bos else ()
+        self.suffix = (processor.eos_id(),) if add_eos else ()
         if not all(processor.get_score(id).is_integer() for id in range(len(processor))):
             # Unigram sums float32 scores along the text, so its choices grow coarser as a text grows.
             self.cuts_exactly = False

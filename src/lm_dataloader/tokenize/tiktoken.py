@@ -18,6 +18,8 @@ BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")  # How the other vocabularies spel
 
 
 class Tiktoken(Reference):
+    """A `tiktoken.Encoding`."""
+
     def __init__(self, encoding: Any, split_special_tokens: bool) -> None:
         self.name, self.library, self.encoding = encoding.name, library("tiktoken"), encoding
         self.specials = dict(encoding._special_tokens)

@@ -13,6 +13,8 @@ from .ranges import bounds
 
 
 class Ragged(NamedTuple):
+    """Rows of different lengths: all their ids end to end, and the length of each row."""
+
     ids: NDArray[Any]
     sizes: NDArray[np.int64]
 

@@ -24,6 +24,8 @@ _MOST_PARTS = 9_999  # S3 takes 10,000.
 
 
 class BucketClient(Client):
+    """The client of an object store, which lists and writes through an fsspec file system."""
+
     has_listings = True
     fs: Any  # The service as an fsspec file system.
 
@@ -71,6 +73,8 @@ class BucketClient(Client):
 
 
 class S3Client(BucketClient):
+    """For s3:// URLs, through s3fs."""
+
     def __init__(self, options: dict[str, Any]) -> None:
         super().__init__({})
         # Each open stream holds a connection too.
@@ -121,6 +125,8 @@ class S3Client(BucketClient):
 
 
 class GcsClient(BucketClient):
+    """For gs:// URLs, through gcsfs."""
+
     def __init__(self, options: dict[str, Any]) -> None:
         super().__init__({"client_kwargs": options.get("session_kwargs") or {}})
         # The package's default class is experimental, and asks a second service about each bucket.

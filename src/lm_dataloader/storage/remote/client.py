@@ -18,6 +18,8 @@ CONNECTIONS = 128
 
 
 class Reply(NamedTuple):
+    """A server's answer to a request for an object's bytes, with the body still to be read."""
+
     status: int
     headers: Headers  # By lower-case name.
     version: str
@@ -34,6 +36,8 @@ class Entry(NamedTuple):
 
 
 class Client:
+    """Reads objects over HTTP, with retries. Subclasses add what a service has beyond that, such as listings."""
+
     has_listings = False
 
     def __init__(self, options: dict[str, Any]) -> None:

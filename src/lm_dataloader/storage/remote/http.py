@@ -42,6 +42,8 @@ def wait(work: Coroutine[Any, Any, T]) -> T:
 
 
 class Request(NamedTuple):
+    """One HTTP request, before any redirect."""
+
     url: str
     headers: Headers
     byte_range: str | None = None
@@ -54,6 +56,8 @@ class Request(NamedTuple):
 
 
 class Answer(NamedTuple):
+    """The response at the end of any redirects, and the version of the object that it holds."""
+
     response: aiohttp.ClientResponse  # For the caller to release.
     version: str
 

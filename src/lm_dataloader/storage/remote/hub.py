@@ -32,6 +32,8 @@ _FOLDERS_APART = 4  # More folders than this take fewer calls if their parent is
 
 
 class _Location(NamedTuple):
+    """The parts of an hf:// URL."""
+
     root: str  # The URL of the repository, with its revision as the user spelt it.
     kind: str
     repo: str
@@ -40,11 +42,15 @@ class _Location(NamedTuple):
 
 
 class _Listing(NamedTuple):
+    """What one folder of a repository holds."""
+
     files: list[Entry]
     folders: list[str]  # Paths in the repository.
 
 
 class _Seen(NamedTuple):
+    """A file as the Hub last described it, and when."""
+
     entry: Entry
     time: float
 
@@ -62,6 +68,8 @@ def _locate(url: str) -> _Location:
 
 
 class HubClient(Client):
+    """For hf:// URLs: the repositories of the Hugging Face Hub."""
+
     has_listings = True
 
     def __init__(self, options: dict[str, Any]) -> None:

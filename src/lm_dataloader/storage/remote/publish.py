@@ -22,6 +22,8 @@ _REMINDER_SECONDS = 300.0
 
 
 class BucketFolder:
+    """A folder in a bucket, to be written by one job at a time."""
+
     def __init__(self, url: str, options: StorageOptions) -> None:
         if service(url) not in ("s3", "gs"):
             raise DataError(f"{public(url)} cannot be written. Write to a path, or to an s3:// or gs:// URL.")

@@ -37,7 +37,7 @@ def open_remote(file: RemoteFile, offset: int = 0, seekable: bool = False) -> Bi
     return cast(BinaryIO, copy)
 
 
-class _Stream(io.BufferedIOBase):
+class _RemoteStream(io.BufferedIOBase):
     """Serves reads of any size from the pieces that a subclass fetches."""
 
     def __init__(self, file: RemoteFile, offset: int) -> None:
@@ -68,7 +68,7 @@ class _Stream(io.BufferedIOBase):
     read1 = read
 
 
-class _Straight(_Stream):
+class _Straight(_RemoteStream):
     """One long request, read one step ahead."""
 
     def __init__(self, file: RemoteFile, offset: int) -> None:
@@ -95,7 +95,7 @@ class _Straight(_Stream):
         super().close()
 
 
-class _Decoded(_Stream):
+class _Decoded(_RemoteStream):
     """An object that is sent with a Content-Encoding."""
 
     def __init__(self, file: RemoteFile, offset: int) -> None:
@@ -118,7 +118,7 @@ class _Decoded(_Stream):
         super().close()
 
 
-class _Ranges(_Stream):
+class _Ranges(_RemoteStream):
     """Short reads are requests of their own. A long run is one request, or several at once if that proves too slow."""
 
     def __init__(self, file: RemoteFile, offset: int, parallel: bool) -> None:

@@ -18,6 +18,8 @@ class Unsupported(Exception):
 
 
 class Engine(ABC):
+    """A fast way to run a `tokenizer.json`. To add one, subclass this and list it in `ENGINES`."""
+
     package: ClassVar[str]
     method: ClassVar[str] = ""
 

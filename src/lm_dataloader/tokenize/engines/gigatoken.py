@@ -147,7 +147,7 @@ class _MemoryWatch:
         self._budget = min(CACHE_BYTES_PER_CORE * max(2, cpu_count()), psutil.virtual_memory().total // 4)
         self._ceiling = _private_memory() + self._budget
         self._is_shared = False
-        self._drops_in_vain = 0
+        self._failed_evictions = 0
 
     def reserve_memory(self, size: int) -> None:
         self._ceiling += size
@@ -162,10 +162,10 @@ class _MemoryWatch:
             _trim_heap()
             memory = _private_memory()
         if memory < self._ceiling:
-            self._drops_in_vain = 0
+            self._failed_evictions = 0
             return False
-        self._drops_in_vain += 1
-        if self._is_shared and self._drops_in_vain > 2:  # Something else has grown, such as a model.
+        self._failed_evictions += 1
+        if self._is_shared and self._failed_evictions > 2:  # Something else has grown, such as a model.
             self._ceiling = memory + self._budget
         return True
 

@@ -8,13 +8,15 @@ from ...util.ragged import Ragged, text_array, utf8
 from ..reference import HuggingFace
 from .base import Engine, Unsupported, section
 
-_MARK = "\U0010fffd"  # A private character, made a token of its own, that keeps words apart within one text.
+_SEPARATOR = "\U0010fffd"  # A private character, made a token of its own, that keeps words apart in one text.
 _WORDS_IN_TEXT = 256
 _KEPT_WORDS = 2**19  # Arrow hashes all of them again on every call.
 _KEPT_BYTES = 2**23
 
 
 class Words(Engine):
+    """Cuts texts into words, and has the reference tokenize only those that it has not met."""
+
     package = "tokenizers"
     method = ", word by word"
 
@@ -25,12 +27,12 @@ class Words(Engine):
         if not (self._any_space or (first.get("type") == "Metaspace" and first.get("split", True))):
             raise Unsupported("its tokens can span words")
         self._reference = HuggingFace("words", definition, split_special_tokens=False)
-        self._reference.tokenizer.add_special_tokens([_MARK])
-        self._mark = self._reference.tokenizer.token_to_id(_MARK)
+        self._reference.tokenizer.add_special_tokens([_SEPARATOR])
+        self._separator = self._reference.tokenizer.token_to_id(_SEPARATOR)
         self._known = text_array([]), Ragged.of([])  # One value, so that threads see both halves change together.
 
     def mistakes(self, char: str) -> bool:
-        return char == _MARK
+        return char == _SEPARATOR
 
     def encode(self, texts: pa.Array) -> Ragged:
         data, offsets = utf8(texts)
@@ -63,9 +65,9 @@ class Words(Engine):
         """Many words to a text, since each text costs as much as a few words."""
         if not len(words):
             return Ragged.of([])
-        nothing, mark = text_array(["", _MARK])
-        marked = pc.binary_join_element_wise(pc.replace_substring(words, _MARK, ""), mark, nothing)
-        groups = pa.LargeListArray.from_arrays([*range(0, len(words), _WORDS_IN_TEXT), len(words)], marked)
+        nothing, separator = text_array(["", _SEPARATOR])
+        separated = pc.binary_join_element_wise(pc.replace_substring(words, _SEPARATOR, ""), separator, nothing)
+        groups = pa.LargeListArray.from_arrays([*range(0, len(words), _WORDS_IN_TEXT), len(words)], separated)
         ids = self._reference.encode(pc.binary_join(groups, nothing)).ids
-        is_mark = ids == self._mark
-        return Ragged(ids[~is_mark], np.diff(is_mark.nonzero()[0], prepend=-1) - 1)
+        is_separator = ids == self._separator
+        return Ragged(ids[~is_separator], np.diff(is_separator.nonzero()[0], prepend=-1) - 1)
