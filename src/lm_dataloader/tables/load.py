@@ -165,7 +165,7 @@ def load_dataset(
         >>> table.shape
         (16, 2)
         >>> table[0]
-        {'id': 0, 'text': 'The ferry leaves the north pier at seven, ...'}
+        {'id': 0, 'text': "The ferry leaves the north pier at seven, ..."}
     """
     refuse_unknown("load_dataset", options, _KEYWORDS, _ADVICE)
     path = os.fspath(path)
