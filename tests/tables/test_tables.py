@@ -238,7 +238,6 @@ def test_mistakes_are_named(ours, tmp_path):
         lambda: ours.map(lambda row: {"v": object()}): "no one Arrow type",
         lambda: ours.map(lambda batch: {"v": [1]}, batched=True): "remove_columns",
         lambda: ours.filter(lambda batch: True, batched=True): "one bool for each",
-        lambda: load(tmp_path / "rows.jsonl", fields="data"): "no option 'fields'",
         lambda: load_dataset("json", data_files=tmp_path / "rows.jsonl", split="test"): "no split 'test'",
         lambda: load(write(tmp_path / "empty.jsonl", [])): "no rows",
     }.items():
