@@ -11,8 +11,9 @@ from ..records import chunk as chunks
 from ..records.chunk import Chunk, Fault, SeekPoint
 from ..records.files import COLUMNAR, File
 from ..records.json import JsonChunk
-from ..records.read import Reader, joined
+from ..records.read import joined
 from ..records.select import take
+from ..records.shards import Shard, ShardReader
 from ..records.skip_log import SkipLog
 from ..records.text import TextChunk
 from .encoder import Encoder
@@ -59,7 +60,7 @@ class Route:
 
     def __init__(self, legs: Sequence[Leg], encoder: Encoder, workers: int, start: Position) -> None:
         self._legs, self._encoder, self._workers, self.start = legs, encoder, workers, start
-        self._reader: Reader | None = None
+        self._reader: ShardReader | None = None
         self._bytes_before = sum(leg.size for leg in legs[: start.leg])
         self._bytes_passed = 0  # Of the leg under way, by seeking.
         if start.mark and (leg := legs[start.leg]).files[0].kind not in COLUMNAR:
@@ -91,9 +92,10 @@ class Route:
         leg_steps = self.start.leg_steps - done
         while number < len(self._legs):
             leg, steps = self._leg_at(number), 0
-            reader = self._reader = Reader(leg.files, self._encoder.options, self._encoder.keys, self._workers)
+            shards = [Shard(file, file.size, leg.start, leg.stop) for file in leg.files]
+            reader = self._reader = ShardReader(shards, self._encoder.options, self._encoder.keys, self._workers)
             alone = len(leg.files) == 1
-            source = joined(reader.from_mark(leg.files[0], mark or leg.start, leg.stop)) if alone else reader
+            source = joined(reader.chunks(mark)) if alone else reader.chunks()
             for item in self._encoder.divide(source):
                 latest = item.record.mark if isinstance(item, DocumentPart) else item.mark
                 if alone and latest and latest is not mark:

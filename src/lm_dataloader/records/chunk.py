@@ -1,7 +1,8 @@
 """A chunk is some whole records, not yet parsed: cheap to cut from a file in order, and parsed on any thread."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -18,6 +19,8 @@ MAX_RECORD_BYTES = 2**30
 TEXT = pa.large_string()
 IDS = pa.large_list(pa.int64())
 NOT_UTF8 = "the text is not valid UTF-8. Pass the file's encoding (--encoding cp1252, for one)."
+# How a problem begins when a record lacks the key that the user chose, or has something else under it.
+_ABOUT_A_KEY = re.compile(r"there is no key '(?P<missing>.+?)'[;,] |'(?P<mistyped>.+?)' holds ")
 
 
 class SeekPoint(NamedTuple):
@@ -30,6 +33,8 @@ class SeekPoint(NamedTuple):
 
 @dataclass(kw_only=True)
 class Chunk(ABC):
+    """Some whole records, with the file and the line that each came from."""
+
     files: list[str]
     lines: Ints  # Where each record starts, from 1.
     file_numbers: Ints | None = None  # Each record's place in `files`, where there are several.
@@ -56,7 +61,21 @@ class Chunk(ABC):
         return self.files[0 if self.file_numbers is None else self.file_numbers[record]]
 
     def bad(self, record: int, problem: str, skip_log: SkipLog) -> None:
-        skip_log.bad(self.file_of(record), int(self.lines[record]), problem, unit=self.unit)
+        """Report a record that cannot be used."""
+        is_wrong_key = not skip_log.skip_bad and self._is_wrong_key(record, problem)
+        skip_log.bad(self.file_of(record), int(self.lines[record]), problem, unit=self.unit, is_wrong_key=is_wrong_key)
+
+    def _is_wrong_key(self, record: int, problem: str) -> bool:
+        """Whether the problem is with a key, and no record here has anything better under that key."""
+        if not (match := _ABOUT_A_KEY.match(problem)):
+            return False
+        if len(self.lines) == 1:  # It has no neighbours to compare with, but those before it may have been good.
+            return bool(self.lines[record] == 1)
+        key = match["missing"] or match["mistyped"]
+        types = {_type_under(key, one) for one in self.objects(SkipLog(skip_bad=True))}
+        if match["mistyped"]:  # Records that lack the key fail too.
+            types.discard(None)
+        return len(types - {type(None)}) == 1
 
     def decoded(self, values: pa.Array, skip_log: SkipLog) -> pa.Array:
         """Binary values as text."""
@@ -76,6 +95,18 @@ class Chunk(ABC):
     def undecodable(self, record: int, error: UnicodeDecodeError, skip_log: SkipLog) -> str | None:
         self.bad(record, NOT_UTF8, skip_log)
         return None
+
+
+def _type_under(key: str, record: object) -> type | None:
+    """The type of a record's value for a dotted `key`, or None if it has no such key."""
+    value = record
+    for name in [key] if isinstance(record, Mapping) and key in record else key.split("."):
+        if not isinstance(value, Mapping):
+            break
+        if name not in value:
+            return None
+        value = value[name]
+    return type(value)
 
 
 @dataclass(kw_only=True)

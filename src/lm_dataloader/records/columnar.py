@@ -27,6 +27,8 @@ Batches = Iterable[tuple[int | None, pa.RecordBatch]]  # Each with the number of
 
 @dataclass(kw_only=True)
 class ArrowChunk(Chunk):
+    """Rows of one Parquet file, Arrow file or table."""
+
     batch: pa.RecordBatch
     schema: pa.Schema  # The whole file's; `batch` may have only the columns in use.
     unit = "row"
@@ -47,8 +49,8 @@ class ArrowChunk(Chunk):
             if kind != TEXT and _holds_ids(values):
                 return values.cast(kind).fill_null(pa.scalar([], kind))
             problem = wrong_type(key, values.type, kind)
-        for record in range(len(self.lines)):
-            self.bad(record, problem, skip_log)
+        for line in self.lines.tolist():  # The schema is the same for every row.
+            skip_log.bad(self.files[0], line, problem, unit=self.unit, is_wrong_key=True)
         return pa.nulls(len(self.lines), kind)
 
     def objects(self, skip_log: SkipLog) -> list[Any]:
@@ -117,8 +119,10 @@ def _chunks(
             step = max(1, len(batch) * chunk.CHUNK_BYTES // max(1, batch.nbytes))
             for start in range(0, len(batch), step):
                 part = batch.slice(start, step)
-                mark = None if start or group is None else SeekPoint(group, row, {})
-                yield ArrowChunk(files=[file], lines=row + np.arange(len(part)), mark=mark, batch=part, schema=schema)
+                seek_point = None if start or group is None else SeekPoint(group, row, {})
+                yield ArrowChunk(
+                    files=[file], lines=row + np.arange(len(part)), mark=seek_point, batch=part, schema=schema
+                )
                 row += len(part)
     except (pa.ArrowException, OSError) as error:
         yield _damaged(file, row, error)
@@ -130,41 +134,37 @@ def file_chunks(
     file_format: str,
     keys: Keys,
     start: SeekPoint | None = None,
+    stop: int | None = None,
     workers: int = 1,
 ) -> Iterator[Chunk]:
-    """With several `workers`, `file` is a local path."""
-    first, row, _ = start or SeekPoint(0, 1, {})
+    """The chunks from `start` on, in Parquet up to row group `stop`. With several `workers`, `file` is a local path."""
+    first, row = (start.offset, start.line) if start else (0, 1)
     try:
         if file_format != "parquet":
             schema, batches = _arrow(source, first)
         elif workers > 1:
-            schema, batches = _parquet_on_threads(file, source, keys, first, workers)
+            schema, batches = _parquet_on_threads(file, source, keys, first, stop, workers)
         else:
-            schema, batches = _parquet(source, keys, first)
+            schema, batches = _parquet(source, keys, first, stop)
     except (pa.ArrowException, OSError) as error:
         yield _damaged(file, 1, error)
     else:
         yield from _chunks(file, schema, batches, keys, row, check=file_format == "arrow")
 
 
-def row_group_chunks(file: str, source: BinaryIO, group: int, row: int, keys: Keys) -> Iterator[Chunk]:
-    """One row group of a Parquet file, whose first row is number `row`."""
-    return _chunks(file, *_parquet(source, keys, group, group + 1), keys, row)
-
-
 def _damaged(file: str, row: int, error: Exception) -> Fault:
     return Fault.at(file, row, f"the file is truncated or damaged ({str(error).strip()}). Fetch it again.", "row")
 
 
-def _parquet(
-    source: BinaryIO | pa.NativeFile, keys: Keys, first: int, stop: int | None = None
-) -> tuple[pa.Schema, Batches]:
+def _parquet(source: BinaryIO | pa.NativeFile, keys: Keys, first: int, stop: int | None) -> tuple[pa.Schema, Batches]:
     file = _open_parquet(source)
     groups = (_row_group(file, number, keys) for number in range(first, stop or file.num_row_groups))
     return file.schema_arrow, chain.from_iterable(groups)
 
 
-def _parquet_on_threads(path: str, source: BinaryIO, keys: Keys, first: int, workers: int) -> tuple[pa.Schema, Batches]:
+def _parquet_on_threads(
+    path: str, source: BinaryIO, keys: Keys, first: int, stop: int | None, workers: int
+) -> tuple[pa.Schema, Batches]:
     file, size = _open_parquet(source), os.path.getsize(path)
 
     def begun(number: int) -> tuple[int, Batches]:
@@ -175,7 +175,8 @@ def _parquet_on_threads(path: str, source: BinaryIO, keys: Keys, first: int, wor
             return number, _row_group(file, number, keys)
 
     def batches() -> Batches:
-        for number, group in in_order((partial(begun, n) for n in range(first, file.num_row_groups)), workers):
+        numbers = range(first, stop or file.num_row_groups)
+        for number, group in in_order((partial(begun, number) for number in numbers), workers):
             source.seek(size * number // file.num_row_groups)  # Its place shows the progress.
             yield from group
 

@@ -42,7 +42,7 @@ class CsvChunk(ByteChunk):
             problem = f"two columns are named {key!r}. Rename one."
             if key not in self.names:
                 problem = missing_key(key, self.names, "column") + " The header must be the file's first line."
-            skip_log.bad(self.files[0], 1, problem, count="damaged_files")
+            skip_log.bad(self.files[0], 1, problem, count="damaged_files", is_wrong_key=True)
             return pa.nulls(len(self.lines), kind)
         return self._texts([self.names.index(key)], TEXT, skip_log)[0]
 

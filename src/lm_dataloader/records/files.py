@@ -53,6 +53,8 @@ _PLAIN_KINDS = {suffix: Kind(file_format) for suffix, file_format in _FORMATS.it
 
 
 class File(NamedTuple):
+    """An input file, local or remote, as it was when it was found."""
+
     path: str  # Of a URL, only what may be stored and shown.
     kind: Kind
     size: int

@@ -63,15 +63,20 @@ def to_utf8(pieces: Iterable[bytes], encoding: str) -> tuple[Iterator[bytes], in
     for piece in pieces:
         if len(head := head + piece) >= 4:
             break
-    if head[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) or b"\0\0" in (head[0:3:2], head[1:4:2]):
+    if looks_like_utf16(head):
         raise DamagedError("the file looks like UTF-16. If it is, pass encoding='utf-16' (--encoding utf-16).")
-    bom = len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
+    bom = bom_length(head)
     return chain([head[bom:]], pieces), bom
 
 
-def is_unmarked(data: bytes) -> bool:
-    """Whether `to_utf8` surely leaves a UTF-8 file as it is."""
-    return not data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and 0 not in data[:4]
+def bom_length(head: bytes) -> int:
+    """The length of the UTF-8 byte order mark that a file starts with, or 0."""
+    return len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
+
+
+def looks_like_utf16(head: bytes) -> bool:
+    """Whether a file starts with a UTF-16 byte order mark, or with two ASCII characters of two bytes each."""
+    return head[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) or b"\0\0" in (head[0:3:2], head[1:4:2])
 
 
 def _transcode(pieces: Iterable[bytes], encoding: str) -> Iterator[bytes]:
@@ -118,10 +123,12 @@ def cut(
         data = b"".join(parts)
         del parts
         newlines = NONE if final and framer.takes_whole_file else _newlines(data)
-        mark = None if (parser_state := framer.parser_state()) is None else SeekPoint(position, line, parser_state)
+        parser_state = framer.parser_state()
+        seek_point = None if parser_state is None else SeekPoint(position, line, parser_state)
         frame = framer.frame(data, newlines, final)
         for part in framer.chunks(file, data, frame, line + newlines.searchsorted(frame.starts)):
-            part.shifts, part.mark, mark = position, mark, None
+            part.shifts, part.mark = position, seek_point
+            seek_point = None  # Only the buffer's first chunk starts there.
             yield part
         pending, position = data[frame.used :], position + frame.used
         line += int(newlines.searchsorted(frame.used))

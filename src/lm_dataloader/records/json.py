@@ -204,6 +204,8 @@ def escapes(chars: NDArray[np.uint8]) -> Ints:
 
 
 class JsonFramer(Framer):
+    """Finds the records of a JSON file: one on each line, objects over several lines, or the items of an array."""
+
     def __init__(self, layout: str | None = None) -> None:
         self._layout = layout
         self._separators = NONE
@@ -221,9 +223,11 @@ class JsonFramer(Framer):
         steps = np.select([(chars | 32) == ord("{"), (chars | 32) == ord("}")], [1, -1])
         depths = steps.cumsum()  # After each mark.
         if self._layout == "objects":
-            bounds = np.concatenate([[0], marks[(steps < 0) & (depths <= 0)] + 1, [len(data)] * final]).astype(np.int64)
+            end = [len(data)] if final else []
+            bounds = np.concatenate([[0], marks[(steps < 0) & (depths <= 0)] + 1, end]).astype(np.int64)
             return Frame(bounds[:-1], bounds[1:], int(bounds[-1]))
-        depths += data[:1] in (b",", b"]")  # A later buffer starts at the last separator of the one before.
+        if data[:1] in (b",", b"]"):  # A later buffer starts at the last separator of the one before.
+            depths += 1
         opens = (chars == ord("[")) & (depths == 1)
         closes = (chars == ord("]")) & (depths == 0)
         bounds = self._separators = marks[opens | closes | ((chars == ord(",")) & (depths == 1))]

@@ -85,6 +85,8 @@ def _keys(record: Mapping[str, Any], depth: int) -> Iterator[str]:
 
 @dataclass(kw_only=True)
 class ObjectChunk(Chunk):
+    """Records that are Python objects already."""
+
     records: list[Any]
     unit = "item"
 

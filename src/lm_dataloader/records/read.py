@@ -20,7 +20,7 @@ from .archives import MemberNames
 from .chunk import ByteChunk, Chunk, Fault, SeekPoint
 from .csv import CsvFramer
 from .files import COLUMNAR, File, Kind, contents, kind_of, refuse_copies, unknown_format
-from .framing import Framer, cut, is_unmarked
+from .framing import Framer, bom_length, cut, looks_like_utf16
 from .json import JsonChunk, JsonFramer
 from .json_field import field_chunks
 from .options import FieldReading, Reading
@@ -62,22 +62,6 @@ class Reader:
         slow = file.version and self._workers > 1 and {file.kind.compression, file.kind.tar_compression} & _SLOW
         return reader, chain(list(islice(chunks, _CHUNKS_AHEAD)), chunks) if slow else chunks
 
-    def from_mark(self, file: File, mark: SeekPoint | None, stop: int | None = None) -> Iterator[Chunk]:
-        """One file's chunks from a mark, up to the offset of a later one. It gives marks only where a file can seek."""
-        seekable = file.kind == Kind(file.kind.format) and self._reading.encoding.startswith("utf-8") and file.version
-        if mark is None or file.kind in COLUMNAR:
-            for part in self.chunks_of(file, mark):
-                if part.mark and stop is not None and part.mark.offset >= stop:
-                    return
-                part.mark = part.mark if seekable else None
-                yield part
-        else:
-            with file.open(mark.offset) as stream:
-                end = file.size if stop is None else stop
-                pieces = self._counted(lambda: stream.read(min(chunk.CHUNK_BYTES, end - stream.tell())))
-                framer = self._framer(str(file.kind.format), **mark.parser_state)
-                yield from cut(file.path, pieces, "utf-8", framer, mark.offset, mark.line)
-
     def _small_files(self) -> Iterator[Chunk]:
         self.bytes_read = sum(file.size for file in self._files)
         undivided = self._reading.split_on is None and self._reading.encoding == "utf-8"
@@ -88,10 +72,11 @@ class Reader:
                 yield TextChunk.of_files([file.path for file in alike], texts)
             else:
                 yield from joined(
-                    part for file, data in run for part in self._chunks(file.path, iter([data]), file.kind)
+                    part for file, data in run for part in self.chunks_of_bytes(file.path, iter([data]), file.kind)
                 )
 
-    def chunks_of(self, file: File, mark: SeekPoint | None = None) -> Iterator[Chunk]:
+    def chunks_of(self, file: File, start: SeekPoint | None = None, stop: int | None = None) -> Iterator[Chunk]:
+        """One file's chunks. `start` and `stop` choose among the row groups of a Parquet or Arrow file."""
         before = self.bytes_read
         with file.open() as stream:
             if file.kind.is_zip and file.version and file.size > MAX_POINTER_BYTES:
@@ -102,19 +87,24 @@ class Reader:
                 yield Fault.at(file.path, 1, POINTER_PROBLEM)
             elif file.kind in COLUMNAR:
                 workers = 1 if file.remote else self._workers  # A remote file is fetched ahead, in order.
-                for part in columnar.file_chunks(file.path, stream, str(file.kind.format), self._keys, mark, workers):
+                file_format = str(file.kind.format)
+                for part in columnar.file_chunks(file.path, stream, file_format, self._keys, start, stop, workers):
                     self.bytes_read = before + min(stream.tell(), file.size)
                     yield part
             else:
-                yield from self._chunks(file.path, self._counted(partial(stream.read, chunk.CHUNK_BYTES)), file.kind)
+                yield from self.chunks_of_bytes(
+                    file.path, self.counted(partial(stream.read, chunk.CHUNK_BYTES)), file.kind
+                )
         self.bytes_read = max(self.bytes_read, before + file.size)
 
-    def _counted(self, read: Callable[[], bytes]) -> Iterator[bytes]:
+    def counted(self, read: Callable[[], bytes]) -> Iterator[bytes]:
+        """What `read` returns until it is empty, added to `bytes_read`."""
         while piece := read():
             self.bytes_read += len(piece)
             yield piece
 
-    def _chunks(self, name: str, pieces: Iterator[bytes], kind: Kind) -> Iterator[Chunk]:
+    def chunks_of_bytes(self, name: str, pieces: Iterator[bytes], kind: Kind) -> Iterator[Chunk]:
+        """The chunks of a file or an archive's member, given its stored bytes."""
         try:
             pieces = without_pointer(pieces)
             if not kind.is_zip and (compression := kind.tar_compression if kind.tar else kind.compression):
@@ -136,7 +126,7 @@ class Reader:
             else:
                 if kind.format == "text" and self._reading.split_on in ("line", "paragraph"):
                     pieces = with_known_line_ends(pieces)
-                yield from cut(name, pieces, self._reading.encoding, self._framer(kind.format))
+                yield from cut(name, pieces, self._reading.encoding, framer_for(kind.format, self._reading))
         except DamagedError as error:
             yield Fault.at(name, 1, str(error))
 
@@ -173,16 +163,18 @@ class Reader:
             kind = kind_of(member, self._reading.file_format)
             if kind_of(member, None) == Kind(None):  # In `a.jsonl.zst.tar`, members need no extensions.
                 kind = Kind(outer.format, outer.compression)
-            yield from self._chunks(name, data, kind)
+            yield from self.chunks_of_bytes(name, data, kind)
         names.check()
 
-    def _framer(self, file_format: str, **parser_state: Any) -> Framer:
-        if file_format == "json":
-            return JsonFramer(**parser_state)
-        if file_format == "text":
-            return TextFramer(self._reading.split_on)
-        delimiter = self._reading.delimiter or ("\t" if file_format == "tsv" else None)
-        return CsvFramer(**parser_state) if parser_state else CsvFramer(delimiter, self._reading.quoted)
+
+def framer_for(file_format: str, reading: Reading, **parser_state: Any) -> Framer:
+    """A framer for the start of a file, or with a seek point's `parser_state`, for that point."""
+    if file_format == "json":
+        return JsonFramer(**parser_state)
+    if file_format == "text":
+        return TextFramer(reading.split_on)
+    delimiter = reading.delimiter or ("\t" if file_format == "tsv" else None)
+    return CsvFramer(**parser_state) if parser_state else CsvFramer(delimiter, reading.quoted)
 
 
 def first_format(file: File) -> str | None:
@@ -195,7 +187,7 @@ def first_format(file: File) -> str | None:
 
 
 def _is_plain_text(file: File, data: bytes) -> bool:
-    return file.kind == _TEXT and is_unmarked(data) and not is_pointer(data)
+    return file.kind == _TEXT and not (bom_length(data) or looks_like_utf16(data) or is_pointer(data))
 
 
 def _holds_pointer(stream: IO[bytes]) -> bool:

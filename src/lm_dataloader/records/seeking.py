@@ -1,6 +1,5 @@
-"""Finds records in the middle of a file, so that its parts can be read apart from each other."""
+"""Finds where records and row groups start in the middle of a file, for `shards.py`."""
 
-import codecs
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
@@ -9,6 +8,7 @@ import pyarrow as pa
 from ..storage.lfs import is_pointer
 from . import chunk
 from .files import File, Kind
+from .framing import bom_length, looks_like_utf16
 from .json import layout_of
 from .options import Reading
 from .text import ends_lines_with_returns, separator_pattern
@@ -17,8 +17,10 @@ _PEEK_BYTES = 2**12
 
 
 class RowGroup(NamedTuple):
+    """One of a Parquet file's."""
+
     rows: int
-    size: int
+    size: int  # In bytes, uncompressed.
 
 
 def may_have_separators(file: File, reading: Reading) -> bool:
@@ -31,8 +33,9 @@ def has_separators(file: File) -> bool:
     """Whether its start keeps that promise. A JSON array does not, nor a file that the reader will refuse."""
     is_json = file.kind.format == "json"
     with file.open() as stream:
-        head = stream.read(2**16).removeprefix(codecs.BOM_UTF8)
-        if b"\0" in head[:4] or head[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        head = stream.read(2**16)
+        head = head[bom_length(head) :]
+        if looks_like_utf16(head) or b"\0" in head[:4]:
             return False
         if is_pointer(head) or ends_lines_with_returns(head):
             return False
@@ -70,6 +73,7 @@ def _record_start(stream: BinaryIO, start: int, limit: int, split_on: str) -> in
 
 
 def count_lines(file: File, start: int, end: int) -> int:
+    """The number of line ends from byte `start` up to `end`."""
     with file.open(start) as stream:
         blocks = (stream.read(min(chunk.CHUNK_BYTES, end - at)) for at in range(start, end, chunk.CHUNK_BYTES))
         return sum(int(np.count_nonzero(np.frombuffer(block, np.uint8) == 10)) for block in blocks)

@@ -23,6 +23,8 @@ LONG_BYTES = 4 * 2**20
 
 @dataclass(kw_only=True)
 class TextChunk(ByteChunk):
+    """Documents of plain text."""
+
     def column(self, key: str, kind: pa.DataType, skip_log: SkipLog) -> pa.Array:
         if kind != TEXT:
             raise DataError(f"{self.files[0]} is plain text, so it needs a tokenizer (--tokenizer).")
@@ -86,6 +88,8 @@ def ends_lines_with_returns(head: bytes) -> bool:
 
 
 class TextFramer(Framer):
+    """Finds the documents of a text file. One of over `LONG_BYTES` comes as several `Fragment` chunks."""
+
     def __init__(self, split_on: str | None) -> None:
         self._split_on = split_on
         self.takes_whole_file = split_on is None
@@ -102,7 +106,8 @@ class TextFramer(Framer):
             # Stop before a visible character, so that neither a line end nor a blank line is divided.
             end = len(data[: -self._margin].rstrip()) - 1
             for _ in range(3):
-                end -= end > 0 and data[end] & 0xC0 == 0x80
+                if end > 0 and data[end] & 0xC0 == 0x80:  # Inside a character.
+                    end -= 1
             if end > frame.used:
                 self._unfinished = True
                 return Frame(np.array([frame.used]), np.array([end]), end)

@@ -17,7 +17,7 @@ from ..order import keyed_hash
 from ..records.chunk import ByteChunk, Chunk, Fault
 from ..records.select import record_sizes, take
 from ..util.ranges import Ints, bounds
-from .progress import Amount
+from .measured import Amount
 from .queues import Queue
 from .segments import Segments
 from .split import Texts
@@ -30,19 +30,21 @@ _AT_ONCE = -1.0  # When the rest of a long document is due, so that it stays in 
 Item = Chunk | DocumentPart
 
 
-class Place(NamedTuple):
+class QueuePosition(NamedTuple):
     """How far a queue has been read."""
 
     due: float | None  # The fraction of the epoch at which its next turn comes. None once it has ended.
-    segments: int = 0  # How many are finished,
+    shards: int = 0  # How many are finished,
     stored: int = 0  # and their stored bytes.
-    records: int = 0  # How many of the next segment's are used. A piece of a long document counts as one.
+    records: int = 0  # How many of the next shard's are used. A piece of a long document counts as one.
 
 
-Cursor = tuple[Place, ...]
+QueuePositions = tuple[QueuePosition, ...]  # One for each queue.
 
 
 class _Turn(NamedTuple):
+    """What a queue gave in one turn."""
+
     items: list[Item]
     size: int
 
@@ -58,40 +60,42 @@ def item_sizes(item: Item) -> Ints:
 
 @dataclass(frozen=True)
 class Blocks:
-    segments: Segments
+    """The blocks of order version 2."""
+
+    shards: Segments
     queues: list[Queue]
     shuffle: bool
     seed: int
     for_split: bool = False  # Long texts then come in the sections that a split divides.
 
-    def start(self, epoch: int) -> Cursor:
+    def start(self, epoch: int) -> QueuePositions:
         """Each queue's first turn comes at a random moment within its usual gap between turns."""
-        places = []
+        positions = []
         for number, queue in enumerate(self.queues):
             turns = queue.documents or max(queue.size // BLOCK_BYTES, _LEAST_TURNS)
-            places.append(Place(due=(self._key(epoch, number) >> 11) / 2**53 / turns))
-        return tuple(places)
+            positions.append(QueuePosition(due=(self._key(epoch, number) >> 11) / 2**53 / turns))
+        return tuple(positions)
 
-    def cursor_of(self, plain: Sequence[Any]) -> Cursor:
-        return tuple(Place(*place) for place in plain)
+    def cursor_of(self, plain: Sequence[Any]) -> QueuePositions:
+        return tuple(QueuePosition(*position) for position in plain)
 
-    def read(self, epoch: int, cursor: Cursor) -> Iterator[tuple[list[Item], Cursor]]:
-        """The rest of a pass: each block, with the cursor that follows it."""
+    def read(self, epoch: int, start: QueuePositions) -> Iterator[tuple[list[Item], QueuePositions]]:
+        """The rest of a pass: each block, with the positions that follow it."""
         readers = [
-            _QueueReader(self, queue, place, epoch, self._key(epoch, number) if self.shuffle else None)
-            for number, (queue, place) in enumerate(zip(self.queues, cursor, strict=True))
+            _QueueReader(self, queue, position, epoch, self._key(epoch, number) if self.shuffle else None)
+            for number, (queue, position) in enumerate(zip(self.queues, start, strict=True))
         ]
         while True:
             block: list[Item] = []
             room = BLOCK_BYTES
-            while room > 0 and (waiting := [reader for reader in readers if reader.place.due is not None]):
-                reader = min(waiting, key=lambda reader: reader.place.due or 0.0)
+            while room > 0 and (waiting := [reader for reader in readers if reader.position.due is not None]):
+                reader = min(waiting, key=lambda reader: reader.position.due or 0.0)
                 turn = reader.take(min(room, _turn_bytes(reader.queue)) if len(readers) > 1 else room)
                 block += turn.items
                 room -= turn.size
             if not block:
                 return
-            yield block, tuple(reader.place for reader in readers)
+            yield block, tuple(reader.position for reader in readers)
 
     def _key(self, epoch: int, queue: int) -> int:
         return int(keyed_hash(keyed_hash(keyed_hash(0, self.seed % 2**64), epoch), queue))
@@ -104,53 +108,55 @@ def _turn_bytes(queue: Queue) -> int:
 class _QueueReader:
     """Takes records from one queue. It opens nothing before its first turn."""
 
-    def __init__(self, blocks: Blocks, queue: Queue, place: Place, epoch: int, key: int | None) -> None:
-        self.queue, self.place = queue, place
-        self._order = queue.order(place.segments, key)
-        self._segments, self._epoch, self._for_split = blocks.segments, epoch, blocks.for_split
-        self._items: Iterator[Item] | None = None  # The rest of the open segment.
+    def __init__(self, blocks: Blocks, queue: Queue, position: QueuePosition, epoch: int, key: int | None) -> None:
+        self.queue, self.position = queue, position
+        self._order = queue.order(position.shards, key)
+        self._shards, self._epoch, self._for_split = blocks.shards, epoch, blocks.for_split
+        self._items: Iterator[Item] | None = None  # The rest of the open shard.
         self._item: Item | None = None  # The one in use.
         self._edges = self._offsets = np.zeros(1, np.int64)  # The bytes before each of its records, and their ends.
-        self._before = Amount()  # What the segment has before it.
+        self._before = Amount()  # What the shard has before it.
 
     def take(self, room: int) -> _Turn:
         """Records until they fill `room` bytes, or the queue ends."""
         items: list[Item] = []
         size = 0
         while size < room and (item := self._unused_item()):
-            edges, first = self._edges, self.place.records - self._before.records
+            edges, first = self._edges, self.position.records - self._before.records
             end = min(int(edges.searchsorted(edges[first] + room - size)), len(edges) - 1)
             items.append(take(item, np.arange(first, end)) if isinstance(item, Chunk) and len(item.lines) else item)
             size += int(edges[end] - edges[first])
             used = self._amount(end)
-            due = (self.place.stored + self._segment.stored_bytes(used)) / self.queue.size
+            due = (self.position.stored + self._shard.stored_bytes(used)) / self.queue.size
             if isinstance(item, DocumentPart) and not item.last:
                 due = _AT_ONCE
-            self.place = self.place._replace(due=due, records=used.records)
+            self.position = self.position._replace(due=due, records=used.records)
         return _Turn(items, size)
 
     def _amount(self, records: int) -> Amount:
-        """What the segment has up to so many records of the item in use."""
+        """What the shard has up to so many records of the item in use."""
         if not records:
             return self._before
         size = self._before.size + int(self._edges[records])
         return Amount(self._before.records + records, size, int(self._offsets[records - 1]))
 
     def _unused_item(self) -> Item | None:
-        """The item that holds the next record. After a resume, this reads the segment up to it."""
-        while self.place.records >= self._before.records + len(self._edges) - 1:
+        """The item that holds the next record. After a resume, this reads the shard up to it."""
+        while self.position.records >= self._before.records + len(self._edges) - 1:
             self._before, self._edges = self._amount(len(self._edges) - 1), np.zeros(1, np.int64)
             if self._items is None:
                 if (number := next(self._order, None)) is None:
-                    self.place = self.place._replace(due=None)
+                    self.position = self.position._replace(due=None)
                     return None
-                self._segment = self._segments.open(number, self._epoch)
-                self._items = self._segments.divided(self._segment.chunks, self._for_split)
+                self._shard = self._shards.open(number, self._epoch)
+                self._items = self._shards.divided(self._shard.chunks, self._for_split)
                 self._before = Amount()
             self._item = item = next(self._items, None)
             if item is None:
-                place = self.place
-                self.place = Place(place.due, place.segments + 1, place.stored + self._segment.size)
+                position = self.position
+                self.position = QueuePosition(
+                    due=position.due, shards=position.shards + 1, stored=position.stored + self._shard.size
+                )
                 self._items, self._before = None, Amount()
                 continue
             self._edges = bounds(item_sizes(item))

@@ -1,6 +1,6 @@
 """Order version 1 of a stream's blocks, and its split, for the runs that were saved with them. Neither may change.
 
-It reads eight segments by equal turns, and deals a file's documents to the parts of a split by their places.
+It reads eight shards by equal turns, and deals a file's documents to the parts of a split by their places.
 """
 
 from collections.abc import Iterator, Sequence
@@ -24,33 +24,42 @@ from .split import Shares, chosen
 
 _READERS = 8
 
-Place = tuple[int, int]  # A place in the order of segments, and how many of that segment's items are used.
+
+class ReaderPosition(NamedTuple):
+    """How far one of the readers has come."""
+
+    place: int  # Of its shard, in the epoch's order of shards.
+    records: int = 0  # How many of that shard's are used. A piece of a long document counts as one.
 
 
-class Cursor(NamedTuple):
-    turn: int
-    readers: tuple[Place, ...]
+class ReaderPositions(NamedTuple):
+    """How far all the readers have come."""
+
+    turn: int  # The number of the reader that gives the next block.
+    readers: tuple[ReaderPosition, ...]
 
 
 @dataclass(frozen=True)
 class BlocksV1:
-    segments: Segments
+    """The blocks of order version 1."""
+
+    shards: Segments
     shuffle: bool
     seed: int
     shares: Shares
 
-    def start(self, passes: int) -> Cursor:
-        readers = min(_READERS, len(self.segments)) if self.shuffle else 1
-        return Cursor(0, tuple((reader, 0) for reader in range(readers)))
+    def start(self, epoch: int) -> ReaderPositions:
+        readers = min(_READERS, len(self.shards)) if self.shuffle else 1
+        return ReaderPositions(0, tuple(ReaderPosition(place=reader) for reader in range(readers)))
 
-    def cursor_of(self, plain: Sequence[Any]) -> Cursor:
+    def cursor_of(self, plain: Sequence[Any]) -> ReaderPositions:
         turn, readers = plain
-        return Cursor(turn, tuple(map(tuple, readers)))
+        return ReaderPositions(turn, tuple(ReaderPosition(*reader) for reader in readers))
 
-    def read(self, passes: int, cursor: Cursor) -> Iterator[tuple[list[Item], Cursor]]:
-        """The rest of a pass: each block, with the cursor that follows it."""
-        turn, places = cursor.turn, list(cursor.readers)
-        readers = [self._blocks(passes, place, len(places)) for place in places]
+    def read(self, epoch: int, start: ReaderPositions) -> Iterator[tuple[list[Item], ReaderPositions]]:
+        """The rest of a pass: each block, with the positions that follow it."""
+        turn, positions = start.turn, list(start.readers)
+        readers = [self._blocks(epoch, position, len(positions)) for position in positions]
         idle = 0
         while idle < len(readers):
             block = next(readers[turn], None)
@@ -58,23 +67,22 @@ class BlocksV1:
             if block is None:
                 turn = (turn + 1) % len(readers)
                 continue
-            items, places[turn] = block
-            if not (
-                items and isinstance(items[-1], DocumentPart) and not items[-1].last
-            ):  # A document stays in one piece.
+            items, positions[turn] = block
+            is_inside_document = items and isinstance(items[-1], DocumentPart) and not items[-1].last
+            if not is_inside_document:  # A document stays in one piece.
                 turn = (turn + 1) % len(readers)
-            yield items, Cursor(turn, tuple(places))
+            yield items, ReaderPositions(turn, tuple(positions))
 
-    def _blocks(self, passes: int, start: Place, step: int) -> Iterator[tuple[list[Item], Place]]:
-        count = len(self.segments)
+    def _blocks(self, epoch: int, start: ReaderPosition, step: int) -> Iterator[tuple[list[Item], ReaderPosition]]:
+        count = len(self.shards)
         held: list[Item] = []
         room = blocks.BLOCK_BYTES
-        for place in range(start[0], count, step):
-            segment = int(permute(np.array([passes * count + place]), count, self.seed)[0]) if self.shuffle else place
-            number, used = 0, start[1] * (place == start[0])
-            for item in self.segments.divided(self.segments.open(segment, passes).chunks):
+        for place in range(start.place, count, step):
+            shard = int(permute(np.array([epoch * count + place]), count, self.seed)[0]) if self.shuffle else place
+            number, used = 0, start.records if place == start.place else 0
+            for item in self.shards.divided(self.shards.open(shard, epoch).chunks):
                 sizes = item_sizes(item)
-                kept, item = self._kept(item, segment, number, len(sizes))
+                kept, item = self._kept(item, shard, number, len(sizes))
                 edges = bounds(np.where(kept, sizes, sizes // 64 + 1))
                 first = min(max(used - number, 0), len(sizes))
                 while first < len(sizes):
@@ -83,21 +91,21 @@ class BlocksV1:
                         held.append(take(item, records) if isinstance(item, Chunk) and len(item.lines) else item)
                     room, first = room - int(edges[end] - edges[first]), end
                     if room <= 0:
-                        yield held, (place, number + end)
+                        yield held, ReaderPosition(place, number + end)
                         held, room = [], blocks.BLOCK_BYTES
                 number += len(sizes)
         if held:
-            yield held, (count, 0)
+            yield held, ReaderPosition(count)
 
-    def _kept(self, item: Item, segment: int, number: int, count: int) -> tuple[NDArray[np.bool_], Item]:
+    def _kept(self, item: Item, shard: int, number: int, count: int) -> tuple[NDArray[np.bool_], Item]:
         """Which of an item's records are in this part of a split."""
         if not self.shares or isinstance(item, Fault):
             return np.ones(count, bool), item
         if isinstance(item, ObjectChunk):  # By contents, since another library's stream may change its order.
-            hashes = [xxhash.xxh3_64_intdigest(self.segments.contents(record)) for record in item.records]
+            hashes = [xxhash.xxh3_64_intdigest(self.shards.contents(record)) for record in item.records]
             return chosen(np.array(hashes, np.uint64), self.shares), item
         numbers = np.arange(number, number + count + 2, dtype=np.uint64)  # With the items on either side.
-        kept = chosen(keyed_hash(keyed_hash(0, segment), numbers), self.shares)
+        kept = chosen(keyed_hash(keyed_hash(0, shard), numbers), self.shares)
         if isinstance(item, DocumentPart):  # Where its neighbour went to another part, the document ends.
             item = replace(item, first=item.first or not kept[0], last=item.last or not kept[2])
         return kept[1:-1], item

@@ -1,4 +1,4 @@
-"""Deals the input's segments to a few queues, which a stream reads side by side.
+"""Deals the input's shards to a few queues, which a stream reads side by side.
 
 Every queue lasts the whole epoch, and has one file open at a time. So a large file, which has a queue to itself, keeps
 its share throughout. The other files share queues with those of their kind and about their size, and so each such
@@ -14,7 +14,7 @@ import numpy as np
 from ..order import keyed_hash, permute
 from ..records.files import Kind
 from ..util.ranges import Ints, bounds
-from .segments import Run, Segments
+from .segments import Segments, ShardRange
 
 # Saved states rely on these.
 _OWN_QUEUES = 12  # For the largest files,
@@ -22,53 +22,57 @@ _LEAST_OWN_SHARE = 256  # if each is at least one part in so many of the input.
 _SHARED_QUEUES = 8  # Divided among the groups by size, and rounded up for each.
 _SIZE_BITS = 3  # The sizes in a group lie within a factor of 2**3.
 
-_PERMUTED = 1024  # So many places at a time, since a queue may hold millions of segments.
+_PERMUTED = 1024  # So many places at a time, since a queue may hold millions of shards.
 
 
 class Queue(NamedTuple):
-    firsts: Ints  # The first segment of each of its runs.
-    edges: Ints  # How many segments come before each run, and then how many there are.
+    """Some ranges of shards, which are read one shard at a time."""
+
+    firsts: Ints  # The first shard of each of its ranges.
+    edges: Ints  # How many shards come before each range, and then how many there are.
     size: int  # In stored bytes.
     documents: int = 0  # How many it holds, where each is a whole file.
 
     @classmethod
-    def of(cls, runs: list[Run], whole_files: bool = False) -> "Queue":
-        firsts, counts = np.array([run.first for run in runs]), np.array([run.segments for run in runs])
-        return cls(firsts, bounds(counts), max(sum(run.size for run in runs), 1), len(runs) if whole_files else 0)
+    def of(cls, ranges: list[ShardRange], whole_files: bool = False) -> "Queue":
+        firsts, counts = np.array([one.first for one in ranges]), np.array([one.length for one in ranges])
+        return cls(firsts, bounds(counts), max(sum(one.size for one in ranges), 1), len(ranges) if whole_files else 0)
 
     def order(self, start: int, key: int | None) -> Iterator[int]:
-        """Its segments from place `start` on, shuffled by `key` if there is one."""
+        """Its shards from place `start` on, shuffled by `key` if there is one."""
         count = int(self.edges[-1])
         for first in range(start, count, _PERMUTED):
             places = np.arange(first, min(first + _PERMUTED, count))
             places = places if key is None else permute(places, count, key)
-            runs = self.edges.searchsorted(places, "right") - 1
-            yield from (self.firsts[runs] + places - self.edges[runs]).tolist()
+            ranges = self.edges.searchsorted(places, "right") - 1
+            yield from (self.firsts[ranges] + places - self.edges[ranges]).tolist()
 
 
 class _Group(NamedTuple):
+    """Files that share their queues."""
+
     kind: Kind
     size_class: int
     own_file: int | None = None
 
 
-def deal(segments: Segments, shuffle: bool) -> list[Queue]:
-    files = segments.files
+def deal(shards: Segments, shuffle: bool) -> list[Queue]:
+    files = shards.files
     if not (shuffle and files):
-        return [Queue.of([Run(0, len(segments), 1)])]
-    runs = [segments.runs(number) for number in range(len(files))]
-    sizes = [sum(run.size for run in own) for own in runs]
+        return [Queue.of([ShardRange(0, len(shards), 1)])]
+    ranges = [shards.ranges(number) for number in range(len(files))]
+    sizes = [sum(one.size for one in own) for own in ranges]
     total = max(sum(sizes), 1)
-    groups = defaultdict[_Group, list[Run]](list)
+    groups = defaultdict[_Group, list[ShardRange]](list)
     # Ties go by a hash, or among equal shards the first few would be favoured.
     by_size = sorted(range(len(files)), key=lambda number: (-sizes[number], keyed_hash(0, number)))
     for rank, number in enumerate(by_size):
         file, size = files[number], sizes[number]
-        is_large = rank < _OWN_QUEUES and size * _LEAST_OWN_SHARE >= total and not segments.is_one_document(file.kind)
-        groups[_Group(file.kind, size.bit_length() // _SIZE_BITS, number if is_large else None)] += runs[number]
+        is_large = rank < _OWN_QUEUES and size * _LEAST_OWN_SHARE >= total and not shards.is_one_document(file.kind)
+        groups[_Group(file.kind, size.bit_length() // _SIZE_BITS, number if is_large else None)] += ranges[number]
     queues = []
     for group, members in groups.items():
-        wanted = -(-_SHARED_QUEUES * sum(run.size for run in members) // total)
+        wanted = -(-_SHARED_QUEUES * sum(one.size for one in members) // total)
         count = min(max(wanted, 1), len(members))
-        queues += [Queue.of(members[first::count], segments.is_one_document(group.kind)) for first in range(count)]
+        queues += [Queue.of(members[first::count], shards.is_one_document(group.kind)) for first in range(count)]
     return queues

@@ -3,11 +3,12 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 from ..records.chunk import Chunk, SeekPoint
 from ..records.options import FieldReading
 from ..records.read import Reader
+from ..records.shards import PositionTracker, ReadPosition, Shard, ShardReader, whole_files
 from ..records.skip_log import SkipLog
 from ..records.values import Block
 from ..util.cached import cached
@@ -23,7 +24,18 @@ _ROWS_FOR_TYPES = 1000
 _PARSERS = 2  # Enough threads to keep ahead of the one that makes Python objects.
 
 
+class _Parsed(NamedTuple):
+    """A chunk's good records, and where it lay."""
+
+    shard: int
+    seek_point: SeekPoint | None
+    records: Block | Ints  # Of a chunk that is passed over whole, just something of the right length.
+    skip_log: SkipLog
+
+
 class Source:
+    """The first step of a stream of records: it reads a split's files, each as one shard."""
+
     def __init__(self, split: Files) -> None:
         self.split = split
 
@@ -50,41 +62,57 @@ class Source:
         return column_types(first, self.split.column_types)
 
     def runs(self, order: Sequence[int], place: Place) -> Iterator[Run]:
-        """A place here starts at a file's turn in `order`, and at the last mark in that file."""
-        start, skip = place or ([0, None], 0)
-        reader, total, since_start = Reader([], self.split.reading, None), SkipLog(skip_bad=True), 0
+        """The records after `place`, from the files with the numbers in `order`."""
+        shards = whole_files([self.split.files[number] for number in order])
+        start = _position_at(place)
+        tracker, total = PositionTracker(start), SkipLog(skip_bad=True)
+        strays: list[str] = []
         try:
-            for block_start, block, skip_log in in_order(self._tasks(reader, order, start, skip), _PARSERS):
-                total.counts += skip_log.counts
-                total.skipped = total.skipped or skip_log.skipped
-                if block_start != start:
-                    start, since_start = block_start, 0
-                if skip < len(block):
-                    yield Run(self._typed(block)[skip:], start, since_start + skip)
-                skip, since_start = max(0, skip - len(block)), since_start + len(block)
+            for parsed in in_order(self._parsing_tasks(shards, start, strays), _PARSERS):
+                total.counts += parsed.skip_log.counts
+                total.skipped = total.skipped or parsed.skip_log.skipped
+                used = tracker.advance(parsed.shard, parsed.seek_point, len(parsed.records))
+                if used < len(parsed.records):
+                    yield _run(self._typed(parsed.records)[used:], end=tracker.position)
         finally:
-            self.split.report({**total.counts, "stray_files_skipped": len(reader.strays)}, total.first_problem)
+            self.split.report({**total.counts, "stray_files_skipped": len(strays)}, total.first_problem)
 
-    def _tasks(self, reader: Reader, order: Sequence[int], start: Any, skip: int) -> Iterator[Callable[[], Any]]:
-        first_turn, mark = start
-        for turn in range(first_turn, len(order)):
-            file = self.split.files[order[turn]]
-            for chunk in whole_documents(reader.from_mark(file, mark and SeekPoint(*mark))):
-                file.check_unchanged()  # Or ranks, workers and a resumed run would each see other records.
-                mark = list(chunk.mark) if chunk.mark else mark
-                skip -= len(chunk.lines)
-                yield partial(self._parse, chunk, [turn, mark], skip >= 0)
-            file.check_unchanged()
-            mark = None
+    def _parsing_tasks(
+        self, shards: Sequence[Shard], start: ReadPosition, strays: list[str]
+    ) -> Iterator[Callable[[], _Parsed]]:
+        """A task for each chunk from `start` on. The members of archives that are not data are added to `strays`."""
+        records = 0
+        for number in range(start.shard, len(shards)):
+            shard = shards[number]
+            reader = ShardReader([shard], self.split.reading, keys=None)
+            try:
+                for chunk in whole_documents(reader.chunks(start.seek_point if number == start.shard else None)):
+                    shard.file.check_unchanged()  # Or ranks, workers and a resumed run would each see other records.
+                    records += len(chunk.lines)
+                    yield partial(self._parse, chunk, number, is_used=records <= start.records)
+            finally:
+                strays += reader.strays
+            shard.file.check_unchanged()
 
-    def _parse(self, chunk: Chunk, start: list[Any], skipped: bool) -> tuple[list[Any], Block | Ints, SkipLog]:
-        """Of a chunk that is passed over, only the length matters, and that is known unless rows may be bad."""
+    def _parse(self, chunk: Chunk, shard: int, is_used: bool) -> _Parsed:
+        """Of a chunk that an earlier run has used, only the length matters. That is known unless rows may be bad."""
         skip_log = SkipLog(self.split.reading.skip_bad)
-        return (
-            start,
-            chunk.lines if skipped and len(chunk.lines) and not skip_log.skip_bad else chunk.block(skip_log),
-            skip_log,
-        )
+        is_length_enough = is_used and len(chunk.lines) > 0 and not skip_log.skip_bad
+        return _Parsed(shard, chunk.mark, chunk.lines if is_length_enough else chunk.block(skip_log), skip_log)
 
     def _typed(self, block: Block) -> Block:
         return typed_where_possible(block, self._csv_types, self.split.column_types) if self.split.is_csv else block
+
+
+def _position_at(place: Place) -> ReadPosition:
+    """States hold a position as `[[shard, seek point], records]`."""
+    if place is None:
+        return ReadPosition()
+    (shard, seek_point), records = place
+    return ReadPosition(shard, SeekPoint(*seek_point) if seek_point else None, records)
+
+
+def _run(records: Block, end: ReadPosition) -> Run:
+    """Records that end at `end`, with their place in the form that `_position_at` reads."""
+    seek_point = list(end.seek_point) if end.seek_point else None
+    return Run(records, start=[end.shard, seek_point], skip=end.records - len(records))

@@ -31,7 +31,7 @@ _READ_BYTES = 2**20
 
 
 class Amount(NamedTuple):
-    """How much of a segment has been used."""
+    """How much of a shard has been used."""
 
     records: int = 0
     size: int = 0  # The bytes of those records.
@@ -39,6 +39,8 @@ class Amount(NamedTuple):
 
 
 class _Point(NamedTuple):
+    """So many stored bytes unpack to so many."""
+
     stored: int
     unpacked: int
 
@@ -73,7 +75,7 @@ class MeasuredFile:
                 pieces, kind = self._unpacked(stream, kind.tar_compression), kind._replace(tar_compression=None)
             else:
                 pieces, kind = self._unpacked(stream, kind.compression), kind._replace(compression=None)
-            records_of = partial(reader._chunks, file.path, kind=kind)
+            records_of = partial(reader.chunks_of_bytes, file.path, kind=kind)
             is_text = kind == Kind(kind.format) and kind not in COLUMNAR
             if not (is_text and self._reading.encoding in ("utf-8", "utf-8-sig")):
                 pieces = self._sampled(pieces, records_of)
