@@ -71,11 +71,11 @@ def test_a_bad_last_row(tmp_path, written, name, remedy):
     assert_carries_on(source, tmp_path, written, 0.2, skip_bad=remedy == "skip")
 
 
-@pytest.mark.parametrize("leg_chunks", [1, 9, 128])
+@pytest.mark.parametrize("group_chunks", [1, 9, 128])
 @pytest.mark.parametrize("remedy", ["remove", "mend", "rewrite", "grow"])
 @pytest.mark.parametrize("bad_row", [0, 99])
-def test_a_bad_file_among_many(tmp_path, written, monkeypatch, leg_chunks, remedy, bad_row):
-    monkeypatch.setattr("lm_dataloader.encoding.legs._LEG_CHUNKS", leg_chunks)
+def test_a_bad_file_among_many(tmp_path, written, monkeypatch, group_chunks, remedy, bad_row):
+    monkeypatch.setattr("lm_dataloader.records.shards._GROUP_CHUNKS", group_chunks)
     (source := tmp_path / "in").mkdir()
     for number in range(6):
         write(source / f"{number}.jsonl", TEXTS[100 * number :][:100])

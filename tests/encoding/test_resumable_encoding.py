@@ -27,7 +27,7 @@ TEXTS = [f"{number} {prose(30, number)}" for number in range(600)]
 def frequent_checkpoints(monkeypatch, short_is_long):
     monkeypatch.setattr("lm_dataloader.encoding.job._LEAST_SECONDS", 0)
     monkeypatch.setattr("lm_dataloader.encoding.job._MOST_SECONDS", 0)
-    monkeypatch.setattr("lm_dataloader.encoding.legs._LEG_CHUNKS", 2)
+    monkeypatch.setattr("lm_dataloader.records.shards._GROUP_CHUNKS", 2)
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
 
 

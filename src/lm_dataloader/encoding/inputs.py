@@ -23,6 +23,8 @@ from ..util.checksum import digest_of
 
 
 class Input:
+    """Files, a table, or any iterable of texts or records. `files` is empty unless it is files."""
+
     def __init__(self, source: Any, reading: Reading, storage_options: StorageOptions = None) -> None:
         self._source = source
         self._reading = reading

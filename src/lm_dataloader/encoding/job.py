@@ -1,4 +1,4 @@
-"""The job that writes a store, and goes on where an earlier run of it stopped."""
+"""The job that writes a store. `resume.py` tells how it goes on where an earlier run of it stopped."""
 
 import time
 from collections import deque
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ..corpus.batches import holds_batch
 from ..errors import DataError
 from ..records.chunk import Chunk
+from ..records.shards import Shard, whole_files
 from ..storage.atomic import discard_staging, staging_folder
 from ..storage.remote.retry import Denied, Outage
 from ..store.meta import read_meta
@@ -20,11 +21,11 @@ from ..tokenize.engines.checked import EngineMismatch
 from ..util.reports import log
 from .encoder import Encoded, Encoder
 from .inputs import Input
-from .legs import Leg, Position, Route, whole_legs
+from .job_reader import JobPosition, JobReader
 from .long_documents import DocumentPart
 from .output import Output
 from .progress import Progress, no_documents, report_unfinished
-from .resume import CannotResume, Tally, usable_part
+from .resume import CannotResume, CheckpointingWriter, resumed_position, usable_part
 
 # The time between checkpoints follows what the last one cost, so that they take about 1% on any disk.
 _LEAST_SECONDS, _MOST_SECONDS, _WORK_PER_CHECKPOINT = 0.5, 60.0, 100
@@ -37,12 +38,16 @@ def is_bad_input(error: BaseException) -> bool:
 
 
 class _Result(NamedTuple):
+    """Tokenized documents, and where in the input they end."""
+
     documents: Encoded
     file: str | None  # The last one that they were read from.
-    position: Position  # After them.
+    position: JobPosition  # After them.
 
 
 class Job:
+    """Tokenizes an input into a store. Running it again finishes that store, or confirms it."""
+
     may_be_empty = False
 
     def __init__(self, source: Input, encoder: Encoder, output: Output, workers: int, progress: bool | None) -> None:
@@ -54,11 +59,12 @@ class Job:
         self.new_tokens = 0  # Those that this run made, and did not find done.
 
     def identity(self) -> str | None:
-        recipe, version = self.encoder.settings_hash(dated=False), self.source.version()
-        return recipe and version and f"{recipe}-{version}"
+        """Equal only for jobs that write the same store. None where a change could not be noticed."""
+        settings, version = self.encoder.settings_hash(dated=False), self.source.version()
+        return settings and version and f"{settings}-{version}"
 
-    def legs(self) -> list[Leg]:
-        return whole_legs(self.source.files)
+    def shards(self) -> list[Shard]:
+        return whole_files(self.source.files)
 
     def run(self, overwrite: bool) -> MMapIndexedDataset:
         with self.output.locked():  # Of many ranks that call this at once, one writes and the rest find its store.
@@ -71,6 +77,7 @@ class Job:
             return self.output.open()
 
     def write(self, overwrite: bool) -> None:
+        """Write the store, keeping as much of an earlier run's work as still holds."""
         identity = self.identity()
         try:
             if identity and (folder := self.output.finished()):
@@ -80,9 +87,11 @@ class Job:
                     self.output.deliver(overwrite)
                     return
             self.output.check_writable(overwrite)
-            legs = self.legs()
-            with self.output.create(self.encoder.dtype, overwrite=overwrite, checkpoint=self._resumed(legs)) as writer:
-                self._fill(writer, legs)
+            shards = self.shards()
+            with self.output.create(
+                self.encoder.dtype, overwrite=overwrite, checkpoint=self._resumed(shards)
+            ) as writer:
+                self._fill(writer, shards)
         except EngineMismatch:
             discard_staging(self.output.folder)  # None of that engine's tokens can be trusted.
             raise
@@ -99,56 +108,57 @@ class Job:
                 advice = "Once the cause is mended, the same command carries on from there."
             report_unfinished(staging_folder(self.output.folder), advice)
 
-    def _resumed(self, legs: list[Leg]) -> dict[str, Any] | None:
+    def _resumed(self, shards: list[Shard]) -> dict[str, Any] | None:
+        """The checkpoint to go on from, if there is one that holds."""
         if (checkpoint := read_checkpoint(self.output.folder)) is None:
             return None
         try:
             if not self.identity():  # A change could not be noticed.
                 raise CannotResume("the input or the tokenizer")
-            checkpoint = usable_part(checkpoint, self.encoder, self._route(legs, Position()))
+            checkpoint = usable_part(checkpoint, self.encoder, self._reader(shards, JobPosition()))
         except CannotResume as change:
             log.warning("%r starts from the beginning: %s changed since it stopped.", str(self.path), change)
             return None
         log.warning("%r carries on after %s tokens.", str(self.path), f"{checkpoint['tokens']:,}")
         return checkpoint
 
-    def _fill(self, writer: StoreWriter, legs: list[Leg]) -> None:
-        route = self._route(legs, Position.from_json(writer.resumed["position"]) if writer.resumed else Position())
-        tally, can_resume = Tally(writer, self.encoder, route), self.identity() is not None
+    def _fill(self, writer: StoreWriter, shards: list[Shard]) -> None:
+        reader = self._reader(shards, resumed_position(writer))
+        checkpointing, can_resume = CheckpointingWriter(writer, self.encoder, reader), self.identity() is not None
         due = time.monotonic() + _LEAST_SECONDS
-        with closing(self._documents(route, writer.open_tokens)) as results:
+        with closing(self._documents(reader, writer.open_tokens)) as results:
             while True:
                 try:
                     result = next(results, None)
-                except Exception as error:  # The writer is between two pieces, so all that it has can be kept.
+                except Exception as error:  # The writer is between two batches, so all that it has can be kept.
                     if can_resume and writer.tokens and not isinstance(error, EngineMismatch):
-                        self._keep_work(tally, error)
+                        self._keep_work(checkpointing, error)
                     raise
                 if result is None:
                     break
-                tally.add(result.documents, result.file, result.position)
+                checkpointing.add(result.documents, result.file, result.position)
                 self.new_tokens += len(result.documents.batch.tokens)
                 if can_resume and writer.tokens and time.monotonic() >= due:
-                    cost = tally.checkpoint()
+                    cost = checkpointing.checkpoint()
                     due = time.monotonic() + min(max(_LEAST_SECONDS, _WORK_PER_CHECKPOINT * cost), _MOST_SECONDS)
-        counts = tally.counts
-        for stray in self.source.strays + route.strays:
+        counts = checkpointing.counts
+        for stray in self.source.strays + reader.strays:
             counts["stray_files_skipped"] += 1
             writer.skip(stray, None, "not a data file, by its name.")
         if not (writer.documents or self.may_be_empty):
-            raise no_documents(counts, tally.first_problem)
+            raise no_documents(counts, checkpointing.first_problem)
         if definition := self.encoder.tokenizer_file:
             writer.add_file(*definition)
         writer.tokenizer = self.encoder.info
-        writer.encoding = self.facts() | {"input_bytes": route.bytes_read, "counts": dict(sorted(counts.items()))}
+        writer.encoding = self.facts() | {"input_bytes": reader.bytes_read, "counts": dict(sorted(counts.items()))}
 
-    def _keep_work(self, tally: Tally, error: Exception) -> None:
+    def _keep_work(self, checkpointing: CheckpointingWriter, error: Exception) -> None:
         with suppress(OSError):  # The error to show is the first one.
-            tally.checkpoint()
+            checkpointing.checkpoint()
             if is_bad_input(error):
                 if (self.source.size or 0) > _QUICKLY_READ_BYTES:
                     log.warning("Noting what was read before this error, for a run on mended input: %r", str(error))
-                tally.checkpoint_for_mending()
+                checkpointing.checkpoint_for_mending()
 
     def facts(self) -> dict[str, Any]:
         """For `meta.json`."""
@@ -164,30 +174,30 @@ class Job:
         settings = getattr(self.encoder.options.read_hook, "settings", None)  # A config's hook has them.
         return facts | ({"hook": settings} if settings else {})
 
-    def _route(self, legs: list[Leg], start: Position) -> Route:
-        return Route(legs, self.encoder, self.workers, start)
+    def _reader(self, shards: list[Shard], start: JobPosition) -> JobReader:
+        return JobReader(shards, self.encoder, self.workers, start)
 
-    def _documents(self, route: Route, open_tokens: int = 0) -> Generator[_Result, None, None]:
-        pending: deque[tuple[Chunk, Position]] = deque()  # Read, and not yet tokenized.
+    def _documents(self, reader: JobReader, open_tokens: int = 0) -> Generator[_Result, None, None]:
+        pending: deque[tuple[Chunk, JobPosition]] = deque()  # Read, and not yet tokenized.
 
         def items() -> Iterator[Chunk | DocumentPart]:
-            for item, position in route:
+            for item, position in reader:
                 pending.append((item.record if isinstance(item, DocumentPart) else item, position))
                 yield item
 
         source = items() if self.source.files else self.source.chunks(self.encoder.keys, self.workers)
-        size = route.size if self.source.size is not None else None
-        is_catching_up = route.start != Position()
-        with Progress(size, self.progress, done=route.bytes_read) as bar:
+        size = reader.size if self.source.size is not None else None
+        is_catching_up = reader.start != JobPosition()
+        with Progress(size, self.progress, done=reader.bytes_read) as bar:
             try:
                 for documents in self.encoder.run_divided(source, self.workers, open_tokens):
-                    chunk, position = pending.popleft() if pending else (None, Position())
+                    chunk, position = pending.popleft() if pending else (None, JobPosition())
                     yield _Result(documents, chunk.files[-1] if chunk and chunk.files else None, position)
                     if is_catching_up:  # To get here, it may have read much of the earlier work again.
-                        bar.restart(route.bytes_read)
+                        bar.restart(reader.bytes_read)
                         is_catching_up = False
                     else:
-                        bar.show(route.bytes_read, len(documents.batch.tokens))
+                        bar.show(reader.bytes_read, len(documents.batch.tokens))
             except UncuttableError as error:
                 if not pending:
                     raise
@@ -206,7 +216,7 @@ class Job:
             raise self.refusal("other input or options")
         # A touched file, an iterator or a callable may or may not give other tokens. Look; a change shows early.
         tokens = count = 0
-        with closing(self._documents(self._route(self.legs(), Position()))) as results:
+        with closing(self._documents(self._reader(self.shards(), JobPosition()))) as results:
             for result in results:
                 batch = result.documents.batch
                 if not holds_batch(store, batch, tokens, count):

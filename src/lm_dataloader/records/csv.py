@@ -28,6 +28,8 @@ _GOOD = 1  # The group of `_row_pattern` that holds a good row.
 
 @dataclass(kw_only=True)
 class CsvChunk(ByteChunk):
+    """Rows of a CSV or TSV file, with the names from its header."""
+
     names: list[str]
     delimiter: str
     quoted: bool
@@ -139,6 +141,8 @@ def _row_pattern(
 
 
 class CsvFramer(Framer):
+    """Finds the header and the rows of a CSV or TSV file. A quoted field may hold line ends."""
+
     def __init__(
         self,
         delimiter: str | None,

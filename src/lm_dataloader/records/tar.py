@@ -10,6 +10,8 @@ from . import chunk
 
 
 class _Stream(io.RawIOBase):
+    """Pieces of bytes as a file, which is what `tarfile` reads."""
+
     def __init__(self, pieces: Iterator[bytes]) -> None:
         self._pieces = pieces
         self._rest = memoryview(b"")
@@ -24,6 +26,8 @@ class _Stream(io.RawIOBase):
 
 
 class _StrictInfo(tarfile.TarInfo):
+    """A member's header, which raises if it is damaged."""
+
     @classmethod
     def fromtarfile(cls, archive: Any) -> Self:
         # `tarfile` takes a missing or damaged header for the archive's end.

@@ -1,40 +1,83 @@
 """Rows that exist only as far as the input has been read.
 
-They come a pool at a time. A pool depends only on its mark, so a mark is all that a resumed run needs.
+A Loader asks for rows by number, as it does of any dataset. A stream cannot jump to a row, so it makes them a pool at a
+time, and notes a checkpoint at the start of each pool. A pool depends only on its checkpoint. So pools can be forgotten
+and made again, and one checkpoint is all that a resumed run needs.
 """
 
 import copy
-import os
 import threading
 from abc import abstractmethod
 from bisect import bisect_left, bisect_right
+from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, Self
 
 from ..errors import DataError
+from ..util.per_process import PerProcess
 from ..util.ranges import Ints
 from .base import RowDataset
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar  # Python's own has defaults only from 3.13 on.
+
+    State = TypeVar("State", default=Any)  # Where a pool's input starts, in a form that JSON can hold.
+    Contents = TypeVar("Contents", default=Any)  # What a pool's rows are made from.
+else:
+    from typing import TypeVar
+
+    State, Contents = TypeVar("State"), TypeVar("Contents")
 
 _ROW = attrgetter("row")
 
 
-class PoolCheckpoint(NamedTuple):
+class LengthsDigest(NamedTuple):
+    """A hash of the lengths of a pool's documents, by which a resumed run checks that it has made the same pool."""
+
+    digest: str
+    library: str | None  # The tokenizer's, for the message.
+
+
+class PoolCheckpoint(NamedTuple, Generic[State]):
+    """The start of a pool. States hold it as a JSON list, so the order of its fields can never change."""
+
     row: int = 0  # The pool's first, counted over all passes.
-    passes: int = 0  # How many came before.
+    passes: int = 0  # How many passes over the input came before.
     epoch: int = 0  # Decides the order. The same as `passes` until `set_epoch` is called.
-    cursor: Any = None  # Plain data that says where its input starts. None at the start of a pass.
-    lengths_digest: Any = None  # Plain data by which a resumed run knows the pool again.
-    version: int = 1  # Of the order. Marks that were saved without one have the first.
+    cursor: State | None = None  # None at the start of a pass.
+    lengths_digest: LengthsDigest | None = None  # Known once the pool has been built.
+    version: int = 1  # Of the order. Checkpoints that were saved without one have the first.
 
 
-class BuiltPool(NamedTuple):
-    size: int  # In rows.
-    contents: Any
-    following: Any  # The next pool's cursor. None after the last of a pass.
-    lengths_digest: Any = None
+class BuiltPool(NamedTuple, Generic[State, Contents]):
+    """A pool in memory."""
+
+    size: int  # In rows. It may be 0.
+    contents: Contents
+    following: State | None  # The next pool's cursor. None after the last of a pass.
+    lengths_digest: LengthsDigest | None = None
 
 
-class Streamed(RowDataset):
+class RowsInPool(NamedTuple, Generic[Contents]):
+    """Those of some requested rows that lie in one pool."""
+
+    contents: Contents
+    places: Ints  # In the request.
+    rows: Ints  # In the pool.
+
+
+@dataclass
+class _Held(Generic[State, Contents]):
+    """What a stream holds only to save time. A copy of the stream, or a forked child, starts with none of it."""
+
+    pools: dict[int, BuiltPool[State, Contents]] = field(default_factory=dict)  # By their checkpoints' numbers.
+    reading: Any = None
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+class Streamed(RowDataset, Generic[State, Contents]):
+    """A dataset whose rows come in pools. A subclass says how to build the pool at a checkpoint."""
+
     sized = False
     is_random_access = False
 
@@ -42,31 +85,39 @@ class Streamed(RowDataset):
         self._begin(PoolCheckpoint(version=version))
 
     @abstractmethod
-    def _build(self, mark: PoolCheckpoint) -> BuiltPool: ...
+    def _build(self, checkpoint: PoolCheckpoint[State], /) -> BuiltPool[State, Contents]:
+        """The pool that starts at `checkpoint`: the same one, whenever and wherever this is called."""
 
     @abstractmethod
-    def _why_empty(self, last: BuiltPool) -> str:
+    def _why_empty(self, last: BuiltPool[State, Contents]) -> str:
         """The error for a pass that had no row."""
 
-    def resume(self, mark: PoolCheckpoint) -> None:
-        """Go on from a saved mark, in the order version that it has."""
-        self._begin(mark)
+    @property
+    def _reading(self) -> Any:
+        """For `_build` to keep its open input in between calls. It is None whenever that cannot be used."""
+        return self._held.get().reading
 
-    def _begin(self, mark: PoolCheckpoint) -> None:
-        self._marks, self._floor = [mark], mark.row
-        self._forget()
+    @_reading.setter
+    def _reading(self, reading: Any) -> None:
+        self._held.get().reading = reading
+
+    def resume(self, checkpoint: PoolCheckpoint[State]) -> None:
+        """Go on from a saved checkpoint, in the order version that it has."""
+        if checkpoint.lengths_digest:  # JSON has made a list of it.
+            checkpoint = checkpoint._replace(lengths_digest=LengthsDigest(*checkpoint.lengths_digest))
+        self._begin(checkpoint)
+
+    def _begin(self, checkpoint: PoolCheckpoint[State]) -> None:
+        self._checkpoints = [checkpoint]
+        self._first_needed_row = checkpoint.row
+        self._held: PerProcess[_Held[State, Contents]] = PerProcess(_Held)
 
     def restart(self, row: int = 0, passes: int = 0, epoch: int = 0) -> None:
         """Begin a pass in the order of `epoch`, with `row` as the number of its first row."""
-        self._begin(PoolCheckpoint(row, passes, epoch, version=self._marks[0].version))
-
-    def _forget(self) -> None:
-        self._pools: dict[int, BuiltPool] = {}
-        self._reading: tuple[Any, Any] | None = None  # For `_build`: a reader that stopped at some cursor.
-        self._lock, self._process = threading.Lock(), os.getpid()
+        self._begin(PoolCheckpoint(row=row, passes=passes, epoch=epoch, version=self._checkpoints[0].version))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_marks": list(self._marks), "_pools": {}, "_reading": None, "_lock": None, "_process": 0}
+        return vars(self) | {"_checkpoints": list(self._checkpoints), "_held": PerProcess(_Held)}
 
     def reopened(self) -> Self:
         return copy.copy(self)
@@ -75,72 +126,93 @@ class Streamed(RowDataset):
         return {"": (self, position)}
 
     def release(self, position: int) -> None:
-        self._floor = position
+        """Let go of the pools before `position`, when the next one is built."""
+        self._first_needed_row = position
 
-    def checkpoint_at(self, position: int) -> PoolCheckpoint:
-        """A mark from which the rows from `position` on follow. The same however far ahead we have read."""
-        while self._marks[-1].row < position:
-            self._pool(len(self._marks) - 1)
-        number = bisect_left(self._marks, position, key=_ROW)
-        mark = self._marks[number]
-        return self._marks[number - 1] if mark.row > position else mark._replace(lengths_digest=None)
+    def checkpoint_at(self, position: int) -> PoolCheckpoint[State]:
+        """A checkpoint from which the rows from `position` on follow. The same however far ahead we have read."""
+        while self._checkpoints[-1].row < position:
+            self._pool(len(self._checkpoints) - 1)
+        number = bisect_left(self._checkpoints, position, key=_ROW)
+        if self._checkpoints[number].row > position:
+            return self._checkpoints[number - 1]
+        # This pool has been built only if we happen to have read ahead, and a state must not depend on that.
+        return self._checkpoints[number]._replace(lengths_digest=None)
 
     def passes(self, position: int, most: float = float("inf")) -> int:
+        """How many passes end before row `position`, or `most` if that is less. It reads only as far as that takes."""
         while True:
-            known = len(self._marks)
+            known = len(self._checkpoints)  # Another thread may add more meanwhile.
             number = self._number(position, known)
-            if number + 1 < known or self._marks[number].passes >= most:
-                return int(min(self._marks[number].passes, most))
+            passes = self._checkpoints[number].passes
+            if number + 1 < known or passes >= most:
+                return int(min(passes, most))
             self._pool(number)
 
     def _number(self, position: int, known: int) -> int:
-        if position < self._marks[0].row:
+        """The number of the last of the first `known` checkpoints that is not after row `position`."""
+        if position < self._checkpoints[0].row:
             raise IndexError("A stream cannot go back to before the place where it was resumed.")
-        return bisect_right(self._marks, position, hi=known, key=_ROW) - 1
+        return bisect_right(self._checkpoints, position, hi=known, key=_ROW) - 1
 
-    def _located(self, positions: Ints) -> list[tuple[Any, Ints, Ints]]:
-        """For each pool that has some of these rows: its contents, which rows, and their numbers in it."""
+    def _located(self, positions: Ints) -> list[RowsInPool[Contents]]:
+        """The rows at `positions`, pool by pool."""
         found = []
         rest = positions.argsort(kind="stable")
         while len(rest):
             first = int(positions[rest[0]])
-            self.passes(first)
-            number = self._number(first, len(self._marks))
-            pool, start = self._pool(number), self._marks[number].row
+            self.passes(first)  # Builds the pools up to that row.
+            number = self._number(first, len(self._checkpoints))
+            pool, start = self._pool(number), self._checkpoints[number].row
             count = positions[rest].searchsorted(start + pool.size)
-            found.append((pool.contents, rest[:count], positions[rest[:count]] - start))
+            found.append(RowsInPool(pool.contents, places=rest[:count], rows=positions[rest[:count]] - start))
             rest = rest[count:]
         return found
 
-    def _pool_before(self, mark: PoolCheckpoint) -> BuiltPool | None:
-        """The pool that ends at `mark`, if it is still held."""
-        return next((pool for number, pool in self._pools.items() if self._marks[number + 1] is mark), None)
+    def _pool_before(self, checkpoint: PoolCheckpoint[State]) -> BuiltPool[State, Contents] | None:
+        """The pool that ends at `checkpoint`, if it is still held."""
+        pools = self._held.get().pools
+        return next((pool for number, pool in pools.items() if self._checkpoints[number + 1] is checkpoint), None)
 
-    def _check_process(self) -> None:
-        if self._process != os.getpid():  # A forked child must not share its parent's open files, or its lock.
-            self._forget()
+    def _pool(self, number: int) -> BuiltPool[State, Contents]:
+        """The pool at checkpoint `number`, which is built unless it is held.
 
-    def _pool(self, number: int) -> BuiltPool:
-        self._check_process()
-        if pool := self._pools.get(number):
+        Checkpoints are only added, and their rows never fall. Pool `n` has the rows from checkpoint `n` up to
+        checkpoint `n + 1`, so the last checkpoint is always that of the first pool that has never been built. A pool
+        is held until its rows are released. A Loader reads ahead on another thread, so building takes a lock.
+
+        Say the checkpoints are at rows 0, 40 and 120, and the rows before 50 are released. To find row 130, pool 2 is
+        built. It has 160 rows, so a checkpoint at row 280 is added. Pool 0 is forgotten, and pools 1 and 2 are held.
+        """
+        held = self._held.get()
+        if pool := held.pools.get(number):
             return pool
-        with self._lock:
-            if number not in self._pools:
-                mark, pool = self._marks[number], self._build(self._marks[number])
-                self._marks[number] = mark._replace(lengths_digest=pool.lengths_digest)
-                if number + 1 == len(self._marks):
-                    ended = pool.following is None
-                    following = mark._replace(row=mark.row + pool.size, cursor=pool.following, lengths_digest=None)
-                    if ended:
-                        following = following._replace(passes=mark.passes + 1, epoch=mark.epoch + 1)
-                    same_row = self._marks[bisect_left(self._marks, following.row, key=_ROW) :]
-                    if ended and any(earlier.cursor is None for earlier in same_row):
-                        raise DataError(self._why_empty(pool))
-                    self._marks.append(following)
-                self._pools[number] = pool
-                needed = (held for held in self._pools if held == number or self._marks[held + 1].row > self._floor)
-                self._pools = {held: self._pools[held] for held in needed}
-            return self._pools[number]
+        with held.lock:
+            if number not in held.pools:
+                checkpoint = self._checkpoints[number]
+                pool = self._build(checkpoint)
+                self._checkpoints[number] = checkpoint._replace(lengths_digest=pool.lengths_digest)
+                if number + 1 == len(self._checkpoints):
+                    self._checkpoints.append(self._checkpoint_after(checkpoint, pool))
+                needed = {
+                    other: kept
+                    for other, kept in held.pools.items()
+                    if self._checkpoints[other + 1].row > self._first_needed_row
+                }
+                held.pools = needed | {number: pool}
+            return held.pools[number]
+
+    def _checkpoint_after(
+        self, checkpoint: PoolCheckpoint[State], pool: BuiltPool[State, Contents]
+    ) -> PoolCheckpoint[State]:
+        following = checkpoint._replace(row=checkpoint.row + pool.size, cursor=pool.following, lengths_digest=None)
+        if pool.following is not None:
+            return following
+        # If the pass began at the row where it ends, then looking for the next row would never end.
+        at_same_row = self._checkpoints[bisect_left(self._checkpoints, following.row, key=_ROW) :]
+        if any(earlier.cursor is None for earlier in at_same_row):
+            raise DataError(self._why_empty(pool))
+        return following._replace(passes=checkpoint.passes + 1, epoch=checkpoint.epoch + 1)
 
     def __len__(self) -> NoReturn:
         raise TypeError("A stream has no length. LMDataset counts its input first, and has one.")

@@ -6,9 +6,9 @@ so they all move through the epoch together, whatever their sizes and however we
 Saved states rely on this order, so it depends on the records alone and not on how reading happens to cut them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -75,9 +75,6 @@ class Blocks:
             turns = queue.documents or max(queue.size // BLOCK_BYTES, _LEAST_TURNS)
             positions.append(QueuePosition(due=(self._key(epoch, number) >> 11) / 2**53 / turns))
         return tuple(positions)
-
-    def cursor_of(self, plain: Sequence[Any]) -> QueuePositions:
-        return tuple(QueuePosition(*position) for position in plain)
 
     def read(self, epoch: int, start: QueuePositions) -> Iterator[tuple[list[Item], QueuePositions]]:
         """The rest of a pass: each block, with the positions that follow it."""

@@ -3,9 +3,9 @@
 It reads eight shards by equal turns, and deals a file's documents to the parts of a split by their places.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -51,10 +51,6 @@ class BlocksV1:
     def start(self, epoch: int) -> ReaderPositions:
         readers = min(_READERS, len(self.shards)) if self.shuffle else 1
         return ReaderPositions(0, tuple(ReaderPosition(place=reader) for reader in range(readers)))
-
-    def cursor_of(self, plain: Sequence[Any]) -> ReaderPositions:
-        turn, readers = plain
-        return ReaderPositions(turn, tuple(ReaderPosition(*reader) for reader in readers))
 
     def read(self, epoch: int, start: ReaderPositions) -> Iterator[tuple[list[Item], ReaderPositions]]:
         """The rest of a pass: each block, with the positions that follow it."""

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from ...records.shards import Shard
 from ...store.format import INDEX
 from ...store.parts import parse_part, part_name
 from ...store.reader import MMapIndexedDataset
@@ -12,14 +13,15 @@ from ...util.checksum import digest_of
 from ..encoder import Encoder
 from ..inputs import Input
 from ..job import Job
-from ..legs import Leg, whole_legs
 from ..output import Output
-from ..resume import lasting_recipe
+from ..resume import lasting_settings_hash
 from .plan import Part, check_divisible, plan
-from .slices import leg_of
+from .slices import shard_of
 
 
 class PartJob(Job):
+    """A job on the slices of one part."""
+
     may_be_empty = True  # There may be more parts than pieces of input.
 
     def __init__(self, part: Part, encoder: Encoder, folder: Output, workers: int, progress: bool | None) -> None:
@@ -34,9 +36,9 @@ class PartJob(Job):
 
     def _share(self) -> str | None:
         """A hash of what decides this part's contents. Other parts' files and `skip_bad` are no part of it."""
-        edges = [piece.edges[piece.number : piece.number + 2] for piece in self._part.slices]
-        recipe = lasting_recipe(self.encoder, dated=False)
-        return recipe and digest_of((recipe, self.source.version(), edges, self.source.strays))
+        edges = [[piece.start, piece.end] for piece in self._part.slices]
+        settings = lasting_settings_hash(self.encoder, dated=False)
+        return settings and digest_of((settings, self.source.version(), edges, self.source.strays))
 
     def run(self, overwrite: bool) -> MMapIndexedDataset:
         with self.output.locked():
@@ -53,16 +55,16 @@ class PartJob(Job):
         if self.encoder.options.skip_bad or not made["options"]["skip_bad"]:
             self.output.replace_meta(replace(meta, encoding=made | self.facts() | {"engine": made["engine"]}))
 
-    def legs(self) -> list[Leg]:
-        # Only the first and the last file can be shared with other parts.
-        whole = [piece.file for piece in self._part.slices if len(piece.edges) == 2]
-        before: list[Leg] = []
-        after: list[Leg] = []
-        for place, piece in enumerate(self._part.slices):
-            if len(piece.edges) > 2:
-                name = f"{self._part.job}-{self._part.number - piece.number}"
-                (after if place else before).extend(leg_of(piece, self.encoder.options, self._folder, name))
-        return before + whole_legs(whole) + after
+    def shards(self) -> list[Shard]:
+        shards = []
+        for piece in self._part.slices:
+            if piece.is_whole_file:
+                shards.append(Shard(piece.file, piece.file.size))
+                continue
+            name = f"{self._part.job}-{self._part.number - piece.number}"  # By the part that has the file's start.
+            if shard := shard_of(piece, self.encoder.options, self._folder, name):
+                shards.append(shard)
+        return shards
 
     def write(self, overwrite: bool) -> None:
         # A job with `overwrite` carries on as any other does: it keeps the parts that it has already replaced.

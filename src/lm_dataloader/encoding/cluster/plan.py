@@ -5,24 +5,37 @@ from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
 
 from ...errors import DataError
-from ...records.files import File, Kind
-from ...records.seeking import may_have_separators
+from ...records.files import File
+from ...records.shards import may_be_cut
 from ...util.checksum import digest_of
 from ..encoder import Encoder
 from ..inputs import Input
-from ..options import Options
 
 
 class Slice(NamedTuple):
-    """The records of a file from the first boundary after `edges[number]` to the first after the next edge."""
+    """The bytes of a file that fall to one part. Only that part reads the file, to find the shard that they give."""
 
     file: File
-    edges: list[int]
+    edges: list[int]  # Of all the file's slices, from 0 to its size.
     number: int
+
+    @property
+    def start(self) -> int:
+        return self.edges[self.number]
+
+    @property
+    def end(self) -> int:
+        return self.edges[self.number + 1]
+
+    @property
+    def is_whole_file(self) -> bool:
+        return len(self.edges) == 2
 
 
 @dataclass
 class Part:
+    """The work of one task, which writes one store. The option `shard=(number, count)` chooses it."""
+
     job: str  # The same for all the parts that belong together.
     number: int
     count: int
@@ -39,13 +52,17 @@ def check_divisible(source: Input) -> None:
 
 
 def plan(source: Input, encoder: Encoder, count: int) -> list[Part]:
+    """The parts, as if the files lay end to end and were cut at even distances.
+
+    A file that is not cut goes to the part that has its middle.
+    """
     total = max(1, source.size or 0)
     starts = [total * number // count for number in range(count)]
     slices: list[list[Slice]] = [[] for _ in starts]
     at = 0
     for file in source.files:
         # A cut costs some reading, which is not worth it in a file much smaller than a part.
-        if 8 * file.size * count > total and _may_seek(file, encoder.options):
+        if 8 * file.size * count > total and may_be_cut(file, encoder.options):
             first, end = bisect_right(starts, at), bisect_left(starts, at + file.size)
             edges = [0, *(start - at for start in starts[first:end]), file.size]
             for number in range(len(edges) - 1):
@@ -60,14 +77,8 @@ def plan(source: Input, encoder: Encoder, count: int) -> list[Part]:
     ]
 
 
-def _may_seek(file: File, options: Options) -> bool:
-    if file.remote and not file.remote.ranged:
-        return False
-    return file.kind == Kind("parquet") or may_have_separators(file, options)
-
-
 def _job(source: Input, encoder: Encoder, count: int) -> str:
     # Of a local file only the time of its last change: `chmod` or a new link must not divide a job in two.
     files = [(f.identity, f.size, f.version if f.remote else f.version.partition(":")[0]) for f in source.files]
-    recipe = encoder.settings_hash(dated=False) or (encoder.options.plain(), asdict(encoder.info))
-    return digest_of((recipe, files, count))
+    settings = encoder.settings_hash(dated=False) or (encoder.options.plain(), asdict(encoder.info))
+    return digest_of((settings, files, count))

@@ -1,12 +1,9 @@
-"""Finds where a slice of a file really begins and ends, and the number of its first line."""
+"""Finds the shard that a slice of a file gives, with the true number of its first line."""
 
 import random
-from bisect import bisect_left
-from itertools import accumulate
 
-from ...records.chunk import SeekPoint
-from ...records.seeking import count_lines, has_separators, records_between, row_groups
-from ..legs import Leg, whole_legs
+from ...records.seeking import count_lines
+from ...records.shards import Shard, shard_between
 from ..options import Options
 from ..output import Output
 from .plan import Slice
@@ -14,36 +11,14 @@ from .plan import Slice
 LINE_COUNTS = ".lines"  # A folder among the parts.
 
 
-def leg_of(piece: Slice, options: Options, folder: Output, name: str) -> list[Leg]:
-    """The slice as a leg, if it has any records. `name` is the same for all slices of its file in this job."""
+def shard_of(piece: Slice, options: Options, folder: Output, name: str) -> Shard | None:
+    """The slice's shard, if it has any records. `name` is the same for all slices of its file in this job."""
     file = piece.file
-    if file.kind.format == "parquet":
-        return _row_groups(piece)
-    if not has_separators(file):
-        return _whole(piece)
-    start, end = piece.edges[piece.number : piece.number + 2]
-    with file.open() as stream:
-        if not (own := records_between(file, stream, start, end, options)):
-            return []
-    line = 1 + _lines_before(piece, folder, name) + count_lines(file, start, own.start)
-    parser_state = {"layout": "lines"} if file.kind.format == "json" else {}
-    return [Leg([file], len(own), SeekPoint(own.start, line, parser_state), own.stop)]
-
-
-def _whole(piece: Slice) -> list[Leg]:
-    """A file that proves indivisible goes to the part that has its start."""
-    return [] if piece.number else whole_legs([piece.file])
-
-
-def _row_groups(piece: Slice) -> list[Leg]:
-    if not (groups := row_groups(piece.file)):
-        return _whole(piece)
-    *starts, total = accumulate((max(1, group.size) for group in groups), initial=0)
-    start, end = piece.edges[piece.number : piece.number + 2]
-    places = [at * piece.file.size // total for at in starts]
-    first, stop = bisect_left(places, start), bisect_left(places, end)
-    row = 1 + sum(group.rows for group in groups[:first])
-    return [Leg([piece.file], end - start, SeekPoint(first, row, {}), stop)] if first < stop else []
+    shard = shard_between(file, piece.start, piece.end, options)
+    if shard is None or shard.start is None or file.kind.format == "parquet":
+        return shard
+    line = 1 + _lines_before(piece, folder, name) + count_lines(file, piece.start, shard.start.offset)
+    return shard._replace(start=shard.start._replace(line=line))
 
 
 def _lines_before(piece: Slice, folder: Output, name: str) -> int:
@@ -59,4 +34,5 @@ def _lines_before(piece: Slice, folder: Output, name: str) -> int:
         if not unknown:
             return sum(counts[number] for number in range(piece.number))
         number = random.SystemRandom().choice(unknown)
-        folder.touch(f"{LINE_COUNTS}/{name}-{number}-{count_lines(piece.file, *piece.edges[number : number + 2])}")
+        other = piece._replace(number=number)
+        folder.touch(f"{LINE_COUNTS}/{name}-{number}-{count_lines(other.file, other.start, other.end)}")

@@ -1,0 +1,226 @@
+"""Makes the pools of an `LMStream`.
+
+Rows cannot be laid out or shuffled one document at a time, and the whole input does not fit in memory. A stream takes
+some megabytes of input at a time, a pool, and treats it as a small corpus, with the same code as `LMDataset`:
+
+    shards ─take turns→ blocks ─tokenize, shuffle→ a pool of documents ─lay out, shuffle→ rows
+    (segments.py)       (blocks.py)                (pools.py)
+
+1. A pool depends only on the settings, the epoch and its `StreamState`. What is still in memory saves time, and never
+   changes the result. That is why every rank, and a resumed run, gets the same rows.
+2. Nothing is lost between two pools. The tokens that fill no whole row start the next pool.
+3. Each pool but the last of an epoch has more than a row of new tokens, so the stream always advances.
+
+Take `seq_length=4` and `mode="pack"`, so that a row needs 5 tokens, and the last of one is the first of the next.
+Pool 0 has the 11 tokens `abcdefghijk`. Its rows are `abcde` and `efghi`, and `ijk` is left, so pool 1 has `overlap=3`.
+If its own tokens are `lmnopq`, its rows are `ijklm` and `mnopq`. A run that resumes at pool 1 does not have `ijk`. It
+tokenizes pool 0 again, from `previous_start`, and takes the last 3 tokens.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple, cast
+
+import numpy as np
+import xxhash
+
+from ..corpus.documents import KINDS, DocumentBatch
+from ..corpus.memory import MemoryCorpus
+from ..encoding.encoder import Encoder
+from ..errors import DataError
+from ..order import keyed_hash, permute
+from ..rows.arrangement import Arrangement
+from ..rows.modes import Pack, RowLayout
+from ..rows.streamed import BuiltPool, LengthsDigest, PoolCheckpoint
+from ..util.ranges import Ints
+from .blocks import Blocks, Item, QueuePositions
+from .blocks_v1 import BlocksV1, ReaderPositions
+from .pools import shuffled, tail, tokenize
+from .queues import Queue
+from .segments import Segments
+from .split import Shares
+from .state import InputPosition, StreamState
+
+# Saved states rely on these.
+_FIRST_POOL_BLOCKS = 8  # An epoch starts with small pools, which double, so that its first batch comes at once.
+_SMALLEST_SHARE = 1 / 64  # A part reads more for each pool, to fill it, but no more than a part of this size does.
+
+_BlockIterator = Iterator[tuple[list[Item], InputPosition]]  # Each block, with the position after it.
+
+
+class PoolRows(NamedTuple):
+    """The rows of a pool."""
+
+    layout: RowLayout
+    order: Ints  # The layout's rows, in the order in which they are given.
+    context: int  # In evaluation, how many targets of its first row an earlier pool has scored.
+    tail: DocumentBatch  # What starts the next pool.
+    counts: Counter[str]  # What was skipped, changed or dropped.
+
+
+class _NewDocuments(NamedTuple):
+    """What a pool reads itself."""
+
+    documents: DocumentBatch
+    end: InputPosition | None  # None if the epoch's input has ended.
+    counts: Counter[str]
+
+
+class _OpenBlocks(NamedTuple):
+    """A reading that has paused at `position`."""
+
+    epoch: int
+    position: InputPosition
+    blocks: _BlockIterator
+
+
+@dataclass(kw_only=True)
+class PoolBuilder:
+    """Builds any pool of one stream. It keeps the input open between calls, so pools are cheapest in order."""
+
+    shards: Segments
+    queues: list[Queue]
+    encoder: Encoder
+    arrangement: Arrangement
+    shares: Shares
+    version: int
+    shuffle: bool
+    seed: int
+    evaluation: bool
+    pool_blocks: int
+    workers: int
+    _open: _OpenBlocks | None = field(default=None, init=False)
+
+    def build(
+        self, checkpoint: PoolCheckpoint[StreamState], previous: PoolRows | None
+    ) -> BuiltPool[StreamState, PoolRows]:
+        """The pool that starts at `checkpoint`. `previous` is the one before, if that is still in memory."""
+        epoch = checkpoint.epoch
+        state = checkpoint.cursor or StreamState(pool=0, start=self._blocks().start(epoch))
+        carried = [self._carried(epoch, state, previous)] if state.overlap > 0 else []
+        new = self._read(epoch, state.pool, state.start)
+        is_last, counts = new.end is None, new.counts
+        pool = DocumentBatch.concat([*carried, new.documents])
+        lengths_digest = self._checked_digest(pool, checkpoint.lengths_digest)
+
+        # With a stride longer than a row, the next row may start some way into this pool, or beyond it.
+        gap = max(-state.overlap, 0)
+        gap_beyond = max(gap - len(pool.tokens), 0)
+        if gap and len(pool.tokens):
+            pool = tail(pool, max(len(pool.tokens) - gap, 0))
+
+        # Version 1 guessed the documents' kinds.
+        corpus = MemoryCorpus(pool if self.version > 1 else pool.without(KINDS), self.encoder.info)
+        fitting, overlong = self.arrangement.fitting(corpus)
+        layout = self.arrangement.lay_out(fitting, exact=self.evaluation)
+        counts += Counter(overlong)
+        if isinstance(layout, Pack):
+            size, context = self._windows(layout, state.has_rows, is_last)
+            overlap = corpus.num_tokens - size * layout.stride - gap_beyond
+            counts["tokens_dropped"] += self._outside_windows(layout, size, overlap, is_last)
+        else:
+            size, context = layout.size, 0
+            overlap = 1 if pool.unfinished else 0  # One token joins a document's rows.
+            counts["tokens_dropped"] += layout.dropped_tokens + corpus.num_tokens - fitting.num_tokens
+
+        order = np.arange(size)
+        if size and (self.shuffle or self.arrangement.mode == "fit"):  # Best fit sorts its rows by length.
+            order = permute(order, size, self._key(epoch, state.pool))
+        following = None
+        if new.end is not None:
+            following = StreamState(
+                pool=state.pool + 1,
+                start=new.end,
+                previous_start=state.start,
+                overlap=overlap,
+                has_rows=state.has_rows or size > 0,
+            )
+        rows = PoolRows(layout, order, context, tail(pool, max(overlap, 0)), counts)
+        return BuiltPool(size, rows, following, lengths_digest)
+
+    def _carried(self, epoch: int, state: StreamState, previous: PoolRows | None) -> DocumentBatch:
+        """The end of the previous pool."""
+        if previous:
+            return previous.tail
+        assert state.previous_start
+        return tail(self._read(epoch, state.pool - 1, state.previous_start).documents, state.overlap)
+
+    def _read(self, epoch: int, pool: int, start: InputPosition) -> _NewDocuments:
+        """Tokenize the blocks of pool number `pool`, and as many again while there is not yet a row of tokens."""
+        paused, self._open = self._open, None  # After an error, the next call must read afresh.
+        goes_on = paused is not None and (paused.epoch, paused.position) == (epoch, start)
+        blocks = paused.blocks if paused and goes_on else self._blocks_from(epoch, start)
+        shares = self.shares if self.version > 1 else ()  # Version 1's blocks hold only the part's own documents.
+        fraction = max(math.prod(share.high - share.low for share in shares), _SMALLEST_SHARE)
+        wanted = min(_FIRST_POOL_BLOCKS << min(pool, 32), int(self.pool_blocks / fraction))
+        batches: list[DocumentBatch] = []
+        counts = Counter[str]()
+        position, has_ended = start, False
+        while not has_ended and sum(len(batch.tokens) for batch in batches) <= self.arrangement.seq_length:
+            ends: list[InputPosition] = []
+            items = _items(islice(blocks, wanted), ends)
+            batch, batch_counts = tokenize(items, shares, self.shards, self.encoder, self.workers)
+            batches.append(batch)
+            counts += batch_counts
+            position = ends[-1] if ends else position
+            has_ended = len(ends) < wanted
+        if not has_ended:
+            self._open = _OpenBlocks(epoch, position, blocks)
+        documents = DocumentBatch.concat(batches)
+        if self.shuffle:
+            documents = shuffled(documents, self._key(epoch, pool))
+        return _NewDocuments(documents, None if has_ended else position, counts)
+
+    def _blocks(self) -> Blocks | BlocksV1:
+        if self.version == 1:
+            return BlocksV1(self.shards, self.shuffle, self.seed, self.shares)
+        return Blocks(self.shards, self.queues, self.shuffle, self.seed, for_split=bool(self.shares))
+
+    def _blocks_from(self, epoch: int, start: InputPosition) -> _BlockIterator:
+        blocks = self._blocks()
+        if isinstance(blocks, BlocksV1):
+            return blocks.read(epoch, cast(ReaderPositions, start))
+        return blocks.read(epoch, cast(QueuePositions, start))
+
+    def _checked_digest(self, pool: DocumentBatch, earlier: LengthsDigest | None) -> LengthsDigest:
+        """A tokenizer can change and keep its vocabulary. Documents of other lengths would move every row."""
+        digest = xxhash.xxh3_64_hexdigest(pool.sizes.astype("<i8").tobytes())
+        if earlier and earlier.digest != digest:
+            raise DataError(
+                "The stream's documents have other lengths than when they were last read, here or before the state was"
+                " saved, so rows would be repeated or lost. The source must give the same records each time, and the"
+                f" tokenizer ({earlier.library}) the same ids."
+            )
+        return LengthsDigest(digest, self.encoder.info.library)
+
+    def _windows(self, layout: Pack, has_rows: bool, is_last: bool) -> tuple[int, int]:
+        """How many windows a pool gives, and how many targets of the first an earlier pool has scored."""
+        tokens, seq_length = layout.corpus.num_tokens, self.arrangement.seq_length
+        context = seq_length - layout.stride if self.evaluation and has_rows else 0
+        if self.evaluation and is_last:  # The tail is scored too, however short.
+            has_unscored_tail = has_rows and tokens > context + 1
+            return max(layout.size, 1 if has_unscored_tail else 0), context
+        return max((tokens - seq_length - 1) // layout.stride + 1, 0), context
+
+    def _outside_windows(self, layout: Pack, windows: int, overlap: int, is_last: bool) -> int:
+        """How many tokens are in no row: those between windows that are far apart, and those after an epoch's last."""
+        if self.evaluation:
+            return 0
+        gap = layout.stride - self.arrangement.seq_length - 1  # Below 0 where windows share tokens.
+        after_last = overlap + min(gap, 0) if is_last else 0
+        return max(gap, 0) * windows + after_last
+
+    def _key(self, epoch: int, pool: int) -> int:
+        """The key of a pool's shuffles. Without `shuffle`, it is the same for every seed and epoch."""
+        epoch_key = keyed_hash(self.seed % 2**64, epoch) if self.shuffle else keyed_hash(0, 0)
+        return int(keyed_hash(epoch_key, pool))
+
+
+def _items(blocks: _BlockIterator, ends: list[InputPosition]) -> Iterator[Item]:
+    """The blocks' items, noting each block's end. Lazily, so that later ones are read while earlier are tokenized."""
+    for items, end in blocks:
+        ends.append(end)
+        yield from items
