@@ -219,18 +219,18 @@ class JsonFramer(Framer):
         return _trim(data, frame)
 
     def _nested(self, data: bytes, final: bool) -> Frame:
-        marks, chars = _structure(data)
+        offsets, chars = _structure(data)
         steps = np.select([(chars | 32) == ord("{"), (chars | 32) == ord("}")], [1, -1])
-        depths = steps.cumsum()  # After each mark.
+        depths = steps.cumsum()  # After each bracket or comma.
         if self._layout == "objects":
             end = [len(data)] if final else []
-            bounds = np.concatenate([[0], marks[(steps < 0) & (depths <= 0)] + 1, end]).astype(np.int64)
+            bounds = np.concatenate([[0], offsets[(steps < 0) & (depths <= 0)] + 1, end]).astype(np.int64)
             return Frame(bounds[:-1], bounds[1:], int(bounds[-1]))
         if data[:1] in (b",", b"]"):  # A later buffer starts at the last separator of the one before.
             depths += 1
         opens = (chars == ord("[")) & (depths == 1)
         closes = (chars == ord("]")) & (depths == 0)
-        bounds = self._separators = marks[opens | closes | ((chars == ord(",")) & (depths == 1))]
+        bounds = self._separators = offsets[opens | closes | ((chars == ord(",")) & (depths == 1))]
         if final:
             self._unclosed = bool(depths[-1] != 0)
             if not self._unclosed:
@@ -261,10 +261,10 @@ def _structure(data: bytes) -> tuple[Ints, np.ndarray[Any, Any]]:
     folded = chars | 32  # Square brackets become curly ones.
     wanted = (folded == ord("{")) | (folded == ord("}")) | (chars == ord(",")) | (chars == ord('"'))
     wanted[escaped[escaped < len(chars)]] = False
-    marks = wanted.nonzero()[0]
-    quotes = chars[marks] == ord('"')
-    marks = marks[~(quotes | np.logical_xor.accumulate(quotes))]
-    return marks, chars[marks]
+    offsets = wanted.nonzero()[0]
+    quotes = chars[offsets] == ord('"')
+    offsets = offsets[~(quotes | np.logical_xor.accumulate(quotes))]
+    return offsets, chars[offsets]
 
 
 def _trim(data: bytes, frame: Frame) -> Frame:
