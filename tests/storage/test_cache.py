@@ -17,6 +17,7 @@ import lm_dataloader as lmdl
 from lm_dataloader.cli import cache as cache_command
 from lm_dataloader.storage.atomic import locked
 from lm_dataloader.storage.cache import Cache
+from lm_dataloader.storage.remote.publish import BucketFolder
 from lm_dataloader.store.writer import StoreWriter
 
 TEXTS = [prose(60, seed) for seed in range(300)]
@@ -209,3 +210,13 @@ def test_the_users_own_files_in_the_caches_folder_are_never_deleted(tmp_path, ca
     load_table(tmp_path, "a").map(lambda row: row)
     gc.collect()
     assert command("--clear")["bytes"] == 0 and all(path.exists() for path in own)
+
+
+def test_an_upload_is_in_use_while_its_job_runs(tmp_path, cache, command, bucket, monkeypatch):
+    store = lmdl.encode(iter(TEXTS), tmp_path / "one", tokenizer="bytes")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(BucketFolder, "publish", lambda *arguments: 1 / 0)
+        lmdl.merge_datasets(store.path, out_file=f"{bucket.url}/a.lmd", storage_options=bucket.options)
+    with BucketFolder(f"{bucket.url}/a.lmd", bucket.options).locked():
+        assert command("--clear", "uploads")["kinds"]["uploads"]["entries_in_use"] == 1
+    assert command("--clear", "uploads")["cleared"]["entries"] == 1

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ...errors import DataError
 from ...util.reports import log
+from ..cache import Cache, cache_folder, key_of
 from ..urls import StorageOptions, public, service
 from .buckets import BucketClient
 from .files import checked_client
@@ -69,6 +70,8 @@ class BucketFolder:
             return
         claim, done = uuid.uuid4().hex, threading.Event()
         heartbeat = threading.Thread(target=self._keep_alive, args=(claim, done), daemon=True)
+        # What waits in the cache for this folder is in use for the whole job, even between its writing and its upload.
+        pin = Cache().use(cache_folder("uploads") / key_of(self.url))
         self._acquire(claim)
         self._claim = claim
         heartbeat.start()
@@ -78,6 +81,7 @@ class BucketFolder:
             done.set()
             heartbeat.join()
             self._claim = None
+            del pin
             self._delete(f"{self._claims}/{claim}")
 
     def _acquire(self, claim: str) -> None:
