@@ -20,7 +20,7 @@ from texts import LLAMA_SPLIT, SAMPLE, expected, library_encoder, odd_texts, pro
 from transformers import AutoTokenizer, ByT5Tokenizer
 
 import lm_dataloader as lmdl
-from lm_dataloader.tokenize.engines.base import gigatoken as giga
+from lm_dataloader.tokenize.engines import gigatoken as giga
 from lm_dataloader.tokenize.tiktoken import BYTE_SPELLING
 
 TEXTS = [*SAMPLE, *odd_texts(1500)]
