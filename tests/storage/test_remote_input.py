@@ -76,7 +76,7 @@ def test_silence_times_out_and_throttling_is_obeyed(site, monkeypatch):
         began = time.monotonic()
         assert read_all(f"{server.url}/a b.jsonl") == LINES
         assert time.monotonic() - began > 1
-    lmdl.io.clients._close()
+    lmdl.storage.remote.clients._close()
 
 
 @pytest.mark.parametrize("ranges, validators", [(True, True), (False, True), (False, False)])
