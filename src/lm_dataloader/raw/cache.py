@@ -32,7 +32,7 @@ _scratch_folders: list[Pin] = []  # They last as long as the process, since copi
 
 def open_raw(
     paths: Any,
-    tokenizer: TokenizerSource,
+    tokenizer: TokenizerSource | None,
     workers: int | None = None,
     storage_options: StorageOptions = None,
     **options: Any,
