@@ -1,13 +1,15 @@
 """Samples to tokens with loss weights."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate, chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..corpus.documents import WEIGHTS, DocumentBatch
 from ..errors import DataError
 from ..records.chunk import between
 from ..records.objects import BadRecord
@@ -22,23 +24,19 @@ from ..util.ragged import Ragged, text_array, utf8
 from ..util.ranges import bounds
 from .offsets import ByOffsets, ByPrefixes, Spellings, own_prefix
 from .render import Renderer
-from .sample import STAND_IN, Chat, Document, Markup, Passage, Sample
+from .sample import Chat, Document, Markup, Passage, Sample
 from .sentinels import REASONING_TAGS, Specials
 from .template import Template, find_templates
 
-Weights = NDArray[np.float32]
-
-
-class Weighted(NamedTuple):
-    """The tokens of some passages, each token's weight, and why any passage has none."""
-
-    tokens: Ragged
-    weights: Ragged
-    problems: dict[int, str]
+_Dtypes = Mapping[str, type[np.generic]]
 
 
 class SampleTokenizer:
-    """A text is tokenized once and whole. A token that straddles two regions takes the greater weight."""
+    """Turns samples into passages of text, and passages into tokens with loss weights.
+
+    A text is tokenized once and whole, as it will be when the model is used. A token that straddles two pieces takes
+    the greater weight: if "Hi " weighs 0 and "there" 1, the token " there" weighs 1.
+    """
 
     def __init__(
         self,
@@ -128,44 +126,64 @@ class SampleTokenizer:
         holder = next(region for region, end in zip(regions, ends, strict=True) if end > match.start())
         return isinstance(holder, Markup)
 
-    def encode(self, passages: Sequence[Passage], tokenizer: Tokenizer) -> Weighted:
-        """`tokenizer` runs this weigher's reference."""
-        tokens, weights, problems = self._encode_texts(passages, tokenizer)
-        bare = np.flatnonzero([not passage.templated for passage in passages] & (tokens.sizes > 0))
-        if len(bare):
-            tokens = tokens.replace(bare, tokens.take(bare).wrap(self.prefix, self._suffix))
-            weights = weights.replace(bare, weights.take(bare).wrap([0] * len(self.prefix), [0] * len(self._suffix)))
-        weights = Ragged(weights.ids.copy(), weights.sizes)  # Arrow's buffers are read-only.
-        last_weights = [passages[number].weights[-1] for number in bare.tolist()]
-        for back in range(1, len(self._suffix) + 1):
-            weights.ids[weights.offsets[bare + 1] - back] = last_weights
-        filled = np.flatnonzero(weights.sizes)
-        filled = filled[weights.ids[weights.offsets[filled]] != STAND_IN]
-        weights.ids[weights.offsets[filled]] = [passages[number].first_weight for number in filled.tolist()]
-        return Weighted(tokens, weights, problems)
+    def encode(self, passages: Sequence[Passage], tokenizer: Tokenizer) -> tuple[DocumentBatch, dict[int, str]]:
+        """A document for each passage, and by its number the problem of any that could not be tokenized and is empty.
 
-    def _encode_texts(self, passages: Sequence[Passage], tokenizer: Tokenizer) -> Weighted:
-        tokens, weights, exact = self._encode_quickly(passages, tokenizer)
+        The token columns are the weights, and each flag that any passage has. `tokenizer` must run the reference that
+        this object was made with.
+        """
+        flags = sorted({name for passage in passages for name in passage.flags})
+        dtypes: _Dtypes = {WEIGHTS: np.float32, **dict.fromkeys(flags, np.bool_)}
+        batch, problems = self._encode_texts(passages, tokenizer, dtypes)
+        batch = self._with_start_and_end(batch, passages)
+        filled = np.flatnonzero(batch.sizes)
+        weights = batch.token_columns[WEIGHTS].copy()  # Arrow's buffers are read-only.
+        weights[batch.offsets[filled]] = [passages[number].first_weight for number in filled.tolist()]
+        return batch.with_columns(tokens={WEIGHTS: weights}), problems
+
+    def _with_start_and_end(self, batch: DocumentBatch, passages: Sequence[Passage]) -> DocumentBatch:
+        """Add what no template wrote. Start tokens get zeros, and end tokens get the values of the last piece."""
+        bare = np.flatnonzero([not passage.templated for passage in passages] & (batch.sizes > 0))
+        if not len(bare):
+            return batch
+
+        def wrapped(values: NDArray[Any], prefix: Sequence[int], suffix: Sequence[int]) -> Ragged:
+            rows = Ragged(values, batch.sizes)
+            return rows.replace(bare, rows.take(bare).wrap(prefix, suffix))
+
+        tokens, columns = wrapped(batch.tokens, self.prefix, self._suffix), {}
+        for name, values in batch.token_columns.items():
+            columns[name] = wrapped(values, [0] * len(self.prefix), [0] * len(self._suffix)).ids.copy()
+            last_values = [_piece_values(passages[number], name)[-1] for number in bare.tolist()]
+            for back in range(1, len(self._suffix) + 1):
+                columns[name][tokens.offsets[bare + 1] - back] = last_values
+        return DocumentBatch(tokens.ids, tokens.sizes, columns)
+
+    def _encode_texts(
+        self, passages: Sequence[Passage], tokenizer: Tokenizer, dtypes: _Dtypes
+    ) -> tuple[DocumentBatch, dict[int, str]]:
+        """All passages the quick way, and then the slow way those for which that was not right."""
+        batch, exact = self._encode_quickly(passages, tokenizer, dtypes)
         redone = np.flatnonzero(~exact | [bool(passage.quoted) for passage in passages])
         if not len(redone):
-            return Weighted(tokens, weights, {})
-        problems, rows = {}, []
+            return batch, {}
+        problems, documents = {}, []
         for number in redone.tolist():
             try:
-                rows.append(self._encode_slowly(passages[number], tokenizer))
+                documents.append(self._encode_slowly(passages[number], tokenizer, dtypes))
             except BadRecord as error:
                 problems[number] = str(error)
-                rows.append((np.empty(0, np.int64), np.empty(0, np.float32)))
-        tokens = tokens.replace(redone, Ragged.of([ids for ids, _ in rows], np.int64))
-        weights = weights.replace(redone, Ragged.of([row for _, row in rows], np.float32))
-        return Weighted(tokens, weights, problems)
+                documents.append(_empty_documents(1, dtypes))
+        order = np.arange(len(batch))
+        order[redone] = len(batch) + np.arange(len(redone))
+        return DocumentBatch.concat([batch, *documents]).take(order), problems
 
     def _encode_quickly(
-        self, passages: Sequence[Passage], tokenizer: Tokenizer
-    ) -> tuple[Ragged, Ragged, NDArray[np.bool_]]:
-        """Tokens and weights, and the passages for which they are right."""
+        self, passages: Sequence[Passage], tokenizer: Tokenizer, dtypes: _Dtypes
+    ) -> tuple[DocumentBatch, NDArray[np.bool_]]:
+        """The documents, and the passages for which they are right: those that their tokens spell exactly."""
         if self._spellings is None:
-            return _none_encoded(len(passages))
+            return _empty_documents(len(passages), dtypes), np.zeros(len(passages), bool)
         data, piece_edges = utf8(text_array(list(chain.from_iterable(passage.texts for passage in passages))))
         counts = np.array([len(passage.texts) for passage in passages])
         text_edges = piece_edges[bounds(counts)]
@@ -173,7 +191,7 @@ class SampleTokenizer:
         try:
             tokens = tokenizer.encode(texts)
         except UncuttableError:  # The slow way finds out which text it is.
-            return _none_encoded(len(passages))
+            return _empty_documents(len(passages), dtypes), np.zeros(len(passages), bool)
         token_edges, exact = self._spellings.edges(tokens, texts)
         if not isinstance(self._reference, HuggingFace) and self._controls.keys() - self._reference.specials.keys():
             exact &= [not self._specials.occur_in("".join(passage.texts)) for passage in passages]
@@ -182,24 +200,28 @@ class SampleTokenizer:
         offsets = tokens.offsets
         starts = piece_edges[:-1] + (token_edges[offsets] - text_edges)[:-1].repeat(counts)
         firsts = token_edges.searchsorted(starts).clip(offsets[:-1].repeat(counts), offsets[1:].repeat(counts))
-        piece_weights = np.fromiter(chain.from_iterable(passage.weights for passage in passages), np.float32)
-        weights = piece_weights.repeat(np.diff(firsts, append=len(tokens.ids)))
+        token_counts = np.diff(firsts, append=len(tokens.ids))
         straddled = np.flatnonzero((token_edges[firsts] > starts) & (np.diff(piece_edges) > 0))
-        np.maximum.at(weights, firsts[straddled] - 1, piece_weights[straddled])
-        return tokens, Ragged(weights, tokens.sizes), exact
+        columns = {}
+        for name, dtype in dtypes.items():
+            values = np.fromiter(chain.from_iterable(_piece_values(passage, name) for passage in passages), dtype)
+            columns[name] = values.repeat(token_counts)
+            np.maximum.at(columns[name], firsts[straddled] - 1, values[straddled])
+        return DocumentBatch(tokens.ids, tokens.sizes, columns), exact
 
-    def _encode_slowly(self, passage: Passage, tokenizer: Tokenizer) -> tuple[NDArray[np.int64], Weights]:
+    def _encode_slowly(self, passage: Passage, tokenizer: Tokenizer, dtypes: _Dtypes) -> DocumentBatch:
         try:  # The text is tokenized whole, so first hold it to the limit that any other text has.
             for _ in tokenizer.cutter().pieces(["".join(passage.texts).encode()]):
                 pass
         except UncuttableError as error:
             raise BadRecord(str(error)) from None
         ids, firsts, ends = self._locator.locate(passage)
-        weights = np.zeros(len(ids), np.float32)
-        for text, weight, first, end in zip(passage.texts, passage.weights, firsts, ends, strict=True):
-            if text and weight:
-                weights[first:end] = np.maximum(weights[first:end], weight)
-        return np.array(ids, np.int64), weights
+        columns = {name: np.zeros(len(ids), dtype) for name, dtype in dtypes.items()}
+        for name, column in columns.items():
+            for text, value, first, end in zip(passage.texts, _piece_values(passage, name), firsts, ends, strict=True):
+                if text and value:
+                    column[first:end] = np.maximum(column[first:end], value)
+        return DocumentBatch(np.array(ids, np.int64), np.array([len(ids)]), columns)
 
     @cached
     def _spellings(self) -> Spellings | None:
@@ -213,9 +235,13 @@ class SampleTokenizer:
         return ByPrefixes(self._reference, self._controls, self._specials)
 
 
-def _none_encoded(count: int) -> tuple[Ragged, Ragged, NDArray[np.bool_]]:
-    sizes = np.zeros(count, np.int64)
-    return Ragged(sizes[:0], sizes), Ragged(np.empty(0, np.float32), sizes), sizes > 0
+def _piece_values(passage: Passage, column: str) -> Sequence[float]:
+    """A column's value for each piece of a passage."""
+    return passage.weights if column == WEIGHTS else passage.flags.get(column) or [False] * len(passage.texts)
+
+
+def _empty_documents(count: int, dtypes: _Dtypes) -> DocumentBatch:
+    return replace(DocumentBatch.empty(np.int64, dtypes), sizes=np.zeros(count, np.int64))
 
 
 def _is_ordinary(chat: Chat) -> bool:

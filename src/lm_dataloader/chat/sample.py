@@ -1,12 +1,11 @@
 """What a fine-tuning record says, whatever its layout."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 ASSISTANT = "assistant"
-STAND_IN = math.inf  # In a passage, the weight of the token that stands in for an image.
+IS_IMAGE = "is_image"  # The flag of the token that stands in for an image.
 
 
 class Region(NamedTuple):
@@ -79,3 +78,5 @@ class Passage(NamedTuple):
     quoted: Sequence[int] = ()  # Where a special token's text starts that is to stay text, in characters.
     templated: bool = True  # If not, its tokens still need the tokenizer's start and the end token.
     first_weight: float = 0.0  # Nothing predicts a conversation's first token.
+    # By name, a boolean for each piece. Each becomes a token column, true for the tokens that touch such a piece.
+    flags: Mapping[str, Sequence[bool]] = {}

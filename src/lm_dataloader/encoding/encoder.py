@@ -1,6 +1,8 @@
 """Chunks of records to documents of tokens."""
 
+import gc
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
 
 # Raised when some fine-tuning records come to give other tokens, so that no cached count or store passes for current.
 _SAMPLES_VERSION = 2
+_CHUNK_OBJECTS = 200_000  # More than the chunks in hand hold at once.
 
 
 class Encoded(NamedTuple):
@@ -45,12 +48,21 @@ class Encoded(NamedTuple):
 
 
 class Encoder:
-    """A tokenizer with its options. With no tokenizer, records hold their own `input_ids`."""
+    """A tokenizer with its options. With no tokenizer, records hold their own `input_ids`.
+
+    `tune_gc` lets it hold back the process's garbage collector while it renders samples, which a training run must not.
+    """
 
     def __init__(
-        self, tokenizer: Any, options: Options, workers: int = 1, storage_options: StorageOptions = None
+        self,
+        tokenizer: Any,
+        options: Options,
+        workers: int = 1,
+        storage_options: StorageOptions = None,
+        *,
+        tune_gc: bool = False,
     ) -> None:
-        self.options = options
+        self.options, self._tune_gc = options, tune_gc
         self.tokenizer: Tokenizer | None = None
         self.key = options.json_key
         self.cleaner = Cleaner(options)
@@ -153,7 +165,7 @@ class Encoder:
     def divide(
         self, source: Iterable[Chunk], fine: bool = False, part_bytes: int = 0
     ) -> Iterator[Chunk | DocumentPart]:
-        """The chunks, with each long document of plain text in stretches."""
+        """The chunks, with each long document of plain text in parts."""
         if self.samples or not self.tokenizer:
             return iter(source)
         size, added = part_bytes or chunks.CHUNK_BYTES // 2, len(self.prefix + self.suffix)
@@ -212,7 +224,8 @@ class Encoder:
     def encode(self, chunk: Chunk) -> Encoded:
         skip_log = SkipLog(self.options.skip_bad)
         if self.samples and self.tokenizer:
-            batch, records = self.samples.encode(chunk, self.tokenizer, skip_log)
+            with _collecting_rarely() if self._tune_gc else nullcontext():
+                batch, records = self.samples.encode(chunk, self.tokenizer, skip_log)
             ids = self._accepted(batch.tokens, chunk, skip_log, records, batch.sizes)
             return self._with_record_columns(replace(batch, tokens=ids), chunk, records, skip_log)
         if self.key != self.options.json_key:
@@ -262,6 +275,23 @@ class Encoder:
             if found := int(np.isin(near, specials).sum()):
                 skip_log.counts["special_tokens_in_text"] += found
         return ids
+
+
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """A chunk's many small objects all die with it. Collecting among them took 40% of the time.
+
+    This changes a setting of the whole process, so only `encode` asks for it, and never a training run's reading.
+    """
+    usual = gc.get_threshold()
+    raised = 0 < usual[0] < _CHUNK_OBJECTS  # If not, another thread has raised it, and will put it back.
+    if raised:
+        gc.set_threshold(_CHUNK_OBJECTS, *usual[1:])
+    try:
+        yield
+    finally:
+        if raised:
+            gc.set_threshold(*usual)
 
 
 def _origins(chunk: Chunk, records: NDArray[np.int64]) -> Origins:

@@ -1,8 +1,7 @@
 """Fine-tuning records to tokens with loss weights."""
 
-import gc
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,9 +9,8 @@ import numpy as np
 from ..chat.fields import Fields
 from ..chat.loss_weights import SampleTokenizer
 from ..chat.parse import RecordParser
-from ..chat.sample import Chat, Image, Passage, Sample
+from ..chat.sample import IS_IMAGE, Chat, Image, Passage, Sample
 from ..corpus.documents import KINDS, WEIGHTS, DocumentBatch
-from ..corpus.images import NO_IMAGES
 from ..corpus.kinds import CONVERSATION, FURTHER_SAMPLE, TEXT
 from ..errors import DataError
 from ..images.layouts import ImageLayout
@@ -33,24 +31,21 @@ from .options import Options
 from .truncation import Truncator
 
 UNTRAINED = "rows_with_nothing_to_train_on_skipped"
-_CHUNK_OBJECTS = 200_000  # More than the chunks in hand hold at once.
 
 
-@contextmanager
-def _collecting_rarely() -> Iterator[None]:
-    """A chunk's many small objects all die with it. Collecting among them took 40% of the time."""
-    usual = gc.get_threshold()
-    raised = 0 < usual[0] < _CHUNK_OBJECTS  # If not, another thread has raised it, and will put it back.
-    if raised:
-        gc.set_threshold(_CHUNK_OBJECTS, *usual[1:])
-    try:
-        yield
-    finally:
-        if raised:
-            gc.set_threshold(*usual)
+@dataclass
+class _Rendered:
+    """A chunk's samples as text. Each list has an entry for each sample."""
+
+    records: list[int] = field(default_factory=list)  # Its record's place in the chunk.
+    samples: list[Sample] = field(default_factory=list)
+    passages: list[Passage] = field(default_factory=list)
+    images: dict[int, list[Placed]] = field(default_factory=dict)  # By the sample's number, if it has any.
 
 
 class SampleEncoder:
+    """The part of an `Encoder` that reads chats, pairs, captions and a read hook's samples."""
+
     def __init__(
         self,
         reference: Reference,
@@ -101,13 +96,46 @@ class SampleEncoder:
         sources = [(template.source, sorted(template.named_tokens.items())) for template in templates]
         return ascii((sources, dates)) + (self.placer.recipe() if self.placer else "")
 
-    @_collecting_rarely()
     def encode(self, chunk: Chunk, tokenizer: Tokenizer, skip_log: SkipLog) -> tuple[DocumentBatch, Ints]:
         """The chunk's documents, and the place in it of each one's record. A record may give several."""
         if isinstance(chunk, Fragment):
             raise DataError(f"{chunk.files[0]} is too long to be one record. Divide it, as split_on does.")
-        numbers, samples, passages = list[int](), list[Sample](), list[Passage]()
-        placed: dict[int, list[Placed]] = {}  # By passage.
+        rendered = self._render(chunk, skip_log)
+        records = np.array(rendered.records, np.int64)
+        if not rendered.passages:
+            nothing = DocumentBatch.empty(np.int64, {WEIGHTS: np.float32})
+            return nothing.with_columns(documents={KINDS: np.empty(0, np.uint8)}), records
+
+        batch, problems = self.sample_tokenizer.encode(rendered.passages, tokenizer)
+        bad = {rendered.records[number]: problem for number, problem in problems.items()}
+        for record, problem in bad.items():
+            chunk.bad(record, problem, skip_log)
+        truncator = Truncator(self._options, self.sample_tokenizer, self.placer)
+        batch = truncator.apply(batch, rendered.samples, rendered.images, tokenizer, skip_log)
+        if images := [image for number, own in rendered.images.items() if number not in problems for image in own]:
+            batch = spliced(batch, images)
+        batch = batch.without(IS_IMAGE)
+
+        kept = self._worth_keeping(batch, records, list(bad), skip_log)
+        if len(kept) < len(batch):
+            batch = batch.take(kept)
+        kinds = np.full(len(kept), CONVERSATION, np.uint8)
+        kinds[1:][np.diff(records[kept]) == 0] = FURTHER_SAMPLE
+        if self._options.read_hook:
+            kinds[np.array([is_text(rendered.samples[number]) for number in kept], bool)] = TEXT
+        return batch.with_columns(documents={KINDS: kinds}), records[kept]
+
+    def _worth_keeping(self, batch: DocumentBatch, records: Ints, bad: list[int], skip_log: SkipLog) -> Ints:
+        """The documents that have a trained token, are long enough, and come from none of the `bad` records."""
+        trained_before = np.flatnonzero(batch.token_columns[WEIGHTS]).searchsorted(batch.offsets)
+        kept = np.flatnonzero(np.diff(trained_before))
+        kept = kept[~np.isin(records[kept], bad)] if bad else kept
+        if untrained := len(np.unique(records)) - len(np.unique(records[kept])) - len(bad):
+            skip_log.counts[UNTRAINED] += untrained
+        return kept[long_enough(batch.sizes[kept], self._options, skip_log)]
+
+    def _render(self, chunk: Chunk, skip_log: SkipLog) -> _Rendered:
+        rendered = _Rendered()
         for number, record in enumerate(chunk.objects(skip_log)):
             if record is None:
                 continue
@@ -129,41 +157,17 @@ class SampleEncoder:
                 # All are rendered before any is kept, so that a bad row is skipped whole.
                 for passage, own_images in [self._passage(one, chunk, number, skip_log) for one in own]:
                     if own_images:
-                        placed[len(passages)] = own_images
-                    passages.append(passage)
-                    numbers.append(number)
-                samples += own
+                        rendered.images[len(rendered.passages)] = own_images
+                    rendered.passages.append(passage)
+                    rendered.records.append(number)
+                rendered.samples += own
                 if len(own) > 1:
                     skip_log.counts["chats_made_into_a_sample_for_each_reply"] += 1
             except BadRecord as error:
                 chunk.bad(number, str(error), skip_log)
             except RecursionError:
                 chunk.bad(number, "the row is nested too deeply. Fix it.", skip_log)
-        records = np.array(numbers, np.int64)
-        if not passages:
-            nothing = DocumentBatch.empty(np.int64, {WEIGHTS: np.float32})
-            return nothing.with_columns(documents={KINDS: np.empty(0, np.uint8)}), records
-        tokens, weights, problems = self.sample_tokenizer.encode(passages, tokenizer)
-        bad = {numbers[place]: problem for place, problem in problems.items()}
-        for number, problem in bad.items():
-            chunk.bad(number, problem, skip_log)
-        truncator = Truncator(self._options, self.sample_tokenizer, self.placer)
-        tokens, weights = truncator.apply(samples, placed, tokens, weights, tokenizer, skip_log)
-        files = [image for place, images in placed.items() if place not in problems for image in images]
-        tokens, weights, images = spliced(tokens, weights, files) if files else (tokens, weights, NO_IMAGES)
-        kept = np.flatnonzero(np.diff(np.flatnonzero(weights.ids).searchsorted(weights.offsets)))
-        kept = kept[~np.isin(records[kept], list(bad))] if bad else kept
-        if untrained := len(set(numbers)) - len(np.unique(records[kept])) - len(bad):
-            skip_log.counts[UNTRAINED] += untrained
-        kept = kept[long_enough(tokens.sizes[kept], self._options, skip_log)]
-        kinds = np.full(len(kept), CONVERSATION, np.uint8)
-        kinds[1:][np.diff(records[kept]) == 0] = FURTHER_SAMPLE
-        if self._options.read_hook:
-            kinds[np.array([is_text(samples[place]) for place in kept], bool)] = TEXT
-        batch = DocumentBatch(tokens.ids, tokens.sizes, {WEIGHTS: weights.ids}, images=images)
-        if len(kept) < len(batch):
-            batch = batch.take(kept)
-        return batch.with_columns(documents={KINDS: kinds}), records[kept]
+        return rendered
 
     def _passage(self, sample: Sample, chunk: Chunk, record: int, skip_log: SkipLog) -> tuple[Passage, list[Placed]]:
         if not (images := _images_of(sample)):

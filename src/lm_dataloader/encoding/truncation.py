@@ -1,100 +1,123 @@
 """Shortens the prompts of an overlong sample, so that its answers stay whole where they can."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..chat.loss_weights import SampleTokenizer, Weights
-from ..chat.sample import STAND_IN, Chat, Image, Region, Sample
+from ..chat.loss_weights import SampleTokenizer
+from ..chat.sample import IS_IMAGE, Chat, Image, Region, Sample
+from ..corpus.documents import WEIGHTS, DocumentBatch
 from ..images.placing import Placed, Placer
 from ..records.objects import BadRecord
 from ..records.skip_log import SkipLog
 from ..tokenize.tokenizer import Tokenizer
-from ..util.ragged import Ragged
+from ..util.ranges import Ints
 from .options import Options
 
-# Tokenized again with each prompt's number for its weight, a sample shows which tokens are whose. All else gets a
-# greater weight, and so wins the tokens that straddle a prompt's edge.
-_OTHER = 2.0**24
+_OUTSIDE_PROMPTS = "outside_prompts"  # The flag of a token that has any text that is no prompt's.
 
 
 @dataclass(frozen=True)
 class Truncator:
+    """Cuts samples to the option `truncate_to`."""
+
     options: Options
     sample_tokenizer: SampleTokenizer
     placer: Placer | None
 
     def apply(
         self,
+        batch: DocumentBatch,
         samples: Sequence[Sample],
         images: Mapping[int, Sequence[Placed]],
-        tokens: Ragged,
-        weights: Ragged,
         tokenizer: Tokenizer,
         skip_log: SkipLog,
-    ) -> tuple[Ragged, Ragged]:
-        """A sample that cannot be shortened enough stays as it is, for the dataset's `overlong` rule."""
+    ) -> DocumentBatch:
+        """The batch of these samples, shortened. `images` has those of each sample that has any, by its number.
+
+        A sample that cannot be shortened enough stays as it is, for the dataset's `overlong` rule.
+        """
         if not self.options.truncate_to:
-            return tokens, weights
+            return batch
         limits = np.full(len(samples), self.options.truncate_to)
         for number, own_images in images.items():  # Each is still one token.
             limits[number] -= sum(len(image.ids) - 1 for image in own_images)
-        keep, edges, sizes = np.ones(len(tokens.ids), bool), tokens.offsets, tokens.sizes.copy()
+        keep, edges, sizes = np.ones(len(batch.tokens), bool), batch.offsets, batch.sizes.copy()
+        weights, is_image = batch.token_columns[WEIGHTS], _is_image(batch)
         for long in np.flatnonzero((sizes > limits) & (limits > 1)).tolist():
             own = slice(edges[long], edges[long + 1])
             numbers = self._prompt_numbers(samples[long], len(images.get(long, ())), tokenizer)
             if len(numbers) == sizes[long]:
-                keep[own] = self._tokens_to_keep(numbers, weights.ids[own], int(limits[long]))
+                keep[own] = self._tokens_to_keep(numbers, weights[own] > 0, is_image[own], int(limits[long]))
                 sizes[long] = keep[own].sum()
-        if count := int((sizes < tokens.sizes).sum()):
+        if count := int((sizes < batch.sizes).sum()):
             skip_log.counts["samples_truncated"] += count
-        return Ragged(tokens.ids[keep], sizes), Ragged(weights.ids[keep], sizes)
+        columns = {name: values[keep] for name, values in batch.token_columns.items()}
+        return replace(batch, tokens=batch.tokens[keep], sizes=sizes, token_columns=columns)
 
-    def _prompt_numbers(self, sample: Sample, images: int, tokenizer: Tokenizer) -> Weights:
+    def _prompt_numbers(self, sample: Sample, images: int, tokenizer: Tokenizer) -> Ints:
+        """For each token, the number of the prompt that it lies wholly within, or 0. Empty if that cannot be told.
+
+        Rendering follows each region's weight into the text. So a copy of the sample, weighted by those numbers, shows
+        where the prompts are. The copy's tokens are thrown away.
+        """
         try:
             if images and self.placer:
                 passage = self.placer.passage(_numbered(sample), images, SkipLog(False))
             else:
                 passage = self.sample_tokenizer.passage(_numbered(sample), SkipLog(False))
         except BadRecord:  # The template does not show where the prompts are.
-            return np.empty(0, np.float32)
+            return np.empty(0, np.int64)
+        outside = [number == 0 for number in passage.weights]
+        passage = passage._replace(flags={**passage.flags, _OUTSIDE_PROMPTS: outside})
         if passage.templated or not self.sample_tokenizer.prefix:
             passage = passage._replace(first_weight=passage.weights[0])
-        return self.sample_tokenizer.encode([passage], tokenizer).weights.ids
+        batch, _ = self.sample_tokenizer.encode([passage], tokenizer)
+        is_outside = batch.token_columns[_OUTSIDE_PROMPTS].copy()
+        is_outside[:1] = False  # The first token goes by the first piece alone.
+        return np.where(is_outside | _is_image(batch), 0, batch.token_columns[WEIGHTS]).astype(np.int64)
 
-    def _tokens_to_keep(self, numbers: Weights, weights: Weights, limit: int) -> NDArray[np.bool_]:
-        """Prompts shrink, longest first, and then the sample loses its end. All stay if that leaves too little."""
-        keep, floor = np.ones(len(weights), bool), self.options.truncate_floor
-        prompts = [np.flatnonzero(numbers == number) for number in np.unique(numbers) if 0 < number < _OTHER]
+    def _tokens_to_keep(
+        self, numbers: Ints, has_weight: NDArray[np.bool_], is_image: NDArray[np.bool_], limit: int
+    ) -> NDArray[np.bool_]:
+        """Prompts shrink, longest first, and then the sample loses its end. All stay if that leaves too little.
+
+        With prompts of 50 and 20 tokens, `truncate_floor` 10 and 45 tokens too many, they keep 10 and 15.
+        """
+        keep, floor = np.ones(len(numbers), bool), self.options.truncate_floor
+        prompts = [np.flatnonzero(numbers == number) for number in np.unique(numbers) if number > 0]
         for places in sorted(prompts, key=len, reverse=True):
             if (count := min(int(keep.sum()) - limit, len(places) - floor)) > 0:
                 keep[places[:count] if self.options.truncate_keep == "end" else places[-count:]] = False
         last = np.flatnonzero(keep)[limit - 1]
         keep[last + 1 :] = False
-        is_image = weights == STAND_IN
-        trained = (weights > 0) & ~is_image
+        trained = has_weight & ~is_image
         enough = trained[keep].sum() >= min(floor, trained.sum()) and not is_image[last:].any()
-        return keep if enough else np.ones(len(weights), bool)
+        return keep if enough else np.ones(len(numbers), bool)
+
+
+def _is_image(batch: DocumentBatch) -> NDArray[np.bool_]:
+    return batch.token_columns.get(IS_IMAGE, np.zeros(len(batch.tokens), bool))
 
 
 def _numbered(sample: Sample) -> Sample:
-    """The same text, with the weight n for the nth prompt or user's turn."""
+    """The same text, with the weight n for the nth prompt or user's turn, and 0 for all else."""
 
     def weighted(parts: Sequence[Region | Image], weight: float) -> list[Region | Image]:
         return [
-            part if isinstance(part, Image) else part._replace(weight=weight if _is_prompt(part) else _OTHER)
+            part if isinstance(part, Image) else part._replace(weight=weight if _is_prompt(part) else 0)
             for part in parts
         ]
 
     if isinstance(sample, Chat):
         turns = [
-            turn._replace(regions=weighted(turn.regions, number if turn.role == "user" else _OTHER), weight=_OTHER)
+            turn._replace(regions=weighted(turn.regions, number if turn.role == "user" else 0), weight=0)
             for number, turn in enumerate(sample.turns, 1)
         ]
-        return sample._replace(turns=turns, weight=_OTHER)
+        return sample._replace(turns=turns, weight=0)
     runs = enumerate(groupby(sample, _is_prompt), 1)
     return [part for number, (_, run) in runs for part in weighted(list(run), number)]
 

@@ -1,10 +1,11 @@
 """Gives each image of a sample its positions among the tokens.
 
-While the text is tokenized, one special token stands in for an image, and an infinite weight shows which.
+While the text is tokenized, one special token stands in for an image, and the column `IS_IMAGE` shows which.
 """
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..chat.loss_weights import SampleTokenizer
-from ..chat.sample import STAND_IN, Chat, Image, Passage, Region, Sample, with_regions
+from ..chat.sample import IS_IMAGE, Chat, Image, Passage, Region, Sample, with_regions
+from ..corpus.documents import WEIGHTS, DocumentBatch
 from ..corpus.images import ImageFile, Images
 from ..errors import DataError
 from ..records.objects import BadRecord
@@ -27,6 +29,8 @@ _MARK = "\ufdd2"  # Unicode promises that this is never a character.
 
 
 class Placed(NamedTuple):
+    """An image, and the ids that will take the place of its stand-in."""
+
     file: ImageFile
     ids: Ints
 
@@ -38,7 +42,7 @@ class Placer:
         self, sample_tokenizer: SampleTokenizer, image_dir: str | None, patches: Ints, processor: Processor | None
     ) -> None:
         self.folder = ImageFolder(image_dir)
-        self._weigher, self._patches, self._processor = sample_tokenizer, patches, processor
+        self._sample_tokenizer, self._patches, self._processor = sample_tokenizer, patches, processor
         self._stand_in = processor.image_token if processor else sample_tokenizer.stand_in()
         self._marks = re.compile(f"{_MARK}|{re.escape(self._stand_in)}" if processor else _MARK)
 
@@ -65,23 +69,26 @@ class Placer:
         return Placed(ImageFile(read, partial(str, f"{row}: {name}")), ids)
 
     def passage(self, sample: Sample, count: int, skip_log: SkipLog) -> Passage:
+        """The text of a sample with `count` images, in which each image's stand-in is a flagged piece."""
         if self._processor and isinstance(sample, Chat):  # Its template writes the image token.
             turns = [turn._replace(in_parts=True) for turn in sample.turns]
             sample = sample._replace(turns=turns, image_token=self._stand_in)
         else:
             sample = with_regions(sample, _as_text)
-        passage = self._weigher.passage(sample, skip_log)
-        texts, weights, marks, start = [], [], [], 0
+        passage = self._sample_tokenizer.passage(sample, skip_log)
+        texts, weights, is_image, marks, start = [], [], [], [], 0
         for text, weight in zip(passage.texts, passage.weights, strict=True):
             done = 0
             for mark in self._marks.finditer(text):
                 if start + mark.start() not in passage.quoted:
                     texts += [text[done : mark.start()], self._stand_in]
-                    weights += [weight, STAND_IN]
+                    weights += [weight, 0.0]
+                    is_image += [False, True]
                     marks.append((start + mark.start(), len(self._stand_in) - len(mark[0])))
                     done = mark.end()
             texts.append(text[done:])
             weights.append(weight)
+            is_image.append(False)
             start += len(text)
         if len(marks) != count:
             raise BadRecord(
@@ -89,7 +96,9 @@ class Placer:
                 " Pass a chat_template that writes each once, or move them to a user's message."
             )
         quoted = [at + sum(growth for mark, growth in marks if mark < at) for at in passage.quoted]
-        return passage._replace(texts=texts, weights=weights, quoted=quoted, first_weight=0.0)
+        return passage._replace(
+            texts=texts, weights=weights, quoted=quoted, first_weight=0.0, flags={IS_IMAGE: is_image}
+        )
 
 
 def _as_text(regions: Sequence[Region | Image]) -> list[Region]:
@@ -101,17 +110,19 @@ def _as_text(regions: Sequence[Region | Image]) -> list[Region]:
     return texts
 
 
-def spliced(tokens: Ragged, weights: Ragged, images: Sequence[Placed]) -> tuple[Ragged, Ragged, Images]:
-    """With each image's ids in place of its stand-in."""
-    stand_ins = np.flatnonzero(weights.ids == STAND_IN)
+def spliced(batch: DocumentBatch, images: Sequence[Placed]) -> DocumentBatch:
+    """The batch with each image's ids in place of its stand-in, never trained, and with the images themselves."""
+    stand_ins = np.flatnonzero(batch.token_columns[IS_IMAGE])
     if len(stand_ins) != len(images):
         raise DataError("This tokenizer does not keep its special tokens whole, so images cannot be placed among them.")
     image_ids = Ragged.of([image.ids for image in images], np.int64)
-    repeats = np.ones(len(tokens.ids), np.int64)
+    repeats = np.ones(len(batch.tokens), np.int64)
     repeats[stand_ins] = image_ids.sizes
     edges = bounds(repeats)
-    positions, sizes = expand(edges[stand_ins], image_ids.sizes), np.diff(edges[tokens.offsets])
-    ids, values = tokens.ids.astype(np.int32).repeat(repeats), weights.ids.repeat(repeats)
-    ids[positions], values[positions] = image_ids.ids, 0
-    files = [image.file for image in images]
-    return Ragged(ids, sizes), Ragged(values, sizes), Images(edges[stand_ins], image_ids.sizes, files)
+    positions = expand(edges[stand_ins], image_ids.sizes)
+    tokens = batch.tokens.astype(np.int32).repeat(repeats)
+    tokens[positions] = image_ids.ids
+    columns = {name: values.repeat(repeats) for name, values in batch.token_columns.items()}
+    columns[WEIGHTS][positions] = 0
+    placed = Images(edges[stand_ins], image_ids.sizes, [image.file for image in images])
+    return replace(batch, tokens=tokens, sizes=np.diff(edges[batch.offsets]), token_columns=columns, images=placed)
