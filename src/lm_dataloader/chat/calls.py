@@ -28,38 +28,38 @@ def function_name(call: Any) -> str:
     return str(function.get("name", "")) if isinstance(function, dict) else ""
 
 
-def with_template_calls(chat: Chat, grammar: TemplateProbe, skip_log: SkipLog) -> Chat:
+def with_template_calls(chat: Chat, probe: TemplateProbe, skip_log: SkipLog) -> Chat:
     """The chat with its calls and schemas as this template writes them properly."""
     turns = list(chat.turns)
     for number, turn in enumerate(turns):
         if calls := turn.fields.get("tool_calls"):
-            fields = {**turn.fields, "tool_calls": [_with_arguments(call, grammar, skip_log) for call in calls]}
+            fields = {**turn.fields, "tool_calls": [_with_arguments(call, probe, skip_log) for call in calls]}
             turns[number] = turn = turn._replace(fields=fields)
-            if grammar.calls_need_null_content and not any(region.text for region in turn.regions):
+            if probe.calls_need_null_content and not any(region.text for region in turn.regions):
                 turns[number] = turn._replace(regions=[], fields=fields | {"content": None})
     variables = chat.variables
-    if variables.get("tools") and not grammar.takes_bare_tools:
+    if variables.get("tools") and not probe.takes_bare_tools:
         variables = {**variables, "tools": [wrapped(tool) for tool in variables["tools"]]}
     return chat._replace(turns=turns, variables=variables)
 
 
-def _with_arguments(call: Message, grammar: TemplateProbe, skip_log: SkipLog) -> Message:
+def _with_arguments(call: Message, probe: TemplateProbe, skip_log: SkipLog) -> Message:
     """Text and objects come to the same: an object, or its JSON for a template that wants text."""
     if isinstance(call.get("function"), dict):
-        return call | {"function": _with_arguments(call["function"], grammar, skip_log)}
+        return call | {"function": _with_arguments(call["function"], probe, skip_log)}
     key = next((key for key in _ARGUMENT_KEYS if call.get(key) is not None), None)
     arguments = {} if key is None else call[key]
     try:
         while isinstance(arguments, str):  # Some logs encode the text a second time.
             arguments = plain(json.loads(arguments.strip() or "{}"), skip_log)
     except ValueError:
-        if grammar.writes_text_arguments:
+        if probe.writes_text_arguments:
             return call
         raise BadRecord(
             f"the arguments of the call to {function_name(call)!r:.60} are not JSON, and the chat template would not"
             " write them as they are. Fix them."
         ) from None
-    return call | {"arguments": json.dumps(arguments, ensure_ascii=False) if grammar.arguments_as_text else arguments}
+    return call | {"arguments": json.dumps(arguments, ensure_ascii=False) if probe.arguments_as_text else arguments}
 
 
 def count_calls_with_no_schema(chat: Chat, skip_log: SkipLog) -> None:

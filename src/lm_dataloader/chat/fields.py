@@ -54,7 +54,7 @@ _NUMBERS = (int, float)
 _BAD_LABELS = ("bad", "negative", "rejected", "undesirable")
 
 
-class _Name(NamedTuple):
+class _FieldName(NamedTuple):
     """What a field's name says of it."""
 
     meaning: str | None
@@ -124,14 +124,14 @@ def note_metadata(name: str, skip_log: SkipLog) -> None:
 
 
 @lru_cache(4096)
-def _by_name(name: str) -> _Name:
+def _by_name(name: str) -> _FieldName:
     words = " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)).lower()
     if not _DESCRIBING.search(words):
-        return _Name(_by_words(words))
+        return _FieldName(_by_words(words))
     if _by_words(words) == _LOSS and _SELECTING.search(words):
-        return _Name(_LOSS)
+        return _FieldName(_LOSS)
     # The last word says what a thing is: `model_response` is a response, and `response_model` a model.
-    return _Name(_by_words(words.rpartition(" ")[2]), describes=True)
+    return _FieldName(_by_words(words.rpartition(" ")[2]), describes=True)
 
 
 def _by_words(words: str) -> str | None:

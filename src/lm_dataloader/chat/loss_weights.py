@@ -56,7 +56,7 @@ class SampleTokenizer:
         if chat_template is not None or "default" in reference.chat_templates:
             self.templates = find_templates(chat_template, reference, self._named_tokens(), storage_options)
             # Not every tokenizer declares its role markers special. Quoted, they would still start a turn.
-            markup = Renderer(self.templates[0], specials).grammar.markup
+            markup = Renderer(self.templates[0], specials).probe.markup
             specials += [text for text in self._added if text.strip() and text in markup and text not in REASONING_TAGS]
         self._specials = Specials(specials)
         self._renderers = [Renderer(template, specials, self._added) for template in self.templates]
@@ -96,7 +96,7 @@ class SampleTokenizer:
     def stop_note(self) -> str | None:
         """A warning if replies do not end with the tokenizer's EOS, which is where generation stops by default."""
         eos = next((text for text, id in self._controls.items() if id == self._reference.eos), None)
-        stops = self._renderers[0].grammar.stops if self._renderers else []
+        stops = self._renderers[0].probe.stops if self._renderers else []
         if eos is None or not stops or any(eos in stop for stop in stops):
             return None
         ends = " or ".join(map(repr, stops))

@@ -19,20 +19,20 @@ def trains_reasoning(chat: Chat) -> bool:
     return any(_has_reasoning(turn) and _is_trained(turn) for turn in chat.turns)
 
 
-def samples_of(chat: Chat, grammar: TemplateProbe, render: Callable[[Chat], str]) -> list[Chat]:
+def samples_of(chat: Chat, probe: TemplateProbe, render: Callable[[Chat], str]) -> list[Chat]:
     """The chat itself if the template writes all reasoning that is to be trained, or else a chat for each reply."""
     if not any(map(_has_reasoning, chat.turns)):
         return [chat]
-    if grammar.masks_reasoning and trains_reasoning(chat):
+    if probe.masks_reasoning and trains_reasoning(chat):
         raise BadRecord(
             "the chat template puts reasoning outside its generation tags, so it would not be trained. Pass another"
             " chat_template, or turn thinking on in the row's 'chat_template_kwargs'."
         )
-    if grammar.reasoning_needs_field:
+    if probe.reasoning_needs_field:
         chat = chat._replace(turns=[_with_field(turn) for turn in chat.turns])
-    if not _left_out(chat, grammar, render):
+    if not _left_out(chat, probe, render):
         return [chat]
-    return [_with_last_reasoning(sample, grammar, render) for sample in _by_reply(chat)]
+    return [_with_last_reasoning(sample, probe, render) for sample in _by_reply(chat)]
 
 
 def _inline(turn: Turn) -> int | None:
@@ -73,7 +73,7 @@ def _with_field(turn: Turn) -> Turn:
     return _with_text(turn, 0, answer.lstrip())._replace(fields=fields)
 
 
-def _left_out(chat: Chat, grammar: TemplateProbe, render: Callable[[Chat], str]) -> bool:
+def _left_out(chat: Chat, probe: TemplateProbe, render: Callable[[Chat], str]) -> bool:
     """Whether the template drops any reasoning that is to be trained. Two replies may think alike, so each is given
     a word of its own to look for."""
     turns, words = list(chat.turns), list[str]()
@@ -81,7 +81,7 @@ def _left_out(chat: Chat, grammar: TemplateProbe, render: Callable[[Chat], str])
     if wanted == [len(turns) - 1] and not turns[-1].fields.get("tool_calls"):  # The usual case needs no rendering.
         is_inline = _inline(turns[-1]) is not None
         if is_inline != bool(_field(turns[-1])):
-            return not (grammar.writes_inline_reasoning if is_inline else grammar.writes_reasoning)
+            return not (probe.writes_inline_reasoning if is_inline else probe.writes_reasoning)
     for number in wanted:
         turn = turns[number]
         if _field(turn):
@@ -107,15 +107,15 @@ def _by_reply(chat: Chat) -> Iterator[Chat]:
         start = end
 
 
-def _with_last_reasoning(chat: Chat, grammar: TemplateProbe, render: Callable[[Chat], str]) -> Chat:
+def _with_last_reasoning(chat: Chat, probe: TemplateProbe, render: Callable[[Chat], str]) -> Chat:
     """Some templates are made for prompts alone, and write no reasoning at all. It then leads the reply's text."""
-    if not _left_out(chat, grammar, render):
+    if not _left_out(chat, probe, render):
         return chat
     *history, reply = chat.turns
     if (place := _inline(reply)) is not None:
         reply = _with_text(reply, place, reply.regions[place].text.replace(_CLOSE, _hidden(_CLOSE), 1))
     if thought := _field(reply):
-        opening, closing = grammar.reasoning_tags
+        opening, closing = probe.reasoning_tags
         # <think> stays in sight, since a generation prompt may end with it.
         block = (opening if _OPEN in opening else _hidden(opening)) + thought + _hidden(closing)
         regions = list(reply.regions)
@@ -124,7 +124,7 @@ def _with_last_reasoning(chat: Chat, grammar: TemplateProbe, render: Callable[[C
         fields = {key: value for key, value in reply.fields.items() if key not in (*REASONING_KEYS, "content")}
         reply = reply._replace(regions=[Region(block, reply.weight), *regions], fields=fields, in_parts=False)
     inlined = chat._replace(turns=[*history, reply])
-    if grammar.refuses_reasoning or HIDDEN_BRACKET not in render(inlined):
+    if probe.refuses_reasoning or HIDDEN_BRACKET not in render(inlined):
         keys = [key for key in REASONING_KEYS if key in chat.turns[-1].fields]
         raise BadRecord(
             f"the chat template leaves out the reasoning of message {len(chat.turns)}. Pass a chat_template, or"

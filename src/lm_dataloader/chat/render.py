@@ -14,7 +14,7 @@ from .fields import Fields, ignoring, meaning_of
 from .messages import READ_KEYS, TOOL_KEYS
 from .reasoning import samples_of, trains_reasoning
 from .sample import ASSISTANT, Chat, Image, Passage, Region, Turn, untrained
-from .sentinels import HIDDEN_BRACKET, TAG_CLOSES, TAG_OPENS, Specials, add_images, find_landings, marked
+from .sentinels import HIDDEN_BRACKET, TAG_CLOSES, TAG_OPENS, Specials, add_images, find_offsets, marked
 from .spans import CharRange, SpanFinder, cut, has_text, unknown_spans
 from .template import TAG_END, TAG_START, Template
 from .template_probe import Message, TemplateProbe
@@ -39,25 +39,25 @@ class Renderer:
     def __init__(self, template: Template, specials: Iterable[str], added: Iterable[str] = ()) -> None:
         self.template, self.specials, self._added = template, Specials(specials), frozenset(added)
         self._frame = lru_cache(4096)(self._make_frame)
-        self._grammars = lru_cache(64)(
+        self._probes = lru_cache(64)(
             lambda key: TemplateProbe(template, json.loads(key), self.specials.texts, self._added)
         )
-        self.grammar = self._grammars("{}")
+        self.probe = self._probes("{}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Renderer, (self.template, self.specials.texts, self._added)
 
     def samples(self, chat: Chat, skip_log: SkipLog) -> list[Chat]:
         """The chats to render for one that was read, with calls and reasoning as this template takes them."""
-        grammar = self._grammar_for(chat)
-        if grammar.masks_reasoning and trains_reasoning(chat):  # A model that reasons is run with thinking on.
+        probe = self._probe_for(chat)
+        if probe.masks_reasoning and trains_reasoning(chat):  # A model that reasons is run with thinking on.
             chat = chat._replace(variables={"enable_thinking": True, **chat.variables})
-            grammar = self._grammar_for(chat)
+            probe = self._probe_for(chat)
         if chat.variables or any(map(_has_calls, chat.turns)):
             count_calls_with_no_schema(chat, skip_log)
-            chat = with_template_calls(chat, grammar, skip_log)
+            chat = with_template_calls(chat, probe, skip_log)
         self._check_fields_read(chat, skip_log)
-        return samples_of(chat, grammar, lambda sample: self._rendered(sample)[1])
+        return samples_of(chat, probe, lambda sample: self._rendered(sample)[1])
 
     def _check_fields_read(self, chat: Chat, skip_log: SkipLog) -> None:
         """A template may look up a key only in parts, in schemas or in some messages. So where a message's field could
@@ -78,9 +78,9 @@ class Renderer:
                 if without == text:
                     Fields().account([(key, value)], "message", skip_log)
 
-    def _grammar_for(self, chat: Chat) -> TemplateProbe:
+    def _probe_for(self, chat: Chat) -> TemplateProbe:
         settings = {name: value for name, value in chat.variables.items() if name not in ("tools", "documents")}
-        return self._grammars(json.dumps(settings)) if settings else self.grammar
+        return self._probes(json.dumps(settings)) if settings else self.probe
 
     def _rendered(self, chat: Chat) -> tuple[Chat, str]:
         """The chat as the template accepted it, and its text."""
@@ -105,13 +105,13 @@ class Renderer:
         return passage
 
     def _messages(self, turns: Sequence[Turn]) -> list[Message]:
-        messages, needs_parts = [], self.grammar.needs_parts
+        messages, needs_parts = [], self.probe.needs_parts
         for role, regions, _, fields, in_parts in turns:
             if not (fields or in_parts or needs_parts) and len(regions) == 1:  # The usual message.
                 messages.append({"role": role, "content": regions[0].text})
                 continue
             content: Any
-            if needs_parts or (in_parts and self.grammar.takes_parts):
+            if needs_parts or (in_parts and self.probe.takes_parts):
                 content = [_part(region) for region in regions]
             else:
                 content = regions[0].text if len(regions) == 1 else "".join(region.text for region in regions)
@@ -181,8 +181,8 @@ class Renderer:
         """The way that works for any chat."""
         turns = [marked(turn, number, self.specials) for number, turn in enumerate(chat.turns)]
         variables = self.specials.quote(dict(chat.variables)) | {TAG_START: TAG_OPENS, TAG_END: TAG_CLOSES}
-        landings = find_landings(text, self.template.render(self._messages(turns), variables), chat.turns)
-        if landings is None:
+        offsets = find_offsets(text, self.template.render(self._messages(turns), variables), chat.turns)
+        if offsets is None:
             raise unknown_spans("what the template writes depends on a message's exact text")
         self._check_calls_written(chat)
         if chat.variables.get("tools") and self._ignores_tools(chat, text):
@@ -191,17 +191,17 @@ class Renderer:
                 + ignoring(["tools", "functions"])
             )
         if chat.image_token:
-            add_images(landings, text, chat.turns, chat.image_token)
-        grammar = self._grammar_for(chat)
-        spans = SpanFinder(chat, text, landings, grammar).spans(self.template.tagged)
+            add_images(offsets, text, chat.turns, chat.image_token)
+        probe = self._probe_for(chat)
+        spans = SpanFinder(chat, text, offsets, probe).spans(self.template.tagged)
         _check_calls_trained(chat, text, spans)
-        _account(chat, {number for _, number in landings.order}, skip_log)
-        tail = text[landings.order[-1][0] :] if landings.order else text
-        if chat.turns[-1].role == ASSISTANT and not any(stop in tail for stop in grammar.stops):
+        _account(chat, {number for _, number in offsets.order}, skip_log)
+        tail = text[offsets.order[-1][0] :] if offsets.order else text
+        if chat.turns[-1].role == ASSISTANT and not any(stop in tail for stop in probe.stops):
             skip_log.counts["chats_with_no_last_end_token"] += 1
-        quoted = set(landings.quoted)
+        quoted = set(offsets.quoted)
         if any(len(turn.regions) > 1 for turn in chat.turns):  # Two regions can spell a special token between them.
-            seams = landings.starts.values()
+            seams = offsets.starts.values()
             matches = self.specials.pattern.finditer(text)
             quoted |= {match.start() for match in matches if any(match.start() < at < match.end() for at in seams)}
         return Passage(*cut(text, spans, chat.weight), sorted(quoted))

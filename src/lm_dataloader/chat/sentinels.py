@@ -1,6 +1,6 @@
-"""Shows where each message lands in a rendering, by rendering it again with marks in the text.
+"""Shows where each message lands in a rendering, by rendering it again with sentinels in the text.
 
-Marks are lone surrogates, which no record's text still has. Taking them out must give the true rendering,
+Sentinels are lone surrogates, which no record's text still has. Taking them out must give the true rendering,
 which proves that they changed nothing.
 """
 
@@ -16,8 +16,8 @@ from .sample import ASSISTANT, Image, Region, Turn
 QUOTE = "\ud801"  # Before a special token's text that is to stay text.
 HIDDEN_BRACKET = "\ud803"  # Stands for the "<" of a tag that the template is not to see.
 TAG_OPENS, TAG_CLOSES = "\ud800g\ud802", "\ud800G\ud802"
-_MARK = re.compile("\ud801|\ud800([gGse])(?:(\\d+) (\\d+))?\ud802")
-# Templates strip white space and look for tags at either end of a text, so marks go inside those.
+_SENTINEL = re.compile("\ud801|\ud800([gGse])(?:(\\d+) (\\d+))?\ud802")
+# Templates strip white space and look for tags at either end of a text, so sentinels go inside those.
 _EDGES = re.compile(r"(\s*+(?:<[^<>]{1,40}>\s*+)?)(.*)", re.DOTALL)
 _EDGES_REVERSED = re.compile(r"(\s*+(?:>[^<>]{1,40}<\s*+)?)(.*)", re.DOTALL)
 REASONING_TAGS = ("<think>", "</think>")
@@ -40,7 +40,7 @@ class Specials:
         return False
 
     def quote(self, value: Any, spared: Sequence[str] = ()) -> Any:
-        """`value` with a mark before each control token's text in it."""
+        """`value` with a sentinel before each control token's text in it."""
         if isinstance(value, str):
             if not self.occur_in(value):
                 return value
@@ -83,48 +83,48 @@ class MessageOffsets:
 
     starts: dict[Place, int] = field(default_factory=dict)
     ends: dict[Place, int] = field(default_factory=dict)
-    order: list[tuple[int, int]] = field(default_factory=list)  # Each mark's position and turn.
+    order: list[tuple[int, int]] = field(default_factory=list)  # Each sentinel's position and turn.
     tagged: list[int] = field(default_factory=list)  # The starts and ends of generation tags, in turn.
     quoted: list[int] = field(default_factory=list)
     repeated: set[int] = field(default_factory=set)  # Turns that the template wrote more than once.
 
 
-def find_landings(text: str, with_marks: str, turns: Sequence[Turn]) -> MessageOffsets | None:
-    """None if the marks changed what the template did."""
+def find_offsets(text: str, with_marks: str, turns: Sequence[Turn]) -> MessageOffsets | None:
+    """None if the sentinels changed what the template did."""
     if "\\ud80" in with_marks and "\\ud80" not in text:  # The template escaped them.
         with_marks = re.sub(r"\\u(d80[012])", lambda match: chr(int(match[1], 16)), with_marks)
-    if _MARK.sub("", with_marks) != text:
+    if _SENTINEL.sub("", with_marks) != text:
         return None
-    landings, removed = MessageOffsets(), 0
-    for match in _MARK.finditer(with_marks):
+    offsets, removed = MessageOffsets(), 0
+    for match in _SENTINEL.finditer(with_marks):
         position, kind = match.start() - removed, match[1]
         removed += len(match[0])
         if kind is None:
-            landings.quoted.append(position)
+            offsets.quoted.append(position)
         elif kind in "gG":
-            landings.tagged.append(position)
+            offsets.tagged.append(position)
         else:
             place = number, region = int(match[2]), int(match[3])
             lead, _, trail = _split(turns[number].regions[region].text)
-            found = landings.starts if kind == "s" else landings.ends
+            found = offsets.starts if kind == "s" else offsets.ends
             if place in found:
-                landings.repeated.add(number)
+                offsets.repeated.add(number)
             if kind == "s":
                 found[place] = position - next(len(e) for e in _forms(lead) if text.endswith(e, 0, position))
             else:
                 found[place] = position + next(len(e) for e in _forms(trail) if text.startswith(e, position))
-            landings.order.append((position, number))
-    return landings
+            offsets.order.append((position, number))
+    return offsets
 
 
-def add_images(landings: MessageOffsets, text: str, turns: Sequence[Turn], token: str) -> None:
-    """An image has no text to mark. It is where the template wrote the image token."""
-    written = (match for match in re.finditer(re.escape(token), text) if match.start() not in landings.quoted)
+def add_images(offsets: MessageOffsets, text: str, turns: Sequence[Turn], token: str) -> None:
+    """An image has no text to put sentinels in. It is where the template wrote the image token."""
+    written = (match for match in re.finditer(re.escape(token), text) if match.start() not in offsets.quoted)
     for number, turn in enumerate(turns):
         for place, region in enumerate(turn.regions):
             if isinstance(region, Image) and (match := next(written, None)):
-                landings.starts[number, place], landings.ends[number, place] = match.span()
-                insort(landings.order, (match.end(), number))
+                offsets.starts[number, place], offsets.ends[number, place] = match.span()
+                insort(offsets.order, (match.end(), number))
 
 
 def _forms(edge: str) -> list[str]:

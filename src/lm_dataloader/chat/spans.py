@@ -25,9 +25,9 @@ def unknown_spans(reason: str) -> BadRecord:
 
 
 class SpanFinder:
-    def __init__(self, chat: Chat, text: str, landings: MessageOffsets, grammar: TemplateProbe) -> None:
+    def __init__(self, chat: Chat, text: str, offsets: MessageOffsets, probe: TemplateProbe) -> None:
         self._turns, self._background = chat.turns, chat.weight
-        self._text, self._landings, self._grammar = text, landings, grammar
+        self._text, self._offsets, self._probe = text, offsets, probe
 
     def spans(self, tagged: bool) -> list[CharRange]:
         """Later spans lie over earlier ones."""
@@ -36,18 +36,18 @@ class SpanFinder:
             around = turn.weight if turn.role == ASSISTANT else self._background
             for place, region in enumerate(turn.regions):
                 if region.weight != around and region.text.strip():
-                    start, end = self._landings.starts.get((number, place)), self._landings.ends.get((number, place))
-                    if start is None or end is None or number in self._landings.repeated:
+                    start, end = self._offsets.starts.get((number, place)), self._offsets.ends.get((number, place))
+                    if start is None or end is None or number in self._offsets.repeated:
                         raise unknown_spans(f"the template does not write message {number + 1} once and whole")
                     spans.append(CharRange(start, end, region.weight, number))
         return spans
 
     def _text_end(self, number: int) -> int | None:
-        ends = (self._landings.ends.get((number, place)) for place in range(len(self._turns[number].regions)))
+        ends = (self._offsets.ends.get((number, place)) for place in range(len(self._turns[number].regions)))
         return max((end for end in ends if end is not None), default=None)
 
     def _text_start(self, number: int) -> int | None:
-        starts = (self._landings.starts.get((number, place)) for place in range(len(self._turns[number].regions)))
+        starts = (self._offsets.starts.get((number, place)) for place in range(len(self._turns[number].regions)))
         return min((start for start in starts if start is not None), default=None)
 
     def _replies(self) -> Iterator[CharRange]:
@@ -55,7 +55,7 @@ class SpanFinder:
         for number, turn in enumerate(self._turns):
             is_followed = number + 1 < len(self._turns) and self._turns[number + 1].role == ASSISTANT
             if turn.role == ASSISTANT and (turn.weight != self._background or is_followed):
-                if number in self._landings.repeated:
+                if number in self._offsets.repeated:
                     raise unknown_spans(f"the template writes message {number + 1} more than once")
                 start = self._start(number, end)
                 end = self._end(number, start, is_followed)
@@ -64,18 +64,18 @@ class SpanFinder:
     def _start(self, number: int, last_reply_end: int) -> int:
         """Just after the reply's header."""
         before = self._turns[number - 1] if number else None
-        opening = self._grammar.opening(before.role if before else None)
+        opening = self._probe.opening(before.role if before else None)
         anchor = self._text_end(number - 1) if before else 0
         if opening is not None:
             header, prompt = (_with_names(text, before) for text in opening)
             if before and before.role == ASSISTANT:  # Go on from its end token, since calls may follow its text.
-                skip = next((header.find(stop) + len(stop) for stop in self._grammar.stops if stop in header), 0)
+                skip = next((header.find(stop) + len(stop) for stop in self._probe.stops if stop in header), 0)
                 anchor, header, prompt = last_reply_end, header[skip:], prompt[skip:]
             elif anchor is not None and not self._text.startswith(header, anchor):
                 anchor = len(self._text[:anchor].rstrip())  # The space that seemed the message's is the template's.
             if anchor is not None and self._text.startswith(header, anchor):
                 start, text_start = (
-                    anchor + len(self._grammar.shared(prompt, self._text, anchor)),
+                    anchor + len(self._probe.shared(prompt, self._text, anchor)),
                     self._text_start(number),
                 )
                 if text_start is None:
@@ -89,7 +89,7 @@ class SpanFinder:
         turn, text_end = self._turns[number], self._text_end(number)
         if text_end is None and has_text(turn) and not (turn.fields.get("tool_calls") or _only_reasoning(turn)):
             raise unknown_spans(f"the template leaves out the text of message {number + 1}")
-        others = (position for position, owner in self._landings.order if position >= start and owner != number)
+        others = (position for position, owner in self._offsets.order if position >= start and owner != number)
         low, high = text_end or start, next(others, len(self._text))
         if low > high:
             raise unknown_spans(f"the template writes another message inside message {number + 1}")
@@ -98,7 +98,7 @@ class SpanFinder:
         is_bounded = not is_followed and (not following or self._text_end(number + 1) is not None)
         take_last = is_bounded and (text_end is None or bool(turn.fields.get("tool_calls")))
         find = self._text.rfind if take_last else self._text.find
-        found = [(at, at + len(stop)) for stop in self._grammar.stops if (at := find(stop, low, high)) >= 0]
+        found = [(at, at + len(stop)) for stop in self._probe.stops if (at := find(stop, low, high)) >= 0]
         if found:
             return max(end for _, end in found) if take_last else min(found, key=lambda stop: stop[0])[1]
         if not turn.fields.get("tool_calls") and (text_end is not None or not turn.fields.get("reasoning_content")):
@@ -108,12 +108,12 @@ class SpanFinder:
         return len(self._text.rstrip())
 
     def _tagged_replies(self) -> Iterator[CharRange]:
-        edges = self._landings.tagged
+        edges = self._offsets.tagged
         replies = [number for number, turn in enumerate(self._turns) if turn.role == ASSISTANT]
         ending_at = {self._text_end(number): number for number in replies}
         for start, end in zip(edges[::2], edges[1::2], strict=False):
-            # A mark at the very end may be the start of the next message.
-            seen = [owner for position, owner in self._landings.order if position < end][-1:] or [0]
+            # A sentinel at the very end may be the start of the next message.
+            seen = [owner for position, owner in self._offsets.order if position < end][-1:] or [0]
             number = ending_at.get(end, next((number for number in replies if number >= seen[0]), None))
             if number is None or start == end:
                 continue
@@ -122,7 +122,7 @@ class SpanFinder:
                 raise unknown_spans(f"messages {number + 1} and {number + 2} cannot be told apart for their weights")
             if end == self._text_end(number):  # Some tags stop short of the end token, which must be learned too.
                 rest = len(self._text) - len(self._text[end:].lstrip())
-                end = next((rest + len(stop) for stop in self._grammar.stops if self._text.startswith(stop, rest)), end)
+                end = next((rest + len(stop) for stop in self._probe.stops if self._text.startswith(stop, rest)), end)
             yield CharRange(start, end, turn.weight, number)
 
 

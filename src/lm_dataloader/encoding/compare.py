@@ -142,9 +142,9 @@ def _stored_digest(store: Corpus, number: int) -> int:
 
 
 def _digest(tokens: Tokens, weights: Weights | None, images: Images) -> int:
-    marks = b"" if weights is None else weights.astype(np.float32).tobytes()
+    weight_bytes = b"" if weights is None else weights.astype(np.float32).tobytes()
     files = b"".join(file.read() for file in images.files)
-    return xxhash.xxh3_64_intdigest(tokens.astype(np.int64).tobytes() + marks + files)
+    return xxhash.xxh3_64_intdigest(tokens.astype(np.int64).tobytes() + weight_bytes + files)
 
 
 def _encoder(store: MMapIndexedDataset, made: dict[str, Any], tokenizer: Any) -> Encoder:

@@ -1,4 +1,4 @@
-"""Long documents, in stretches that can be tokenized apart from each other."""
+"""Long documents, in parts that can be tokenized apart from each other."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -29,14 +29,14 @@ class DocumentPart:
     skip_log: SkipLog
 
     def count_empty(self) -> None:
-        """For the last stretch of a document that had no tokens, unless it is counted as skipped already."""
+        """For the last part of a document that had no tokens, unless it is counted as skipped already."""
         if not any(name.endswith("_skipped") for name in +self.skip_log.counts):
             self.skip_log.counts["empty_documents_skipped"] += 1
 
 
 @dataclass(frozen=True)
 class LongDocumentSplitter:
-    """Takes each long document out of its chunk, and puts it in its place as stretches of about `size` bytes."""
+    """Takes each long document out of its chunk, and puts it in its place as parts of about `size` bytes."""
 
     key: str
     cutter: Cutter

@@ -80,20 +80,20 @@ class FlatCorpus(Corpus):
 
 
 class Masked(Corpus):
-    """A corpus with a file of one mark for each token. Tokens marked `untrained` have no loss."""
+    """A corpus with a file of one label for each token. Tokens labelled `untrained` have no loss."""
 
     weight_dtype = np.dtype(bool)
 
-    def __init__(self, corpus: Corpus, path: AnyPath, marks: TokenRun, untrained: int) -> None:
-        if marks.size != corpus.num_tokens:
+    def __init__(self, corpus: Corpus, path: AnyPath, labels: TokenRun, untrained: int) -> None:
+        if labels.size != corpus.num_tokens:
             raise DataError(
-                f"{marks.file.path} has {marks.size:,} labels, and {path} has {corpus.num_tokens:,} tokens."
+                f"{labels.file.path} has {labels.size:,} labels, and {path} has {corpus.num_tokens:,} tokens."
                 " Check dtype, or copy the files again."
             )
         self.path, self.dtype, self.tokenizer, self.remote = path, corpus.dtype, corpus.tokenizer, corpus.remote
-        self.on_disk = [*corpus.on_disk, *on_disk(marks.file, marks.dtype, marks.offset)]
-        self.mask_path = marks.file.path
-        self._corpus, self._marks, self._untrained = corpus, marks, untrained
+        self.on_disk = [*corpus.on_disk, *on_disk(labels.file, labels.dtype, labels.offset)]
+        self.mask_path = labels.file.path
+        self._corpus, self._labels, self._untrained = corpus, labels, untrained
 
     def __len__(self) -> int:
         return len(self._corpus)
@@ -105,7 +105,7 @@ class Masked(Corpus):
         return self._corpus.read(starts, lengths)
 
     def read_weights(self, starts: Ints, lengths: Ints) -> Weights:
-        trained: Weights = self._marks.read(starts, lengths) != self._untrained
+        trained: Weights = self._labels.read(starts, lengths) != self._untrained
         return trained
 
     def kinds(self, documents: Ints) -> Kinds:
