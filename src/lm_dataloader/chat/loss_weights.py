@@ -16,6 +16,7 @@ from ..records.objects import BadRecord
 from ..records.skip_log import SkipLog
 from ..storage.urls import StorageOptions
 from ..tokenize.cuts import UncuttableError
+from ..tokenize.decode import decoder_of
 from ..tokenize.function import Function
 from ..tokenize.reference import Bytes, HuggingFace, Reference, SentencePiece
 from ..tokenize.tokenizer import Tokenizer
@@ -28,6 +29,7 @@ from .sample import Chat, Document, Markup, Passage, Sample
 from .sentinels import REASONING_TAGS, Specials
 from .template import Template, find_templates
 
+_SPACE_TOKENS = (" ", "Ġ", "▁", "<0x20>")  # How vocabularies spell a space.
 _Dtypes = Mapping[str, type[np.generic]]
 
 
@@ -91,7 +93,7 @@ class SampleTokenizer:
     def _renderer(self, chat: Chat) -> Renderer:
         if not self._renderers:
             find_templates(None, self._reference, {})  # Raises, with the remedy.
-        return self._renderers["tools" in chat.variables]
+        return self._renderers[1 if "tools" in chat.variables else 0]  # A tokenizer may have a template for tools.
 
     def stop_note(self) -> str | None:
         """A warning if replies do not end with the tokenizer's EOS, which is where generation stops by default."""
@@ -226,7 +228,10 @@ class SampleTokenizer:
     @cached
     def _spellings(self) -> Spellings | None:
         vocabulary = None if self._reference.split_special_tokens else self._reference.vocabulary()
-        return Spellings(vocabulary, self._added) if vocabulary else None
+        # WordPiece's decoder puts back spaces that belong to no token, so its spellings would misplace their weights.
+        if not vocabulary or vocabulary.keys().isdisjoint(_SPACE_TOKENS):
+            return None
+        return Spellings(decoder_of(self._reference), self._added)
 
     @cached
     def _locator(self) -> ByOffsets | ByPrefixes:

@@ -11,34 +11,24 @@ from numpy.typing import NDArray
 
 from ..records.chunk import between
 from ..records.objects import BadRecord
+from ..tokenize.decode import Decoder
 from ..tokenize.function import Function
 from ..tokenize.reference import HuggingFace, Reference
-from ..tokenize.tiktoken import BYTE_SPELLING, BYTE_TOKEN, Tiktoken
+from ..tokenize.tiktoken import Tiktoken
 from ..util.ragged import Ragged, utf8
 from ..util.ranges import Ints, bounds
 from .sample import Passage
 from .sentinels import Specials
 
-_BYTES_OF_SPELLING = {spelling: byte for byte, spelling in BYTE_SPELLING.items()}
 _STAYS_SPECIAL = "it quotes a special token, which this tokenizer cannot keep as text. Remove it, or change it."
 
 
 class Spellings:
     """The bytes of each token. Where a text's tokens spell it exactly, their lengths give their places."""
 
-    def __init__(self, vocabulary: Mapping[str, int], added: Mapping[str, int]) -> None:
-        self._size = size = max(vocabulary.values()) + 1
-        spellings = [b""] * size
-        byte_level = "Ġ" in vocabulary and "▁" not in vocabulary
-        for token, id in vocabulary.items():
-            if byte_level:
-                spellings[id] = token.translate(_BYTES_OF_SPELLING).encode("latin-1", "replace")
-            elif byte := BYTE_TOKEN.fullmatch(token):
-                spellings[id] = bytes.fromhex(byte[1])
-            else:
-                spellings[id] = token.replace("▁", " ").encode()
-        for token, id in added.items():
-            spellings[id] = token.encode()
+    def __init__(self, decoder: Decoder, added: Mapping[str, int]) -> None:
+        self._size = size = decoder.size
+        spellings = [decoder.piece(id) for id in range(size)]
         self._is_added = np.zeros(size, bool)
         self._is_added[list(added.values())] = True
         # The second half has each token as it reads where the tokenizer itself put a space before it.

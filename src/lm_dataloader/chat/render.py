@@ -36,6 +36,8 @@ class _Frame(NamedTuple):
 
 
 class Renderer:
+    """Renders chats with one template, and gives each piece of the text its loss weight."""
+
     def __init__(self, template: Template, specials: Iterable[str], added: Iterable[str] = ()) -> None:
         self.template, self.specials, self._added = template, Specials(specials), frozenset(added)
         self._frame = lru_cache(4096)(self._make_frame)

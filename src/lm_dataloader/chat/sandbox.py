@@ -198,6 +198,8 @@ def _filtered(node: nodes.Node, name: str) -> nodes.Expr:
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's sandbox, with limits on the work that a template may do."""
+
     intercepted_binops = frozenset(("*", "**", "%"))
 
     def limited(self, tree: nodes.Template) -> Callable[[dict[str, Any]], str]:

@@ -89,14 +89,14 @@ class MessageOffsets:
     repeated: set[int] = field(default_factory=set)  # Turns that the template wrote more than once.
 
 
-def find_offsets(text: str, with_marks: str, turns: Sequence[Turn]) -> MessageOffsets | None:
+def find_offsets(text: str, with_sentinels: str, turns: Sequence[Turn]) -> MessageOffsets | None:
     """None if the sentinels changed what the template did."""
-    if "\\ud80" in with_marks and "\\ud80" not in text:  # The template escaped them.
-        with_marks = re.sub(r"\\u(d80[012])", lambda match: chr(int(match[1], 16)), with_marks)
-    if _SENTINEL.sub("", with_marks) != text:
+    if "\\ud80" in with_sentinels and "\\ud80" not in text:  # The template escaped them.
+        with_sentinels = re.sub(r"\\u(d80[012])", lambda match: chr(int(match[1], 16)), with_sentinels)
+    if _SENTINEL.sub("", with_sentinels) != text:
         return None
     offsets, removed = MessageOffsets(), 0
-    for match in _SENTINEL.finditer(with_marks):
+    for match in _SENTINEL.finditer(with_sentinels):
         position, kind = match.start() - removed, match[1]
         removed += len(match[0])
         if kind is None:

@@ -11,6 +11,8 @@ from .template_probe import CALL_ID, TOOL_NAME, TemplateProbe
 
 
 class CharRange(NamedTuple):
+    """Characters of a rendering that have one weight, and the number of the turn that they belong to."""
+
     start: int
     end: int
     weight: float
@@ -25,6 +27,8 @@ def unknown_spans(reason: str) -> BadRecord:
 
 
 class SpanFinder:
+    """Finds the replies, and the regions that have weights of their own, in the rendering of one chat."""
+
     def __init__(self, chat: Chat, text: str, offsets: MessageOffsets, probe: TemplateProbe) -> None:
         self._turns, self._background = chat.turns, chat.weight
         self._text, self._offsets, self._probe = text, offsets, probe
@@ -145,9 +149,10 @@ def _with_names(text: str, before: Turn | None) -> str:
 
 def cut(text: str, spans: Sequence[CharRange], background: float) -> tuple[list[str], list[float]]:
     """`text` in pieces of one weight each."""
-    edges = sorted({0, len(text), *(edge for span in spans for edge in span[:2])})
+    edges = sorted({0, len(text), *(edge for span in spans for edge in (span.start, span.end))})
     numbers = {edge: number for number, edge in enumerate(edges)}
     weights = [background] * (len(edges) - 1)
-    for start, end, weight, _ in spans:
-        weights[numbers[start] : numbers[end]] = [weight] * (numbers[end] - numbers[start])
+    for span in spans:
+        first, end = numbers[span.start], numbers[span.end]
+        weights[first:end] = [span.weight] * (end - first)
     return [text[start:end] for start, end in pairwise(edges)], weights

@@ -126,6 +126,8 @@ def _keys_read(tree: nodes.Template) -> frozenset[str]:
 
 
 class _GenerationTag(Extension):
+    """The `{% generation %}` tag, with which a template encloses the text to train on."""
+
     tags = {"generation"}  # noqa: RUF012
 
     def parse(self, parser: Parser) -> nodes.Node:

@@ -30,6 +30,8 @@ class Opening(NamedTuple):
 
 
 class TemplateProbe:
+    """What a template writes around replies, calls and reasoning, found by rendering small made-up chats."""
+
     def __init__(
         self, template: Template, variables: Mapping[str, Any], specials: Sequence[str], added: Iterable[str] = ()
     ) -> None:

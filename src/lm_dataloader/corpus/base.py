@@ -105,8 +105,15 @@ class Spans(NamedTuple):
 class Corpus(Uncached, ABC):
     """Numbered documents of tokens. A position counts tokens over the documents laid end to end.
 
+    `encode` and `open_corpus` return one. `corpus[i]` is a document's ids, and `sizes` has every document's length.
+
     A subclass sets `dtype` and `tokenizer`, and gives `__len__`, `offsets` and `read`, safe for threads.
-    One that has loss weights also sets `weight_dtype` and gives `read_weights`.
+    One that has loss weights also sets `weight_dtype` and gives `read_weights`. It may give `origins` too.
+
+    Example:
+        >>> corpus = lmdl.encode(iter(["Hi", "there"]), "greeting.lmd", tokenizer="bytes")
+        >>> len(corpus), corpus.num_tokens, corpus[0].tolist()
+        (2, 9, [72, 105, 256])
     """
 
     dtype: np.dtype[Any]
@@ -172,7 +179,17 @@ class Corpus(Uncached, ABC):
         return NO_IMAGES
 
     def weights(self, document: int) -> Weights:
-        """How much the prediction of each token of a document counts in the loss."""
+        """How much the prediction of each token of a document counts in the loss, as float32. In plain text, all are 1.
+
+        Args:
+            document: The document's number. A negative one counts from the end.
+
+        Example:
+            >>> rows = iter([{"q": "2+2=", "a": "4"}])
+            >>> pairs = lmdl.encode(rows, "sums.lmd", tokenizer="bytes", prompt_key="q", completion_key="a")
+            >>> pairs.weights(0).tolist()
+            [0.0, 0.0, 0.0, 0.0, 1.0, 1.0]
+        """
         return self.read_weights(*self._range_of(document)).astype(np.float32)
 
     def size_of(self, document: int) -> int:
@@ -197,7 +214,18 @@ class Corpus(Uncached, ABC):
         return kinds
 
     def origins(self, documents: Ints) -> Origins | None:
-        """The file and line of each document, if known."""
+        """The file and line of each document, or None if the corpus does not know them.
+
+        In the result, `places["line"]` counts from 1, and `places["source"]` points into the file names in `sources`.
+
+        Args:
+            documents: An array of document numbers.
+
+        Example:
+            >>> origins = lmdl.open_corpus("web.lmd").origins(np.array([0, 5]))
+            >>> origins.sources[origins.places["source"][0]], origins.places["line"].tolist()
+            ('...sample.jsonl', [1, 6])
+        """
         return None
 
     def tokenizer_file(self) -> tuple[str, bytes] | None:
@@ -283,23 +311,51 @@ class Corpus(Uncached, ABC):
     def split(
         self, fractions: Sequence[float], *, seed: int = 0, shuffle: bool = True, version: int = 2
     ) -> list["Corpus"]:
-        """Parts that share no token, from fractions that add up to 1 or from counts of documents (-1: the rest).
+        """Views that share no token. Copies of a document stay in one part, as do the samples of one chat.
 
-        `shuffle=False` gives contiguous parts. Copies of a document stay in one part. With fractions, documents that
-        are larger than the smallest part may be cut. `version=1` gives the parts of a run that release 0.1.0 saved.
+        Args:
+            fractions: Shares that add up to 1, or counts of documents, of which one may be -1 for the rest. With
+                shares, a document that is larger than the smallest part may be cut.
+            seed: Decides which documents go to which part.
+            shuffle: False gives contiguous parts.
+            version: 1 gives the parts of a run that release 0.1.0 saved.
+
+        Example:
+            >>> train, val = lmdl.open_corpus("code.lmd").split([-1, 20])
+            >>> len(train), len(val)
+            (180, 20)
         """
         from .split import split
 
         return split(self, fractions, seed, shuffle, version)
 
     def select(self, ids: ArrayLike) -> "Corpus":
-        """A view of these documents, in this order. `ids` may also be a mask."""
+        """A view of some documents. Nothing is copied.
+
+        Args:
+            ids: Document numbers, in the order wanted and with any repeats, or a boolean for each document.
+
+        Example:
+            >>> corpus = lmdl.open_corpus("code.lmd")
+            >>> len(corpus.select([7, 7, 0])), len(corpus.select(corpus.sizes < 14))
+            (3, 10)
+        """
         from .views import select
 
         return select(self, ids)
 
     def shuffle(self, seed: int = 0) -> "Corpus":
-        """A view of all documents in a random order."""
+        """A view of all documents in a random order. Nothing is copied.
+
+        Args:
+            seed: Decides the order, which is the same on every machine.
+
+        Example:
+            >>> corpus = lmdl.open_corpus("code.lmd")
+            >>> shuffled = corpus.shuffle(seed=1)
+            >>> shuffled.num_tokens == corpus.num_tokens, shuffled[0].tolist() == corpus[0].tolist()
+            (True, False)
+        """
         from .views import shuffle
 
         return shuffle(self, seed)

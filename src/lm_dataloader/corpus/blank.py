@@ -3,12 +3,15 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from functools import partial
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..errors import DataError
 from ..util.ranges import Ints, Tokens, bounds, expand, groups
 from .base import Corpus
+from .documents import KINDS
 from .views import Runs, View, document_runs, held_documents, holders, join_spans, runs_of
 from .weights import Weights
 
@@ -35,6 +38,12 @@ class _Blank(Corpus):
 
     def read_weights(self, starts: Ints, lengths: Ints) -> Weights:
         return np.zeros(int(lengths.sum()), bool)
+
+    def read_token_column(self, name: str, starts: Ints, lengths: Ints) -> NDArray[Any]:
+        return np.zeros(int(lengths.sum()), bool)
+
+    def read_document_column(self, name: str, documents: Ints) -> NDArray[Any]:
+        return self.kinds(documents) if name == KINDS else self._corpus.read_document_column(name, documents)
 
 
 def blanked(corpus: Corpus, documents: Ints) -> Corpus:

@@ -16,6 +16,8 @@ class ImageFile(NamedTuple):
 
 
 class Images(NamedTuple):
+    """Images, each with the first of its token positions and how many it has."""
+
     starts: Ints  # Ascending.
     lengths: Ints
     files: Sequence[ImageFile]
@@ -27,7 +29,8 @@ class Images(NamedTuple):
         return self._replace(starts=self.starts + shift)
 
     def same_as(self, others: "Images") -> bool:
-        return np.array_equal(self[:2], others[:2]) and all(
+        same_places = np.array_equal(self.starts, others.starts) and np.array_equal(self.lengths, others.lengths)
+        return same_places and all(
             ours.read() == theirs.read() for ours, theirs in zip(self.files, others.files, strict=True)
         )
 

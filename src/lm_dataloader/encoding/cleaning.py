@@ -30,6 +30,8 @@ _WIKITEXT = [
 
 
 class Cleaner:
+    """Changes text before it is tokenized, as the options `strip`, `ftfy` and `wikitext` ask."""
+
     def __init__(self, options: Options) -> None:
         self._options = options
         self.repairs = bool(options.ftfy or options.wikitext)

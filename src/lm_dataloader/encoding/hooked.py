@@ -22,6 +22,8 @@ class Accounting(Protocol):
 
 @dataclass(frozen=True)
 class Hooked:
+    """Calls a user's `read_hook`, and checks the sample that it returns."""
+
     hook: Callable[[Any], Sample | None]
 
     @cached

@@ -13,12 +13,14 @@ import numpy as np
 
 from ..corpus.base import Corpus
 from ..corpus.batches import holds_batch, read_batches
+from ..corpus.documents import KINDS
 from ..corpus.info import TokenizerInfo
 from ..corpus.views import View, holders
 from ..errors import DataError
 from ..storage.paths import AnyPath
 from ..storage.remote.retry import Denied, Outage
 from ..storage.urls import StorageOptions
+from ..store.columns import column_file
 from ..store.format import DTYPES
 from ..store.open import CorpusSource, open_tokenized
 from ..store.reader import MMapIndexedDataset, encoding_facts, first_encoding
@@ -37,7 +39,21 @@ def merge_datasets(
     overwrite: bool = False,
     storage_options: StorageOptions = None,
 ) -> MMapIndexedDataset:
-    """Write the documents of any corpora, in order, as one store, and open it."""
+    """Write the documents of any corpora, in order, as one store, and open it.
+
+    Weights, origins and images are kept. If the store is already there with these documents, it is returned as it is.
+
+    Args:
+        datasets: Paths or URLs of stores, corpora such as views, or a list of these. They must share a tokenizer.
+        out_file: The new store's path or URL. `.lmd` is added if it is missing.
+        overwrite: Whether to replace a store that is there.
+        storage_options: For URLs: credentials and other settings, as fsspec takes them.
+
+    Example:
+        >>> both = lmdl.merge_datasets(["web.lmd", "code.lmd"], "both.lmd")
+        >>> len(both) == len(lmdl.open_corpus("web.lmd")) + len(lmdl.open_corpus("code.lmd"))
+        True
+    """
     corpus = open_tokenized(datasets, storage_options=storage_options)
     return write_corpora([(corpus, output_at(out_file, storage_options), {})], overwrite)[0]
 
@@ -138,6 +154,7 @@ def _fill(writer: StoreWriter, corpus: Corpus, facts: dict[str, Any]) -> None:
             if batch is None:
                 break
             writer.append(batch)
+    writer.list_last(column_file(KINDS))  # So that a merge gives the same bytes in every release.
 
 
 def _check_output(corpus: Corpus, path: AnyPath) -> None:

@@ -18,6 +18,8 @@ _OUR_OUTPUT = re.compile(rf".*\{SUFFIX}|\..*\{SUFFIX}\.\w+")  # A store, or what
 
 
 class ImageFolder:
+    """Finds the images that records name, within `image_dir`."""
+
     def __init__(self, image_dir: str | None) -> None:
         self._root = None if image_dir is None else Path(image_dir).expanduser().resolve()
         if self._root and not self._root.is_dir():

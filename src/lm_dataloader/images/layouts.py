@@ -13,6 +13,8 @@ from ..records.skip_log import SkipLog
 
 @dataclass(frozen=True)
 class ImageLayout:
+    """Reads a record that may have images as a sample."""
+
     text: RecordParser
     image_key: str | None
     caption_key: str | None

@@ -35,6 +35,8 @@ def _is_processor(tokenizer: Any) -> bool:
 
 
 class Processor:
+    """A vision-language model's processor from transformers, which decides the ids of an image."""
+
     def __init__(self, source: Any) -> None:
         if isinstance(source, str | os.PathLike):
             source = _load(os.fspath(source))

@@ -15,10 +15,18 @@ FITS = ("crop", "pad", "stretch")
 
 @dataclass(frozen=True)
 class ImageTransform:
-    """Resizes bicubically to `size`, one side or (height, width), and gives `(value / 255 - mean) / std` as [3, H, W].
+    """Resizes a picture bicubically, and gives `(value / 255 - mean) / std` as float32 of the shape [3, H, W].
 
-    `fit="crop"` keeps the middle, `"pad"` keeps all and fills the rest with `fill`, and `"stretch"` changes the shape.
-    The default mean and std are CLIP's.
+    Args:
+        size: One side of a square, or (height, width), in pixels.
+        fit: `"crop"` keeps the middle, `"pad"` keeps all and fills the rest, and `"stretch"` changes the shape.
+        mean: For red, green and blue. The default is CLIP's.
+        std: Likewise.
+        fill: The colour that `fit="pad"` fills with, from 0 to 255.
+
+    Example:
+        >>> lmdl.ImageTransform((32, 48), fit="pad").shape
+        (3, 32, 48)
     """
 
     size: int | Sequence[int] = 224

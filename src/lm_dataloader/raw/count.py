@@ -87,6 +87,8 @@ def count(source: Input, encoder: Encoder, workers: int, folder: Path) -> None:
 
 
 class _Counter:
+    """Makes the tasks that tokenize the input, each of which also finds where its units lie in their file."""
+
     def __init__(self, source: Input, encoder: Encoder) -> None:
         self._source = source
         self._encoder = encoder

@@ -18,6 +18,8 @@ _OTHER_SUFFIX = ".column"
 
 
 class StoredColumn(NamedTuple):
+    """Whether a column has a value for each token or for each document, and the values' type on disk."""
+
     per: Per
     dtype: np.dtype[Any]
 

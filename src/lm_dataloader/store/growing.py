@@ -13,6 +13,8 @@ from . import meta
 
 
 class GrowingFile:
+    """A file that is open for appending, after it was cut back to `size`."""
+
     def __init__(self, path: Path, size: int = 0) -> None:
         self.path, self.size = path, size
         path.touch()
@@ -57,4 +59,5 @@ class CheckedFile(GrowingFile):
                     os.posix_fadvise(self._file.fileno(), self.size - step, step, os.POSIX_FADV_DONTNEED)
 
     def checksums(self) -> list[str]:
-        return self.whole_pieces + [self._hash.hexdigest()] * (self.size % meta.CHECKSUM_BYTES > 0)
+        last_piece = [self._hash.hexdigest()] if self.size % meta.CHECKSUM_BYTES else []
+        return self.whole_pieces + last_piece

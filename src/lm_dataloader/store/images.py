@@ -15,6 +15,8 @@ IMAGE = np.dtype([("start", "<i8"), ("length", "<i8"), ("offset", "<i8"), ("size
 
 
 class StoredImages:
+    """Reads `images.idx` and `images.bin`."""
+
     def __init__(self, index: DataFile, data: DataFile) -> None:
         self._data, self._count = data, index.size // IMAGE.itemsize
         self._entries = index.array(IMAGE, self._count)

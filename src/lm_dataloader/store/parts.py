@@ -36,7 +36,7 @@ def check_complete(found: Collection[AnyPath], files: Collection[AnyPath]) -> No
             first = [number for number in range(min(count, len(numbers) + 10)) if number not in numbers][:10]
             raise DataError(
                 f"{folder} lacks {missing:,} of its {count:,} parts: {', '.join(map(str, first))}"
-                f"{', ...' * (missing > 10)}. Wait for them, or run the same command again to write them."
+                f"{', ...' if missing > 10 else ''}. Wait for them, or run the same command again to write them."
             )
 
 

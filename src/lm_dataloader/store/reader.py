@@ -47,7 +47,19 @@ def _open_index(file: DataFile, data: DataFile) -> Index:
 
 
 class MMapIndexedDataset(ColumnCorpus):
-    """The documents of one store. `path` is its folder, or a Megatron prefix; `meta` is None for another tool's."""
+    """The documents of one store: ours, or any Megatron `.bin` and `.idx`. Tokens are read only when asked for.
+
+    `path` is then its folder or prefix, and `meta` is its `meta.json`, or None for another tool's store.
+
+    Args:
+        path: The path or URL of a store's folder, of a Megatron prefix, or of either of its two files.
+        storage_options: For a URL: credentials and other settings, as fsspec takes them.
+
+    Example:
+        >>> store = lmdl.MMapIndexedDataset("code.lmd")
+        >>> len(store), store[0][:2].tolist()
+        (200, [120, 48])
+    """
 
     def __init__(self, path: str | os.PathLike[str] | AnyPath, *, storage_options: StorageOptions = None) -> None:
         path = as_path(path, storage_options)

@@ -27,6 +27,8 @@ _NONE: Ints = np.empty(0, np.int64)
 
 
 class Damage(NamedTuple):
+    """One kind of damage, and the documents that have it."""
+
     problem: str
     documents: Ints = _NONE  # Ascending. There may be none, where the damage is to the store as a whole.
 

@@ -87,10 +87,10 @@ class StoreWriter:
         self._stack = stack
         self._files: dict[str, CheckedFile] = {}
         for name in set(os.listdir(folder)) - set(sizes):  # Begun after the checkpoint.
-            if is_column_file(name) or name in (IMAGES, IMAGE_INDEX):
+            if _is_side_file(name):
                 (folder / name).unlink()
-        image_files = [name for name in (IMAGES, IMAGE_INDEX) if name in sizes]
-        for name in (TOKENS, INDEX, *map(column_file, self._columns), *image_files):
+        # In the order in which they were begun, which is their order in `meta.json`.
+        for name in dict.fromkeys([TOKENS, INDEX, column_file(ORIGINS), *filter(_is_side_file, sizes)]):
             self._open(name, sizes.get(name, 0), checksums.get(name, ()))
         self._sizes = stack.enter_context(closing(GrowingFile(folder / _SIZES, sizes.get(_SIZES, 0))))
         self._skipped = stack.enter_context(closing(GrowingFile(folder / SKIPPED, sizes.get(SKIPPED, 0))))
@@ -148,6 +148,11 @@ class StoreWriter:
             self._reserve(len(contents))
         (self.folder / name).write_bytes(contents)
 
+    def list_last(self, name: str) -> None:
+        """Put a file's checksums after the others in `meta.json`, if the store has that file."""
+        if name in self._files:
+            self._files[name] = self._files.pop(name)
+
     def _growing_files(self) -> dict[str, GrowingFile]:
         return {**self._files, _SIZES: self._sizes, SKIPPED: self._skipped}
 
@@ -202,7 +207,7 @@ class StoreWriter:
             self._open(IMAGES)
             self._open(IMAGE_INDEX)
         data, entries = self._files[IMAGES], []
-        for start, length, file in zip(*images, strict=True):
+        for start, length, file in zip(images.starts, images.lengths, images.files, strict=True):
             contents = np.frombuffer(file.read(), np.uint8)
             if self._reserve:
                 self._reserve(len(contents) + IMAGE.itemsize)
@@ -264,6 +269,10 @@ class StoreWriter:
         with self._sizes.path.open("rb") as file:
             while data := file.read(8 * _INDEX_STEP):
                 yield np.frombuffer(data, np.int64)
+
+
+def _is_side_file(name: str) -> bool:
+    return is_column_file(name) or name in (IMAGES, IMAGE_INDEX)
 
 
 def _sequence_counts(sizes: NDArray[np.int64]) -> NDArray[np.int64]:

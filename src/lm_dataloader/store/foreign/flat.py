@@ -24,6 +24,8 @@ _SCAN_TOKENS = 2**23
 
 @dataclass(frozen=True)
 class TokenRun:
+    """The ids in a file: `size` values of one type, after a header."""
+
     file: DataFile
     dtype: np.dtype[Any]
     offset: int  # The size of the header.
@@ -118,7 +120,7 @@ def scan(tokens: TokenRun, separator: int, leading: bool) -> Ints:
     found = [np.array([0, tokens.size])]
     for start in range(0, tokens.size, _SCAN_TOKENS):
         piece = tokens.read(np.array([start]), np.array([min(_SCAN_TOKENS, tokens.size - start)]))
-        found.append(np.flatnonzero(piece == separator) + start + (not leading))
+        found.append(np.flatnonzero(piece == separator) + start + (0 if leading else 1))
     if not any(map(len, found[1:])):
         log.warning("%s has no token %d. Check eod_token.", tokens.file.path, separator)
     ends: Ints = np.unique(np.concatenate(found))[1:]
