@@ -29,9 +29,11 @@ def encoded(tokenizer, rows, **options):
     """Each kept row's ids and weights, and the counts."""
     options = options if "prompt_key" in options else {"messages_key": "messages", **options}
     documents = Encoder(tokenizer, Options(**options)).encode(next(object_chunks(rows, None)))
-    cuts = documents.sizes.cumsum()[:-1]
-    pairs = zip(np.split(documents.tokens, cuts), np.split(documents.weights, cuts), strict=True)
-    return list(pairs), documents.ledger.counts
+    cuts = documents.batch.sizes.cumsum()[:-1]
+    pairs = zip(
+        np.split(documents.batch.tokens, cuts), np.split(documents.batch.token_columns["weights"], cuts), strict=True
+    )
+    return list(pairs), documents.skip_log.counts
 
 
 def learned(tokenizer, row, **options):

@@ -139,7 +139,7 @@ class DocumentBatch:
         filled, sources = _with_common_sources(filled)
         return DocumentBatch(
             np.concatenate([batch.tokens for batch in filled]),
-            np.diff(np.delete(edges, later_parts)),
+            np.diff(np.delete(edges, later_parts)).astype(np.int64),
             {name: np.concatenate([batch.token_columns[name] for batch in filled]) for name in filled[0].token_columns},
             {
                 name: np.delete(np.concatenate([batch.document_columns[name] for batch in filled]), later_parts - 1)
