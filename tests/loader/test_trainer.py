@@ -360,9 +360,9 @@ def test_parallelism_that_would_lose_rows_or_boundaries_is_refused(tmp_path, dat
     ("library", "version"), [("transformers", "5.24.1"), ("transformers", "6.0.0"), ("trl", "1.17.1")]
 )
 def test_other_releases_are_refused_at_import(library, version, monkeypatch):
-    import lm_dataloader.loader.trl_trainers  # noqa: F401
+    import lm_dataloader.loader.huggingface.trl_trainers  # noqa: F401
 
-    module = {"transformers": "trainer_mixin", "trl": "trl_trainers"}[library]
+    module = {"transformers": "huggingface.mixin", "trl": "huggingface.trl_trainers"}[library]
     monkeypatch.setattr(sys.modules[library], "__version__", version)
     monkeypatch.delitem(sys.modules, f"lm_dataloader.loader.{module}")
     with pytest.raises(ImportError, match=f"pip install '{library}>="):
@@ -371,7 +371,7 @@ def test_other_releases_are_refused_at_import(library, version, monkeypatch):
 
 def test_the_trainer_needs_no_trl(monkeypatch):
     monkeypatch.setitem(sys.modules, "trl", None)
-    for module in ("trainer", "trainer_mixin", "trainer_settings", "trl_trainers"):
+    for module in ("trainer", "huggingface.mixin", "huggingface.settings", "huggingface.trl_trainers"):
         monkeypatch.delitem(sys.modules, f"lm_dataloader.loader.{module}", raising=False)
     names = runpy.run_module("lm_dataloader.loader.trainer")
     assert issubclass(names["Trainer"], transformers.Trainer)

@@ -4,8 +4,8 @@ from typing import Any
 
 from ..errors import positive
 from ..rows.base import RowDataset
-from ..rows.families import check_family
 from ..rows.formats import Format, check_isolation
+from ..rows.models.families import check_family
 from ..rows.plan import Rows
 from ..util.reports import log
 from .tensors import converter, register_with_jax
@@ -38,7 +38,7 @@ class BatchMaker:
             return
         if not self._is_hf:
             raise ValueError("model= checks batches of the 'hf' format. Leave it out with any other.")
-        from .isolation import format_for  # It imports PyTorch.
+        from ..rows.models.isolation import format_for  # It imports PyTorch.
 
         self._format = format_for(model, self._seq_length, self._tokenizer.vocab_size if self._tokenizer else None)
         self._unchecked = False

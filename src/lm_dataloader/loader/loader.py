@@ -64,7 +64,7 @@ class Loader:
     ) -> None:
         trim = None
         if not isinstance(dataset, RowDataset):
-            from .records import as_dataset  # Rows of tokens have no need of the tables.
+            from .records.datasets import as_dataset  # Rows of tokens have no need of the tables.
 
             width = None if pad_to == "longest" else pad_to
             dataset = as_dataset(

@@ -7,14 +7,14 @@ import torch
 from transformers.models.auto import modeling_auto
 from transformers.trainer_utils import unwrap_peft_model
 
+from ..rows.models.losses import WithLastTarget, longer_labels, summed_cross_entropy
+from ..rows.models.model_loss import LossRules, count_targets, has_last_target, loss_of, loss_rules
 from ..util.extras import require
+from .huggingface.mixin import LoaderMixin
 from .loader import Loader
-from .model_loss import LossRules, count_targets, has_last_target, loss_of, loss_rules
-from .trainer_losses import WithLastTarget, longer_labels, summed_cross_entropy
-from .trainer_mixin import LoaderMixin
 
 if TYPE_CHECKING:
-    from .trl_trainers import SFTTrainer as SFTTrainer
+    from .huggingface.trl_trainers import SFTTrainer as SFTTrainer
 
 _LOSS_FIELDS = ("labels", "shift_labels", "num_items_in_batch")
 
@@ -110,6 +110,6 @@ def __getattr__(name: str) -> Any:
     if name != "SFTTrainer":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     require("trl", name)
-    from . import trl_trainers
+    from .huggingface import trl_trainers
 
     return getattr(trl_trainers, name)

@@ -14,10 +14,10 @@ from ..corpus.info import TokenizerInfo
 from ..util.cached import Uncached
 from ..util.ranges import Ints
 from .cerebras import Cerebras
-from .families import check_family
 from .formats import FORMATS, Format, check_format, check_isolation
 from .images import Transform, read_row_images
 from .items import dict_items
+from .models.families import check_family
 from .plan import Plan, Rows
 
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ import numpy as np
 
 from .formats import Batch, Format, hf_fields, image_fields, isolation_arguments
 from .images import joined
+from .patches.stock_trainer import HfItem, watch_for_trainer
+from .patches.tokenizer_pad import as_packed
 from .plan import Rows
-from .stock_trainer import HfItem, watch_for_trainer
-from .tokenizer_pad import as_packed
 
 watch_for_trainer()
 

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ..errors import DataError
-from ..records.values import to_values
-from ..rows.formats import NO_LOSS, Batch, Convert
-from ..tables.features import Padding
-from ..util.ranges import Ints
+from ...errors import DataError
+from ...records.values import to_values
+from ...rows.formats import NO_LOSS, Batch, Convert
+from ...tables.features import Padding
+from ...util.ranges import Ints
 
 _LISTS = pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray
 

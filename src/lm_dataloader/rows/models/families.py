@@ -5,7 +5,7 @@ This guards only a loop that does not give its model. A model that is given is t
 
 import sys
 
-from ..corpus.info import TokenizerInfo
+from ...corpus.info import TokenizerInfo
 
 # As transformers names them. Their layers are recurrent or convolutional, take no positions, or need one flat row.
 _NAMES = """

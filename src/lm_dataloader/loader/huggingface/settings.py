@@ -5,8 +5,9 @@ from typing import Any
 import transformers
 from packaging.specifiers import SpecifierSet
 
-from ..rows.base import RowDataset
-from ..rows.items import collate_images
+from ...rows.base import RowDataset
+from ...rows.items import collate_images
+from ...rows.models.parallelism import check_no_context_parallelism
 
 # Earlier, the Trainer has no `get_resumed_dataloader`, and TRL counts the tokens of only one row of a batch.
 RELEASES = {"transformers": ">=5.25.1,<6", "trl": ">=1.20,<2"}
@@ -32,20 +33,6 @@ def check_parallelism(trainer: Any, dataset: RowDataset) -> None:
         raise ValueError("Sequence parallelism (sp_size) deals out batches in its own way. Use cp_size instead.")
     if dataset.shares_rows and dataset.isolated:
         check_no_context_parallelism(trainer)
-
-
-def splits_rows(trainer: Any) -> bool:
-    """Whether each rank gets only a part of a row."""
-    config = trainer.accelerator.parallelism_config
-    return config is not None and (config.cp_size > 1 or config.sp_size > 1)
-
-
-def check_no_context_parallelism(trainer: Any) -> None:
-    if splits_rows(trainer):
-        raise ValueError(
-            "Context parallelism drops the mask that keeps the documents of a packed row apart. Turn it off, or use"
-            " mode='pad' or mode='pack'."
-        )
 
 
 def check_training_arguments(args: Any, dataset: RowDataset) -> None:

@@ -15,11 +15,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..errors import first_line
-from ..rows.formats import Batch, Convert, hf
-from ..rows.plan import Rows
-from ..util.ranges import Tokens, bounds
-from ..util.reports import log
+from ...errors import first_line
+from ...util.ranges import Tokens, bounds
+from ...util.reports import log
+from ..formats import Batch, Convert, hf
+from ..plan import Rows
 
 _TOKEN_FIELDS = ("input_ids", "labels", "shift_labels", "position_ids", "seq_idx", "image_mask")
 _LENGTH_FIELDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")

@@ -7,13 +7,12 @@ any of this, so two of its methods are wrapped. Both leave all other data as it 
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache, wraps
-from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 import numpy as np
 
-from .formats import NO_LOSS, Batch
+from ..formats import NO_LOSS, Batch
 from .tokenizer_pad import is_packed
 
 _MODULE = "transformers.trainer"
@@ -59,7 +58,9 @@ def _wrap(trainer: Any) -> None:
     @wraps(prepare_inputs)
     def prepare_our_inputs(self: Any, inputs: Any) -> Any:
         if hasattr(inputs, "keys") and MARK in inputs:  # Trying a model needs PyTorch, so that part is loaded late.
-            inputs = import_module("..loader.stock_batches", __package__).for_model(self, inputs)
+            from .stock_batches import for_model
+
+            inputs = for_model(self, inputs)
         return prepare_inputs(self, inputs)
 
     trainer._get_collator_with_removed_columns, trainer._prepare_inputs = get_our_collator, prepare_our_inputs

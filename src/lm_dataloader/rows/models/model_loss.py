@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from ..rows.formats import NO_LOSS
+from ..formats import NO_LOSS
 from .isolation import _device, _probe_rows, _undisturbed, _unwrapped, _vocab_size
-from .trainer_losses import summed_cross_entropy
+from .losses import summed_cross_entropy
 
 _PROBE_LENGTH = 8
 

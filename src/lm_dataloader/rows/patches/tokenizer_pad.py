@@ -13,7 +13,7 @@ from weakref import WeakSet
 import numpy as np
 from numpy.typing import NDArray
 
-from ..util.reports import log
+from ...util.reports import log
 
 
 class _PackedPositions(np.ndarray[Any, Any]):

@@ -8,16 +8,16 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ..errors import positive
-from ..order import permute
-from ..records.values import to_batch
-from ..rows.base import RowDataset
-from ..rows.formats import Batch, Convert, Format
-from ..rows.streamed import BuiltPool, PoolCheckpoint, Streamed
-from ..tables import stream, table
-from ..tables.features import Padding
-from ..tables.storage import common_schema, conformed
-from ..util.ranges import Ints, bounds
+from ...errors import positive
+from ...order import permute
+from ...records.values import to_batch
+from ...rows.base import RowDataset
+from ...rows.formats import Batch, Convert, Format
+from ...rows.streamed import BuiltPool, PoolCheckpoint, Streamed
+from ...tables import stream, table
+from ...tables.features import Padding
+from ...tables.storage import common_schema, conformed
+from ...util.ranges import Ints, bounds
 from .collate import Collate
 
 _POOL_RECORDS = 1000

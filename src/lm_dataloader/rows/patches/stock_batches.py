@@ -1,16 +1,16 @@
-"""Makes a batch of our items right for a stock Trainer's model, or refuses it. See `rows/stock_trainer.py`."""
+"""Makes a batch of our items right for a stock Trainer's model, or refuses it. See `stock_trainer.py`."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from ..rows.items import boundaries
-from ..rows.stock_trainer import MARK
-from ..util.reports import log
-from .isolation import ModelFormat, format_for
-from .model_loss import LossRules, has_last_target, loss_rules
-from .trainer_settings import check_no_context_parallelism, splits_rows
+from ...util.reports import log
+from ..items import boundaries
+from ..models.isolation import ModelFormat, format_for
+from ..models.model_loss import LossRules, has_last_target, loss_rules
+from ..models.parallelism import check_no_context_parallelism, splits_rows
+from .stock_trainer import MARK
 
 _REMEDY = "Use lm_dataloader's own trainer: from lm_dataloader.loader.trainer import Trainer"
 _BATCH_FIELDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from ..rows.formats import NO_LOSS
+from ..formats import NO_LOSS
 
 
 def summed_cross_entropy(outputs: Any, shift_labels: torch.Tensor, smoothing: float) -> torch.Tensor:

@@ -10,13 +10,13 @@ import torch
 import trl
 from trl.trainer import sft_config, sft_trainer
 
-from ..rows.base import RowDataset
-from ..rows.formats import NO_LOSS
-from ..util.reports import log
-from .model_loss import count_targets
-from .trainer_losses import WithLastTarget, longer_labels
-from .trainer_mixin import LoaderMixin
-from .trainer_settings import check_release
+from ...rows.base import RowDataset
+from ...rows.formats import NO_LOSS
+from ...rows.models.losses import WithLastTarget, longer_labels
+from ...rows.models.model_loss import count_targets
+from ...util.reports import log
+from .mixin import LoaderMixin
+from .settings import check_release
 
 check_release(trl)
 

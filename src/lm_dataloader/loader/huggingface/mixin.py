@@ -14,12 +14,12 @@ from accelerate.state import GradientState  # type: ignore[import-untyped]
 from accelerate.utils import recursively_apply  # type: ignore[import-untyped]
 from transformers.trainer import TRAINER_STATE_NAME
 
-from ..errors import DataError
-from ..rows.base import RowDataset
-from ..rows.formats import NO_LOSS
-from .loader import Loader
-from .model_loss import count_targets
-from .trainer_settings import check_collator, check_parallelism, check_release, check_training_arguments
+from ...errors import DataError
+from ...rows.base import RowDataset
+from ...rows.formats import NO_LOSS
+from ...rows.models.model_loss import count_targets
+from ..loader import Loader
+from .settings import check_collator, check_parallelism, check_release, check_training_arguments
 
 check_release(transformers)
 
