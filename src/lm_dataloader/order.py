@@ -122,6 +122,7 @@ def _permute_one(position: int, size: int, key: int) -> int:
 
 
 def _walk(item: int, size: int, key: int) -> int:
+    """Permute again until the item is in range, which keeps the whole a bijection of `range(size)`."""
     while item >= size:
         item = _feistel(item, size, key)
     return item
@@ -132,10 +133,12 @@ def integer_weights(weights: Sequence[Fraction]) -> list[int]:
     total = sum(weights)
     shares = [weight / total for weight in weights]
     scale = min(math.lcm(*(share.denominator for share in shares)), _WEIGHT_LIMIT)
-    return [max(round(share * scale), int(share > 0)) for share in shares]
+    return [max(round(share * scale), 1) if share else 0 for share in shares]
 
 
 class _Node(NamedTuple):
+    """A source, or a pair of nodes with the heavier first."""
+
     weight: int
     number: int  # A leaf's source. It also breaks ties between equal weights.
     children: tuple["_Node", ...] = ()
@@ -146,6 +149,8 @@ class Interleaving:
 
     Each node of a Huffman tree divides its positions between two children, off by half a row at most.
     The weights grow geometrically towards the root, so these errors add up to a constant.
+
+    With the weights 2 and 1, the positions 0 to 5 go to the sources 0 1 0 0 1 0.
     """
 
     def __init__(self, weights: Sequence[int]) -> None:

@@ -15,7 +15,6 @@ from lm_dataloader.corpus.info import TokenizerInfo
 from lm_dataloader.corpus.memory import MemoryCorpus
 from lm_dataloader.order import Interleaving, permute, unpermute
 from lm_dataloader.rows.blocks import block_order, block_positions
-from lm_dataloader.rows.provenance import sources
 
 SIZES = [number * number % 23 for number in range(40)]
 
@@ -57,6 +56,14 @@ DATASETS = {
 every_dataset = pytest.mark.parametrize("make", DATASETS.values(), ids=DATASETS)
 
 
+def sources(dataset, name=""):
+    """Each dataset that is no blend, by the name that `explain` should give it."""
+    if not isinstance(dataset, lmdl.BlendableDataset):
+        return {name or "dataset": dataset}
+    parts = [sources(part, f"{name}/{inner}".lstrip("/")) for inner, part in dataset.datasets.items()]
+    return {name: source for part in parts for name, source in part.items()}
+
+
 def ranks(dataset, world_size=2, **options):
     options = {"format": "megatron", "tensors": "np", "global_batch_size": 6 * world_size} | options
     return [lmdl.Loader(dataset, 3, rank=rank, world_size=world_size, **options) for rank in range(world_size)]
@@ -91,7 +98,7 @@ def test_interleaving_is_inverted(weights):
 @pytest.mark.parametrize("evaluation", [False, True])
 def test_spans_rebuild_every_batch(make, evaluation):
     loaders = ranks(make(), evaluation=evaluation)
-    corpora = {name: source.corpus for name, (source, _) in sources(loaders[0].dataset).items()}
+    corpora = {name: source.corpus for name, source in sources(loaders[0].dataset).items()}
     for step in range(len(loaders[0]) // 2 + 2):
         real = np.array([[rows_of(loader.batch(step, index)) for index in range(2)] for loader in loaders])
         rebuilt, spans = np.zeros_like(real), loaders[0].explain(step)
@@ -112,7 +119,7 @@ def test_find_agrees_with_a_scan(make, options):
     for step in range(until):
         for token in np.unique([rows_of(rank.batch(step, index)) for rank in loaders for index in range(2)]).tolist():
             steps_of[token].add(step)
-    for name, (source, _) in sources(loader.dataset).items():
+    for name, source in sources(loader.dataset).items():
         for number, document in enumerate(source.corpus):
             steps = sorted(set().union(*(steps_of[token] for token in document.tolist())))
             assert loader.find(number, name, until=until) == steps
@@ -150,7 +157,7 @@ def test_exclude_moves_nothing_else(make, evaluation):
             pickle.loads(pickle.dumps(make(exclude=iter(bad[::-1] + bad[:1]) if make != blend else bad))),
         )
     )
-    tokens = np.concatenate([source.corpus[n] for source, _ in sources(make()).values() for n in bad])
+    tokens = np.concatenate([source.corpus[n] for source in sources(make()).values() for n in bad])
     next(iter(before))
     after.load_state_dict(before.state_dict())
     blanks = 0

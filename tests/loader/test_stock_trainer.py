@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -129,18 +130,42 @@ def test_pad_adds_no_mask_to_packed_items_and_says_so_once(chats, caplog):
     assert caplog.text.count("tokenizer.pad adds no attention_mask") == 1
 
 
-@pytest.mark.parametrize(
-    "order", ["lm_dataloader.rows.dataset, transformers.trainer", "transformers.trainer, lm_dataloader.rows.dataset"]
-)
-def test_the_order_of_imports_does_not_matter(order, tmp_path):
-    (tmp_path / "transformers").mkdir()
-    (tmp_path / "transformers" / "__init__.py").touch()
-    methods = "".join(
-        f"    def {name}(self): ...\n" for name in ("_get_collator_with_removed_columns", "_prepare_inputs")
-    )
-    (tmp_path / "transformers" / "trainer.py").write_text(f"class Trainer:\n{methods}")
-    code = f"import {order}; assert transformers.trainer.Trainer._prepare_inputs.__wrapped__"
-    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+LATE_IMPORT = """
+import sys
+import lm_dataloader as lmdl
+
+first, second = (lmdl.LMDataset("ids.npy", 8, mode="fit", eod_token=4) for _ in range(2))
+assert not any("lm_dataloader" in type(finder).__module__ for finder in sys.meta_path)
+assert "transformers" not in sys.modules
+
+from transformers.trainer import Trainer
+assert not hasattr(Trainer._prepare_inputs, "__wrapped__")
+"""
+STAND_IN = """
+class Trainer:
+    def __init__(self, train_dataset=()): len(train_dataset)
+    def _get_dataloader(self, dataset): self._get_collator_with_removed_columns(), len(dataset)
+    def _get_collator_with_removed_columns(self): ...
+    def _prepare_inputs(self): ...
+"""
+
+
+def after_a_late_import(code, folder):
+    np.save(folder / "ids.npy", np.arange(9, dtype=np.uint16))
+    (folder / "transformers").mkdir()
+    (folder / "transformers" / "__init__.py").touch()
+    (folder / "transformers" / "trainer.py").write_text(STAND_IN)
+    return subprocess.run([sys.executable, "-c", LATE_IMPORT + code], cwd=folder, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("code", ["Trainer(first)", "Trainer(lmdl.BlendableDataset([first, second]))"])
+def test_a_trainer_that_is_imported_after_the_dataset_is_made_is_wrapped(code, tmp_path):
+    result = after_a_late_import(f"{code}._get_dataloader(second); Trainer._prepare_inputs.__wrapped__", tmp_path)
+    assert not result.returncode, result.stderr
+
+
+def test_a_trainer_that_meets_the_dataset_too_late_is_refused(tmp_path):
+    assert "before the line that makes" in after_a_late_import("Trainer()._get_dataloader(first)", tmp_path).stderr
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")

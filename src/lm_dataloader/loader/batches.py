@@ -1,17 +1,29 @@
 """From rows that have been read to the batches that a training loop gets."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ..errors import positive
 from ..rows.base import RowDataset
-from ..rows.formats import Format, check_isolation
+from ..rows.formats import Convert, Format, check_isolation
 from ..rows.models.families import check_family
-from ..rows.plan import Rows
+from ..rows.rows import Rows
 from ..util.reports import log
-from .tensors import converter, register_with_jax
+from .tensors import register_with_jax
+
+if TYPE_CHECKING:
+    import torch
 
 
-class BatchMaker:
+class BatchMaker(Protocol):
+    """Makes a batch of the rows that a `Loadable` has read."""
+
+    def __call__(self, rows: Any) -> Any: ...
+
+    def use_model(self, model: "torch.nn.Module") -> None:
+        """From now on, make the batches that this model needs."""
+
+
+class TokenBatches:
     """Applies a Loader's `format`, `pad_to`, `tensors` and `device`, and the layout that its model needs."""
 
     def __init__(
@@ -19,21 +31,20 @@ class BatchMaker:
         dataset: RowDataset,
         format: str | Format,
         isolate_documents: bool | None,
-        tensors: str,
-        device: Any,
+        convert: Convert,
         trim_to_multiple: int | None,
     ) -> None:
         self._format = dataset.formatter(format)
         check_isolation(format, isolate_documents, dataset.isolated)
         dataset.check_alignment(isolate_documents)
-        self._convert = converter(tensors, device)
+        self._convert = convert
         self._padded, self._trim_to_multiple = dataset.padded, trim_to_multiple
         self._seq_length, self._tokenizer = dataset.seq_length, dataset.tokenizer
         self._is_hf = format == "hf"
         self._packs = dataset.shares_rows and (dataset.isolated if isolate_documents is None else isolate_documents)
         self._unchecked = self._is_hf and self._packs
 
-    def use_model(self, model: Any) -> None:
+    def use_model(self, model: "torch.nn.Module") -> None:
         if not self._packs:  # No model can mistake these batches.
             return
         if not self._is_hf:

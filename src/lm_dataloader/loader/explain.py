@@ -3,21 +3,21 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..corpus.base import Corpus, item_number
 from ..encoding.decoding import given_decoder, own_decoder
 from ..errors import positive
-from ..rows.base import RowDataset
-from ..rows.dataset import LMDataset
-from ..rows.provenance import origins_of, pieces_at, positions_of, sources
+from ..rows.loadable import FILLER, Loadable
+from ..rows.provenance import HasTokenizerFile, Piece, origins_of, pieces_at
 from ..tokenize.decode import Decoder
+from ..tokenize.source import TokenizerSource
 from ..util.ranges import Ints, Tokens
 from .cursor import Cursor
-from .report import table
+from .phases import UNKNOWN_LENGTH
+from .progress import Progress
+from .report import shown_name, table
 
 _SHOWN_SPANS, _SHOWN_TOKENS = 200, 12
 
@@ -57,50 +57,76 @@ class Explanation(list[Span]):
         lines = []
         for span in self[:_SHOWN_SPANS]:
             ids, origin = span.ids.tolist(), span.file and f"{span.file}:{span.line}"
-            text = span._decoder().text(ids[:_SHOWN_TOKENS]) + "..." * (len(ids) > _SHOWN_TOKENS)
+            text = span._decoder().text(ids[:_SHOWN_TOKENS]) + ("..." if len(ids) > _SHOWN_TOKENS else "")
             place = span.rank, span.batch, span.row, span.source, span.document
-            lines.append([*place, f"{span.start}:{span.end}", origin, "(excluded) " * span.excluded + text])
-        more = f"\n... and {len(self) - _SHOWN_SPANS:,} more spans" * (len(self) > _SHOWN_SPANS)
+            lines.append([*place, f"{span.start}:{span.end}", origin, f"(excluded) {text}" if span.excluded else text])
+        more = f"\n... and {len(self) - _SHOWN_SPANS:,} more spans" if len(self) > _SHOWN_SPANS else ""
         return table(["rank", "batch", "row", "source", "document", "tokens", "from", "text"], lines) + more
 
 
-class Run(NamedTuple):
+class _RowPlace(NamedTuple):
+    """Where a row is in its step, as the fields of `Span` say it."""
+
+    rank: int | None
+    batch: int | None
+    row: int
+
+
+class History(NamedTuple):
     """A run's rows, and how they were cut into steps."""
 
-    dataset: RowDataset
+    dataset: Loadable[Any, Any]
     cursor: Cursor
     batch_size: int
     evaluation: bool
     own_from: int  # Earlier steps were another process's, and a state does not say how many ranks shared them.
 
-    def explain(self, step: int, rank: int | None, world_size: int | None, tokenizer: Any) -> Explanation:
-        positions, places = self._rows(step, rank, world_size)
-        leaves = {name: leaf for name, (leaf, _) in sources(self.dataset).items()}
-        given = None if tokenizer is None else given_decoder(tokenizer, self.dataset.tokenizer)
-        spans = []
-        by_source = sorted(pieces_at(self.dataset, positions), key=lambda piece: piece.source)
-        for name, group in groupby(by_source, lambda piece: piece.source):
-            leaf, pieces = leaves[name], list(group)
-            documents = np.array([piece.document for piece in pieces])
-            numbered = isinstance(leaf, LMDataset)
-            origins = origins_of(pieces[0].corpus, documents) if numbered else [(None, None)] * len(pieces)
-            excluded = np.isin(documents, leaf.exclude if isinstance(leaf, LMDataset) else []).tolist()
-            decoder = partial(_decoder, given, pieces[0].corpus if numbered else leaf)
-            for piece, origin, is_excluded in zip(pieces, origins, excluded, strict=True):
-                document = piece.document if numbered else None
-                read = partial(_read, piece.corpus, piece.document, piece.start, piece.end)
-                source = name, document, piece.start, piece.end, *origin, is_excluded
-                spans.append((piece.row, Span(*source, *places[piece.row], piece.column, read, decoder)))
-        return Explanation(span for _, span in sorted(spans, key=lambda item: (item[0], item[1].column)))
+    @staticmethod
+    def of(progress: Progress) -> "History":
+        """A lone process that has only loaded a state is there to look at that run, so it keeps the run's steps."""
+        settings, loaded, own_from = progress.settings, progress.loaded, 0
+        cursor, feed = progress.outlook()
+        if loaded:
+            only_looks = feed.world_size == 1 and settings.ranks.world_size is None and loaded.row == cursor.row
+            own_from = UNKNOWN_LENGTH if only_looks else loaded.next_whole_step
+            if only_looks and settings.global_batch_size is None and loaded.phase.step_rows != settings.batch_size:
+                cursor = loaded
+        return History(progress.dataset, cursor, settings.batch_size, settings.evaluation, own_from)
 
-    def _rows(
-        self, step: int, rank: int | None, stated: int | None
-    ) -> tuple[Ints, list[tuple[int | None, int | None, int]]]:
-        """The positions of a step's rows, and each one's rank, batch and row."""
-        phase = self.cursor.ended_phase_at(step, self.dataset)
+    def explain(
+        self, step: int, rank: int | None, world_size: int | None, tokenizer: TokenizerSource | None
+    ) -> Explanation:
+        positions, places = self._rows(step, rank, world_size)
+        given = None if tokenizer is None else given_decoder(tokenizer, self.dataset.tokenizer)
+        pieces = pieces_at(self.dataset, positions)
+        origins, spans = _origins(pieces), Explanation()
+        for piece in pieces:
+            file, line = origins.get((piece.source, piece.document), (None, None))
+            place = places[piece.row]
+            span = Span(
+                source=shown_name(piece.source),
+                document=piece.document if piece.is_numbered else None,
+                start=piece.start,
+                end=piece.end,
+                file=file,
+                line=line,
+                excluded=piece.excluded,
+                rank=place.rank,
+                batch=place.batch,
+                row=place.row,
+                column=piece.column,
+                _read=partial(_read, piece),
+                _decoder=partial(_decoder, given, piece.decoded_by),
+            )
+            spans.append(span)
+        return spans
+
+    def _rows(self, step: int, rank: int | None, stated: int | None) -> tuple[Ints, list[_RowPlace]]:
+        """The positions of a step's rows, and each one's place. `stated` is the world size that the user gave."""
+        phase = self.cursor.phase_with_end(step, self.dataset)
         if stated is None:
             world_size, misfit = divmod(phase.step_rows, self.batch_size * self.cursor.batches_per_step)
-            known = not misfit and step >= self.own_from and phase.step_rows == self.cursor.phases[-1].step_rows
+            known = not misfit and step >= self.own_from and phase.step_rows == self.cursor.phase.step_rows
         else:
             world_size, known = positive("world_size", stated), True
             if phase.step_rows % (self.batch_size * world_size):
@@ -115,28 +141,27 @@ class Run(NamedTuple):
         size = self.batch_size if known else phase.step_rows
         slots = np.arange(phase.step_rows // size)
         positions = phase.positions(np.full(len(slots), step), slots, len(slots), size)
-        chosen, places = [], list[tuple[int | None, int | None, int]]()
-        for number in np.flatnonzero(positions >= 0).tolist():
+        chosen, places = [], []
+        for number in np.flatnonzero(positions != FILLER).tolist():
             batch, holder = divmod(number // size, world_size) if known else (None, None)
             if rank in (None, holder):
                 chosen.append(number)
-                places.append((holder, batch, number % size))
+                places.append(_RowPlace(rank=holder, batch=batch, row=number % size))
         return positions[chosen] % phase.epoch_rows if self.evaluation else positions[chosen], places
 
     def find(self, document: int, source: str | int | None, until: int | None) -> list[int]:
-        leaves = {name: leaf for name, (leaf, _) in sources(self.dataset).items()}
-        name = next(iter(leaves)) if source is None and len(leaves) == 1 else str(source)
-        if name not in leaves:
-            raise ValueError(f"Give source=, as one of {', '.join(map(repr, leaves))}; got {source!r}.")
-        if not isinstance(leaf := leaves[name], LMDataset):
-            raise TypeError("Only an LMDataset numbers its documents, so find cannot search a stream or a table.")
+        names = {shown_name(name): name for name in self.dataset.source_rows(0)}
+        shown = next(iter(names)) if source is None and len(names) == 1 else str(source)
+        if shown not in names:
+            raise ValueError(f"Give source=, as one of {', '.join(map(repr, names))}; got {source!r}.")
+        self.dataset.find_document(names[shown], document, end=0)  # A source that cannot be searched says so first.
         if until is None and not self.dataset.sized:
             raise ValueError("Nobody knows where a stream's epoch ends. Give until=, the step at which to stop.")
         if until is None:
-            until = self.cursor.phases[-1].steps_for(len(self.dataset)) if self.evaluation else self.cursor.epoch_end()
-        end = int(self.cursor.phase_at(until).rows_of(until)[0])
+            until = self.cursor.phase.steps_for(len(self.dataset)) if self.evaluation else self.cursor.epoch_end()
+        end = self.cursor.phase_at(until).first_row(until)
         end = min(end, len(self.dataset)) if self.evaluation else end
-        positions = positions_of(self.dataset, name, item_number(document, len(leaf.corpus)), end)
+        positions = self.dataset.find_document(names[shown], document, end)
         return sorted({step for step in map(self._step_of, positions.tolist()) if step is not None})
 
     def _step_of(self, position: int) -> int | None:
@@ -148,9 +173,23 @@ class Run(NamedTuple):
         return phase.step_at(first) + steps if steps < phase.steps_for(epoch_end - first) else None
 
 
-def _read(corpus: Corpus, document: int, start: int, end: int) -> Tokens:
-    return corpus.read(corpus.offsets(np.array([document])) + start, np.array([end - start]))
+def _origins(pieces: list[Piece]) -> dict[tuple[str, int], tuple[str | None, int | None]]:
+    """The file and line of each numbered document, by source and number. Each corpus is asked once."""
+    by_source: dict[str, list[Piece]] = {}
+    for piece in pieces:
+        if piece.is_numbered:
+            by_source.setdefault(piece.source, []).append(piece)
+    found = {}
+    for source, own in by_source.items():
+        origins = origins_of(own[0].corpus, np.array([piece.document for piece in own]))
+        found.update({(source, piece.document): origin for piece, origin in zip(own, origins, strict=True)})
+    return found
 
 
-def _decoder(given: Decoder | None, source: Any) -> Decoder:
+def _read(piece: Piece) -> Tokens:
+    starts = piece.corpus.offsets(np.array([piece.document])) + piece.start
+    return piece.corpus.read(starts, np.array([piece.end - piece.start]))
+
+
+def _decoder(given: Decoder | None, source: HasTokenizerFile) -> Decoder:
     return given or own_decoder(source)

@@ -47,8 +47,22 @@ class LoaderCallback(FollowsLoader, *_CALLBACKS):  # type: ignore[misc]
         check_model: False leaves the model untried, for one that cannot be called as `model(**batch)`.
 
     Example:
-        trainer = lightning.Trainer(max_steps=1000, callbacks=[LoaderCallback()])
-        trainer.fit(module, lmdl.Loader(dataset, 8, global_batch_size=512), ckpt_path=checkpoint)
+        >>> import lightning, torch
+        >>> from tiny import tiny_model
+        >>> from lm_dataloader.loader.lightning import LoaderCallback
+        >>> dataset = lmdl.LMDataset("web.lmd", 64)
+        >>> class Module(lightning.LightningModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.model = tiny_model(dataset)
+        ...     def training_step(self, batch):
+        ...         return self.model(**batch).loss
+        ...     def configure_optimizers(self):
+        ...         return torch.optim.AdamW(self.parameters())
+        >>> trainer = lightning.Trainer(max_steps=1, callbacks=[LoaderCallback()], accelerator="cpu", barebones=True)
+        >>> trainer.fit(Module(), lmdl.Loader(dataset, 2, global_batch_size=8))
+        >>> trainer.accumulate_grad_batches
+        4
     """
 
     def __init__(self, model: str | None = None, *, check_model: bool = True) -> None:
@@ -138,7 +152,7 @@ class LoaderCallback(FollowsLoader, *_CALLBACKS):  # type: ignore[misc]
 
     def _give_model(self, trainer: Any, dataloaders: Any) -> None:
         for loader in _loaders_in(dataloaders):
-            if self._check_model and loader.format == "hf" and not loader._has_model:
+            if self._check_model and loader.format == "hf" and not loader.has_model:
                 with _callable_model(trainer, self._model_name) as model, trainer.precision_plugin.forward_context():
                     try:
                         loader.use_model(model)
@@ -175,7 +189,7 @@ def _load_state(trainer: Any, loader: Loader) -> None:
         trainer.fit_loop._combined_loader._load_state_dicts(states_to_load(trainer))
         trainer.fit_loop._combined_loader_states_to_load = []
     if trainer.lightning_module.automatic_optimization:  # A run without this callback may have saved inside a step.
-        loader._cursor.return_to_step_start()
+        loader.progress.return_to_step_start()
 
 
 def _count_as_the_loader_does(trainer: Any, loader: Loader) -> None:

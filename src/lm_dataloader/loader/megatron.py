@@ -14,6 +14,7 @@ import numpy as np
 from ..corpus.base import item_number
 from ..rows.base import RowDataset, check_unchanged_items
 from ..rows.formats import megatron
+from ..rows.loadable import FILLER
 from ..util.reports import log
 
 _OWN_DATA = "The provider's datasets say what is read"
@@ -58,8 +59,12 @@ def dataset_provider(
         args: Megatron's settings, for a loop of your own. By default, `megatron.training.get_args()`.
 
     Example:
-        train, valid, test = (lmdl.LMDataset(part, 4096) for part in corpus.split([0.98, 0.01, 0.01]))
-        pretrain(full_config, dataset_provider(train, valid, test), ModelType.encoder_or_decoder, forward_step)
+        >>> from lm_dataloader.loader.megatron import dataset_provider
+        >>> train, valid = (lmdl.LMDataset(part, 64) for part in lmdl.open_corpus("code.lmd").split([0.9, 0.1]))
+        >>> provider = dataset_provider(train, valid)
+        >>> provider.is_distributed  # Megatron calls it on every rank.
+        True
+        >>> pretrain(full_config, provider, ModelType.encoder_or_decoder, forward_step)  # doctest: +SKIP
     """
     valid_sets = _listed(valid)
     for dataset in [train, *valid_sets, *_listed(test)]:
@@ -119,8 +124,8 @@ class _Samples:
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         positions = np.array([item_number(index, self.count) for index in indices], np.int64)
-        is_filler = positions >= self.count - self.filler
-        plan = self.dataset.plan(positions[~is_filler], self.isolate).with_filler(is_filler)
+        positions[positions >= self.count - self.filler] = FILLER
+        plan = self.dataset.plan_rows(positions, self.isolate)
         batch = megatron(self.dataset.read(plan, self.isolate), self.dataset.padded, np.asarray)
         return [{name: values[row] for name, values in batch.items()} for row in range(len(positions))]
 

@@ -4,7 +4,7 @@ import operator
 import os
 import sys
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from ..util.reports import log
 
@@ -29,11 +29,60 @@ _LAUNCHERS = [
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 ]
 
-_mpu: Any = None
+
+class ProcessGroup(Protocol):
+    """What is used of PyTorch's class of this name."""
+
+    def rank(self) -> int: ...
+    def size(self) -> int: ...
 
 
-def set_mpu(mpu: Any) -> None:
-    """Take rank and world size from the data-parallel group of a Megatron `mpu`. `None` undoes it."""
+class DeviceMesh(Protocol):
+    """How PyTorch's class of this name is recognized."""
+
+    @property
+    def mesh_dim_names(self) -> tuple[str, ...] | None: ...
+
+
+class ParallelState(Protocol):
+    """What is used of Megatron's `mpu`."""
+
+    def get_data_parallel_rank(self) -> int: ...
+    def get_data_parallel_world_size(self) -> int: ...
+
+
+class RankChoice(NamedTuple):
+    """What a Loader was told about its ranks. What it was not told, it finds out each time that it needs to."""
+
+    rank: int | None
+    world_size: int | None
+    group: ProcessGroup | DeviceMesh | None
+
+    @property
+    def is_given(self) -> bool:
+        return self.rank is not None or self.group is not None
+
+    def find(self) -> tuple[int, int]:
+        return find_rank(self.rank, self.world_size, self.group)
+
+
+_mpu: ParallelState | None = None
+
+
+def set_mpu(mpu: ParallelState | None) -> None:
+    """Make every Loader take its rank and world size from the data-parallel group of a Megatron `mpu`.
+
+    Args:
+        mpu: A module or an object with `get_data_parallel_rank` and `get_data_parallel_world_size`. None undoes it.
+
+    Example:
+        >>> from types import SimpleNamespace
+        >>> lmdl.set_mpu(SimpleNamespace(get_data_parallel_rank=lambda: 1, get_data_parallel_world_size=lambda: 4))
+        >>> loader = lmdl.Loader(lmdl.LMDataset("web.lmd", 64), 2)
+        >>> loader.rank, loader.world_size
+        (1, 4)
+        >>> lmdl.set_mpu(None)
+    """
     global _mpu
     _mpu = mpu
 
@@ -54,7 +103,7 @@ def _discover(group: Any) -> tuple[int, int]:
         return _from_mesh(group) if hasattr(group, "mesh_dim_names") else (group.rank(), group.size())
     # A module that nobody has imported has no group, so nothing is imported here.
     megatron = sys.modules.get("megatron.core.parallel_state")
-    mpu = megatron if _mpu is None and megatron and megatron.model_parallel_is_initialized() else _mpu
+    mpu: Any = megatron if _mpu is None and megatron and megatron.model_parallel_is_initialized() else _mpu
     if mpu is not None:
         return mpu.get_data_parallel_rank(), mpu.get_data_parallel_world_size()
     distributed = sys.modules.get("torch.distributed")

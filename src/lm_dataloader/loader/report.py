@@ -3,6 +3,11 @@
 from collections.abc import Sequence
 
 
+def shown_name(source: str) -> str:
+    """A source that is in no blend has no name of its own."""
+    return source or "dataset"
+
+
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     """Aligned columns, with numbers to the right. No cell can hold a terminal's control characters."""
     cells = [list(header), *([_cell(value) for value in row] for row in rows)]

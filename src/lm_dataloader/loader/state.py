@@ -1,6 +1,7 @@
 """The saved state: plain data, the same on every rank.
 
 No dict is nested in it, because PyTorch's distributed checkpoints load only the keys that a fresh state has.
+The keys can never change: "closing" holds the cursor's `epoch_end_pending`, and "paces" its phases.
 """
 
 import json
@@ -11,18 +12,19 @@ from typing import Any
 from ..corpus.split import SPLIT_VERSION
 from ..errors import DataError
 from ..order import ORDER_VERSION
-from ..rows.base import RowDataset
+from ..rows.loadable import Loadable
 from ..rows.streamed import PoolCheckpoint
 from ..store.checksums import CHECKSUMS, checksums_differ
 from ..util.checksum import checksum_of
-from .cursor import BatchSizePhase, Cursor
+from .cursor import Cursor
+from .phases import BatchSizePhase
 
 _SHOWN = 6
 _ORDER = " order"  # Ends the name of a kind of dataset whose order is not that of version 1.
 _POSITION = ("epoch", "row", "step", "batch", "batches_per_step", "closing", "paces", "streams")
 
 
-def save_state(cursor: Cursor, dataset: RowDataset) -> dict[str, Any]:
+def save_state(cursor: Cursor, dataset: Loadable[Any, Any]) -> dict[str, Any]:
     row = cursor.row
     streams = dataset.streams(cursor.step_start)  # From there, so that a resumed run can count the step's targets.
     orders = [[f"{kind}{_ORDER}", version] for kind, version in dataset.order_versions().items()]
@@ -33,7 +35,7 @@ def save_state(cursor: Cursor, dataset: RowDataset) -> dict[str, Any]:
         "step": cursor.step,
         "batch": cursor.batch,
         "batches_per_step": cursor.batches_per_step,
-        "closing": cursor.closing,
+        "closing": cursor.epoch_end_pending,
         "paces": [list(phase) for phase in cursor.phases],
         "data": [[name, value] for name, value in dataset.describe(row).items()] + orders,
         "streams": json.dumps({name: stream.checkpoint_at(own) for name, (stream, own) in streams.items()}),
@@ -42,11 +44,11 @@ def save_state(cursor: Cursor, dataset: RowDataset) -> dict[str, Any]:
 
 
 def _checksum(state: Mapping[str, Any]) -> str:
-    """Any position would seem to make sense. The rest of a state is compared with the dataset."""
+    """Checksums the position, because a corrupt one is still a valid one. The rest is compared with the dataset."""
     return checksum_of([state[key] for key in _POSITION])
 
 
-def load_state(state: Mapping[str, Any], dataset: RowDataset) -> tuple[Cursor, RowDataset]:
+def load_state(state: Mapping[str, Any], dataset: Loadable[Any, Any]) -> tuple[Cursor, Loadable[Any, Any]]:
     """The cursor in `state`, and a copy of `dataset` that goes on from it, if that has the same rows up to it."""
     try:
         if state["version"] != ORDER_VERSION:
@@ -54,10 +56,17 @@ def load_state(state: Mapping[str, Any], dataset: RowDataset) -> tuple[Cursor, R
         if state["checksum"] != _checksum(state):
             raise DataError("The state is damaged or was edited. Load another checkpoint.")
         phases = [BatchSizePhase(*phase) for phase in state["paces"]]
-        cursor = Cursor(phases, *(state[key] for key in ("batches_per_step", "epoch", "step", "batch", "closing")))
+        cursor = Cursor(
+            phases,
+            batches_per_step=state["batches_per_step"],
+            epoch=state["epoch"],
+            step=state["step"],
+            batch=state["batch"],
+            epoch_end_pending=state["closing"],
+        )
         row, saved = state["row"], dict(state["data"])
         orders = {name.removesuffix(_ORDER): saved.pop(name) for name in list(saved) if name.endswith(_ORDER)}
-        marks = {name: PoolCheckpoint(*mark) for name, mark in json.loads(state["streams"]).items()}
+        checkpoints = {name: PoolCheckpoint(*checkpoint) for name, checkpoint in json.loads(state["streams"]).items()}
     except DataError:
         raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -82,15 +91,17 @@ def load_state(state: Mapping[str, Any], dataset: RowDataset) -> tuple[Cursor, R
         )
     streams = dataset.streams(row)
     begun = [name for name, (_, own) in streams.items() if own]
-    if len(begun) == 1 and begun[0] not in marks:  # A run on one stream goes on as a blend, or the reverse.
-        marks[begun[0]] = max(marks.values(), key=lambda mark: (mark.row, mark.cursor is not None))
+    if len(begun) == 1 and begun[0] not in checkpoints:  # A run on one stream goes on as a blend, or the reverse.
+        checkpoints[begun[0]] = max(
+            checkpoints.values(), key=lambda checkpoint: (checkpoint.row, checkpoint.cursor is not None)
+        )
     for name, (stream, _) in streams.items():
-        if name in marks:
-            stream.resume(marks[name])
+        if name in checkpoints:
+            stream.resume(checkpoints[name])
         else:
             stream.restart()
     at_start = dataset.streams(cursor.step_start)
-    reaches_back = all(marks[name].row <= own for name, (_, own) in at_start.items() if name in marks)
+    reaches_back = all(checkpoints[name].row <= own for name, (_, own) in at_start.items() if name in checkpoints)
     cursor.earliest_row = cursor.step_start if reaches_back else row
     return cursor, dataset
 

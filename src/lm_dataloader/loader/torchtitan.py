@@ -11,7 +11,7 @@ import numpy as np
 from ..errors import DataError
 from ..rows.base import RowDataset
 from ..rows.formats import Convert, pair, position_ids
-from ..rows.plan import Rows
+from ..rows.rows import Rows
 from ..tokenize.compare import difference
 from .loader import Loader
 
@@ -38,8 +38,14 @@ class TitanLoader(BaseDataLoader):  # type: ignore[misc]
     torchtitan builds it from its `Config`, and supplies the other arguments. `loader` is the `Loader` within.
 
     Example:
-        config = llama3_8b()
-        config.dataloader = TitanLoader.Config(dataset=lmdl.LMDataset("web.lmd", 8192))
+        >>> from lm_dataloader.loader.torchtitan import TitanLoader
+        >>> dataloader = TitanLoader.Config(dataset=lmdl.LMDataset("web.lmd", 64), check_tokenizer=False)
+        >>> # Set that as `config.dataloader`. The trainer then builds it like this:
+        >>> titan = dataloader.build(
+        ...     dp_world_size=2, dp_rank=0, tokenizer=None, max_context_length=64, num_tokens_per_microbatch=256
+        ... )
+        >>> titan.loader.batch_size, titan.loader.world_size
+        (4, 2)
     """
 
     @dataclass(kw_only=True, slots=True)

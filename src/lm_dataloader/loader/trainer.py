@@ -26,8 +26,17 @@ class Trainer(LoaderMixin):
     of GPUs, checks that the model keeps packed documents apart, and reports an `eval_loss` that weighs each target
     alike. A setting that it cannot honour is an error.
 
-        trainer = Trainer(model, args, train_dataset=lmdl.LMDataset("chats.lmd", 4096))
-        trainer.train(resume_from_checkpoint=checkpoint)
+    Example:
+        >>> from tiny import tiny_model
+        >>> from transformers import TrainingArguments
+        >>> from lm_dataloader.loader.trainer import Trainer
+        >>> dataset = lmdl.LMDataset("code.lmd", 64, mode="fit")
+        >>> args = TrainingArguments("run", max_steps=2, use_cpu=True, report_to=[], disable_tqdm=True)
+        >>> trainer = Trainer(tiny_model(dataset), args, train_dataset=dataset)
+        >>> result = trainer.train()
+        {...'train_loss': ...}
+        >>> trainer.loader.step
+        2
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -49,7 +49,7 @@ def watched(loader: "Loader", batches: Iterator[Any]) -> Iterator[Any]:
             if trainer.ckpt_path and trainer.fit_loop.total_batch_idx >= 0 and not callback:
                 _check_resume(trainer, loader, is_alone)
         for batch in batches:
-            if is_alone and loader._cursor.closing:
+            if is_alone and loader.progress.epoch_end_pending:
                 fetcher.done = True
             yield batch
 
@@ -73,7 +73,7 @@ def _callers() -> tuple[Any, Any]:
 
 def _check_ranks(trainer: Any, loader: "Loader") -> None:
     replicas = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", loader.world_size)
-    is_guessed = loader._place == (None, None, None) and loader.world_size in (1, trainer.world_size)
+    is_guessed = not loader.progress.settings.ranks.is_given and loader.world_size in (1, trainer.world_size)
     if is_guessed and replicas != loader.world_size:
         raise ValueError(
             f"Lightning has {replicas} data-parallel ranks, and the Loader has {loader.world_size}. Make the Loader in"
@@ -98,17 +98,17 @@ def _check_accumulation(trainer: Any, loader: "Loader") -> None:
 
 def _check_resume(trainer: Any, loader: "Loader", is_alone: bool) -> None:
     """Refuse the first loop after a resume, unless it goes on as the saved run would have."""
-    cursor = loader._current()[0]
-    if loader._loaded is None:
+    cursor, loaded = loader.progress.outlook().cursor, loader.progress.loaded
+    if loaded is None:
         is_new_for_this_epoch = trainer.reload_dataloaders_every_n_epochs and not states_to_load(trainer)
         if cursor.row or is_new_for_this_epoch:
             return
         problem = "without the Loader's state, so the data would start again at row 0"
-    elif cursor.row != loader._loaded.row:  # A later loop.
+    elif cursor.row != loaded.row:  # A later loop.
         return
     elif not (is_alone or loader.dataset.sized):
         problem = "after reading ahead in a stream, so a batch would be skipped"
-    elif loader._loaded.batch and trainer.lightning_module.automatic_optimization:
+    elif loaded.batch and trainer.lightning_module.automatic_optimization:
         problem = "inside a step, so the gradients of that step's first batches would be lost"
     elif is_alone and _miscounts(trainer, loader):
         problem = "with another count of batches than the Loader's, so steps or epochs would end in the wrong place"
@@ -135,7 +135,7 @@ def delivered_in_epoch(trainer: Any, loader: "Loader") -> int | None:
     """How many of an epoch's batches lie behind the Loader. None for a stream, and if Lightning cuts epochs short."""
     if not loader.dataset.sized or trainer.num_training_batches != len(loader):
         return None
-    cursor = loader._current()[0]
+    cursor = loader.progress.outlook().cursor
     return len(loader) - (cursor.epoch_end() - cursor.step) * cursor.batches_per_step + cursor.batch
 
 

@@ -12,6 +12,8 @@ MODES = ("pack", "fit", "pad")
 
 
 class Arrangement(NamedTuple):
+    """The arguments of `LMDataset` that have these names. `of` checks them, and fills in their defaults."""
+
     seq_length: int
     mode: str
     stride: int
@@ -46,6 +48,7 @@ class Arrangement(NamedTuple):
         return within_rows(corpus, self.seq_length, self.overlong, guess_kinds)
 
     def lay_out(self, corpus: Corpus, exact: bool) -> RowLayout:
+        """The rows of a corpus. With `exact`, as for evaluation, each target is in them once."""
         if self.mode == "pack":
             return Pack(corpus, self.seq_length, self.stride, exact)
         return Fit(corpus, self.seq_length, self.align) if self.mode == "fit" else Pad(corpus, self.seq_length)

@@ -1,67 +1,64 @@
-"""What every dataset offers."""
+"""What every dataset of token rows offers: to a Loader, to a blend, and item by item."""
 
 import copy
-import math
-from abc import ABC, abstractmethod
-from bisect import bisect_left
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from abc import abstractmethod
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, Self, SupportsIndex
 
 import numpy as np
 
 from ..corpus.base import item_number
-from ..corpus.info import TokenizerInfo
-from ..util.cached import Uncached
+from ..util.cached import Uncached, cached
 from ..util.ranges import Ints
 from .cerebras import Cerebras
+from .finish import Finisher, FinisherGroup, ImageReader, finish, group_finishers
 from .formats import FORMATS, Format, check_format, check_isolation
-from .images import Transform, read_row_images
+from .images import Transform
 from .items import dict_items
+from .loadable import FILLER, Loadable
 from .models.families import check_family
-from .plan import Plan, Rows
+from .patches.stock_trainer import patch_trainer, patch_trainer_in_time
+from .plan import Plan
+from .provenance import Piece, unnumbered_pieces
+from .rows import Rows, RowSources
 
-if TYPE_CHECKING:
-    from .streamed import Streamed
+_READ_TOKENS = 2**21
+# Each read has a fixed cost for every corpus in it. So it grows with each 16 of them, up to 8 times its size.
+_CORPORA_IN_A_READ, _LARGEST_READ = 16, 8
 
 
-class RowDataset(Uncached, ABC):
-    """An endless sequence of rows, of which `len()` are one epoch."""
+class RowDataset(Uncached, Loadable[Plan, Rows]):
+    """Rows of tokens, each made of spans of corpora.
+
+    A subclass sets the attributes, and gives `__len__`, `plan`, `describe` and `for_evaluation`. One that wraps another
+    dataset also passes on `finishers` and the provenance methods of `Loadable`.
+    """
 
     seq_length: int
-    tokenizer: TokenizerInfo | None
     padded: bool  # Whether any row can have padding.
     isolated: bool  # Whether any row isolates its documents unless told otherwise.
     shares_rows = False  # Whether a row can hold more than one document.
     align = 1  # Divides the length of every isolated sequence.
-    sized = True  # False where only reading shows where an epoch ends.
-    is_random_access = True  # False where planning reads the data, and so must not run far ahead.
     weight_dtype: np.dtype[Any] | None = None  # As on a corpus.
     image_transform: Transform | None = None  # None: it has no images.
     _format: str | None = None
     _isolate: bool | None = None
 
-    @abstractmethod
-    def __len__(self) -> int: ...
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
+        patch_trainer()
+        return super().__new__(cls)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        patch_trainer_in_time()  # It may be on its way to a DataLoader's worker.
+        return super().__reduce_ex__(protocol)
 
     @abstractmethod
     def plan(self, positions: Ints, isolate: bool | None) -> Plan:
         """The rows at these positions, in any epoch. With `isolate=None`, each row's mode decides."""
 
     @abstractmethod
-    def describe(self, position: int) -> dict[str, Any]:
-        """All that decides the rows before `position`, as plain data with names that a user would know."""
-
-    @abstractmethod
     def for_evaluation(self) -> "RowDataset":
         """A dataset whose first epoch has each of this one's targets once."""
-
-    def order_versions(self) -> dict[str, int]:
-        """For each kind of dataset within whose order is not that of version 1, the version that it follows."""
-        return {}
-
-    def with_order_versions(self, versions: Mapping[str, int]) -> Self:
-        """The same dataset in the orders that a saved run followed. A kind that is left out follows version 1."""
-        return self
 
     def twin_keys(self) -> Iterator[Hashable]:
         """Values that are all equal only for datasets with the same shuffled rows, the cheapest to work out first."""
@@ -75,42 +72,51 @@ class RowDataset(Uncached, ABC):
         """As on a corpus."""
         return None
 
+    def finishers(self) -> Sequence[Finisher | None]:
+        """For each source, in the order of `source_names`, what finishes its rows once their tokens are read."""
+        return [None if self.image_transform is None else ImageReader(self.image_transform)]
+
+    def _finisher_groups(self) -> list[FinisherGroup]:
+        return group_finishers(self.finishers())
+
+    @cached
+    def source_names(self) -> tuple[str, ...]:
+        return tuple(self.source_rows(0))
+
+    def plan_rows(self, positions: Ints, isolate: bool | None) -> Plan:
+        is_filler = positions == FILLER
+        if np.count_nonzero(is_filler):
+            return self._plan_with_sources(positions[~is_filler], isolate).with_filler(is_filler)
+        return self._plan_with_sources(positions, isolate)
+
+    def _plan_with_sources(self, positions: Ints, isolate: bool | None) -> Plan:
+        """A blend's plan says where its rows are from. Any other dataset is its own one source."""
+        plan = self.plan(positions, isolate)
+        if plan.sources is not None:
+            return plan
+        return plan._replace(sources=RowSources(self.source_names, np.zeros(len(positions), np.int64), positions))
+
     def read(self, plan: Plan, isolate: bool | None) -> Rows:
+        """One gather for all sources, after which each finishes its own rows."""
         if self.align > 1:
             self.check_alignment(isolate)
             rows = plan.read(self.seq_length, isolated=True, align=self.align)
         else:
             rows = plan.read(self.seq_length, self.isolated if isolate is None else isolate)
-        if self.image_transform is None:
-            return rows
-        images = read_row_images(plan.images(self.seq_length), self.seq_length, self.image_transform)
-        return rows._replace(images=images)
+        groups = self._finisher_groups()
+        return finish(groups, plan, rows) if groups else rows
 
-    def passes(self, position: int, most: float = math.inf) -> int:
-        """How many epochs end at or before `position`, counting no further than `most`."""
-        return int(min(position // len(self), most))
+    def rows_per_read(self, plan: Plan | None) -> int:
+        if self.image_transform:  # Pixels take far more room and time than tokens.
+            return 1
+        scale = 1 if plan is None else min(len(plan.spans.corpora) // _CORPORA_IN_A_READ + 1, _LARGEST_READ)
+        return scale * _READ_TOKENS // self.seq_length
 
-    def epoch_end(self, position: int, limit: int) -> int | None:
-        """Where the epoch that holds `position` ends, if no later than `limit`."""
-        following = self.passes(position) + 1
-        if self.passes(limit, following) < following:
-            return None
-        return bisect_left(range(limit), following, lo=position, key=lambda row: self.passes(row, following))
-
-    def streams(self, position: int) -> dict[str, tuple["Streamed", int]]:
-        """Each stream within, by name, with its own position."""
-        return {}
-
-    def release(self, position: int) -> None:
-        """Say that the rows before `position` are done with, so that streams need not hold them."""
-        for stream, own in self.streams(position).values():
-            stream.release(own)
-
-    def reopened(self) -> Self:
-        """The same rows, from streams that nobody else moves."""
-        return self
+    def pieces_at(self, positions: Ints) -> list[Piece]:
+        return unnumbered_pieces(self.plan(positions, None), decoded_by=self)
 
     def formatter(self, format: str | Format) -> Format:
+        """The function that makes batches of this dataset's rows in that format."""
         if callable(format):
             return format
         if format == "cerebras":
@@ -125,15 +131,18 @@ class RowDataset(Uncached, ABC):
                 " of it. Leave one of them out."
             )
 
-    def check_filler(self) -> None:
-        """Raise if a batch with no row cannot be kept out of the loss."""
-        return None
-
-    def __bool__(self) -> bool:
-        return True
-
     def with_format(self, format: str, *, isolate_documents: bool | None = None) -> Self:
-        """The same dataset with items in the `hf`, `pair`, `megatron` or `cerebras` format."""
+        """The same dataset with items in the `hf`, `pair`, `megatron`, `segments` or `cerebras` format.
+
+        Args:
+            format: The name of the format. An item is one row of such a batch.
+            isolate_documents: Whether the documents of a row are kept apart. By default, only in `fit` rows.
+
+        Example:
+            >>> inputs, targets = lmdl.LMDataset("code.lmd", 6, shuffle=False).with_format("pair")[0]
+            >>> bytes(inputs.tolist()), bytes(targets.tolist())
+            (b'x0 = 0', b'0 = 0 ')
+        """
         formatted = copy.copy(self)
         vars(formatted).update(vars(self), _format=check_format(format, self.weight_dtype), _isolate=isolate_documents)
         check_isolation(format, isolate_documents, self.isolated)
@@ -167,12 +176,16 @@ class RowDataset(Uncached, ABC):
     def _items(self, positions: Ints) -> list[Any]:
         if not len(positions):
             return []
-        rows = self.read(self.plan(positions, self._isolate), self._isolate)
+        patch_trainer_in_time()
+        are_arrays = self._format is None and not self.padded and self.weight_dtype is None
+        if are_arrays and not self._finisher_groups():  # Full rows of plain text need no masks.
+            return list(self.plan(positions, None).spans.read().reshape(len(positions), -1).astype(np.int64))
+        rows = self.read(self._plan_with_sources(positions, self._isolate), self._isolate)
+        if are_arrays:
+            return list(rows.tokens.astype(np.int64))
         check_format(self._format or "hf", self.weight_dtype)
         if self._format in (None, "hf") and rows.sequences and self.shares_rows:
             check_family(self.tokenizer)
-        if self._format is None and not self.padded and self.weight_dtype is None:
-            return list(rows.tokens.astype(np.int64))
         if self._format == "pair":
             return list(zip(*FORMATS["pair"](rows, self.padded, np.asarray), strict=True))
         return dict_items(rows, self.padded, None if self._format in (None, "hf") else self.formatter(self._format))

@@ -5,6 +5,7 @@ import decimal
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
+from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -18,8 +19,12 @@ from ..util.cached import cached
 from ..util.fixed import fixed
 from ..util.ranges import Ints, groups
 from .base import RowDataset, check_unchanged_items
+from .finish import Finisher, FinisherGroup
 from .images import common_transform
+from .patches.stock_trainer import patch_trainer_in_time
 from .plan import Plan
+from .provenance import Piece, TokenCounts
+from .rows import RowSources
 from .streamed import Streamed
 from .twins import find_twins
 
@@ -30,6 +35,8 @@ _ORDER_VERSION = 2  # In version 1, two sources with the same rows and seed gave
 
 
 class _Phase(NamedTuple):
+    """A part of the schedule: the weights that hold from row `start` on."""
+
     start: int
     interleaving: Interleaving
     used: list[int]  # The rows that each source gave before.
@@ -40,12 +47,22 @@ class _Phase(NamedTuple):
 
 @fixed("seq_length", "weights", "num_samples", "schedule", "temperature")
 class BlendableDataset(RowDataset):
-    """Rows from a list or a dict of datasets, in the ratio of `weights`. A source that runs out starts a new pass.
+    """Rows from several datasets, in the ratio of `weights`. A source that runs out starts a new pass.
 
-    With no weights, each row comes once in an epoch; a `temperature` above 1 moves those shares towards equal.
-    `schedule={row: weights}` changes the weights from that absolute row on. A name left out there has no share.
     Sources that are the same rows in the same order each get an order of their own.
-    Sources whose tokenizers differ are refused, unless `check_tokenizers` is false.
+
+    Args:
+        datasets: A list or a dict of datasets, streams or other blends, all of one `seq_length`.
+        weights: Each source's share of the rows, as a list or by name. With none, each row comes once in an epoch.
+        num_samples: The rows in an epoch. By default, as many as the sources have together.
+        schedule: `{row: weights}` changes the weights from that row of the run on. A name left out has no share.
+        temperature: In the place of `weights`. Above 1, it moves the shares from the sources' sizes towards equal.
+        check_tokenizers: False allows sources whose tokenizers differ.
+
+    Example:
+        >>> sources = {"web": lmdl.LMDataset("web.lmd", 64), "code": lmdl.LMDataset("code.lmd", 64)}
+        >>> lmdl.BlendableDataset(sources, [0.7, 0.3], num_samples=1000).counts()
+        {'web': 700, 'code': 300}
     """
 
     def __init__(
@@ -187,6 +204,7 @@ class BlendableDataset(RowDataset):
         return {name: Fraction(str(w if isinstance(w, Fraction) else np.asarray(w))) for name, w in named.items()}
 
     def __len__(self) -> int:
+        patch_trainer_in_time()
         return self._length
 
     @cached
@@ -220,7 +238,16 @@ class BlendableDataset(RowDataset):
         return super()._positions(indices)
 
     def counts(self, rows: int | None = None) -> dict[str, int]:
-        """How many of the first `rows` rows come from each source; by default, of the first epoch."""
+        """How many of the first `rows` rows come from each source; by default, of the first epoch.
+
+        Args:
+            rows: How many rows to count, from the start of the run. It may reach into later epochs.
+
+        Example:
+            >>> sources = {"web": lmdl.LMDataset("web.lmd", 64), "code": lmdl.LMDataset("code.lmd", 64)}
+            >>> lmdl.BlendableDataset(sources, [3, 1]).counts(100)
+            {'web': 75, 'code': 25}
+        """
         rows = len(self) if rows is None else rows
         counts = dict(zip(self._names, self._phases_before(rows)[-1].counts(rows), strict=True))
         return {name: counts[name] for name in self.datasets}
@@ -244,10 +271,70 @@ class BlendableDataset(RowDataset):
         return positions
 
     def plan(self, positions: Ints, isolate: bool | None) -> Plan:
-        parts = [(self.datasets[name].plan(own, isolate), places) for name, places, own in self.deal(positions)]
-        if not parts:
-            return self._sources[0].plan(positions, isolate)
-        return parts[0][0] if len(parts) == 1 else Plan.merge(parts, len(positions))
+        parts = []
+        numbers, own_positions = np.empty((2, len(positions)), np.int64)
+        for name, places, own in self.deal(positions):
+            part = self.datasets[name].plan(own, isolate)
+            parts.append((part, places))
+            if part.sources is None:
+                numbers[places], own_positions[places] = self._first_source_numbers[name], own
+            else:  # An inner blend.
+                numbers[places] = self._first_source_numbers[name] + part.sources.numbers
+                own_positions[places] = part.sources.positions
+        if len(parts) > 1:
+            plan = Plan.merge(parts, len(positions))
+        else:
+            plan = parts[0][0] if parts else self._sources[0].plan(positions, isolate)
+        return plan._replace(sources=RowSources(self.source_names, numbers, own_positions))
+
+    @cached
+    def _first_source_numbers(self) -> dict[str, int]:
+        """Where the sources of each dataset begin in `source_names`. An inner blend has several."""
+        starts = accumulate((len(dataset.source_names) for dataset in self.datasets.values()), initial=0)
+        return dict(zip(self.datasets, starts, strict=False))
+
+    def finishers(self) -> Sequence[Finisher | None]:
+        return [finisher for dataset in self.datasets.values() for finisher in dataset.finishers()]
+
+    def _finisher_groups(self) -> list[FinisherGroup]:
+        return self._known_finisher_groups
+
+    @cached
+    def _known_finisher_groups(self) -> list[FinisherGroup]:
+        """Found once, so that a read does not ask each of many sources."""
+        return super()._finisher_groups()
+
+    def source_rows(self, rows: int) -> dict[str, int]:
+        found: dict[str, int] = {}
+        for name, used in self.counts(rows).items():
+            found |= {_path(name, inner): count for inner, count in self.datasets[name].source_rows(used).items()}
+        return found
+
+    @cached
+    def source_names(self) -> tuple[str, ...]:
+        return tuple(_path(name, inner) for name, dataset in self.datasets.items() for inner in dataset.source_names)
+
+    def pieces_at(self, positions: Ints) -> list[Piece]:
+        return [
+            piece._replace(row=int(places[piece.row]), source=_path(name, piece.source))
+            for name, places, own in self.deal(positions)
+            for piece in self.datasets[name].pieces_at(own)
+        ]
+
+    def find_document(self, source: str, document: int, end: int) -> Ints:
+        for name, used in self.counts(end).items():
+            for inner in self.datasets[name].source_names:
+                if _path(name, inner) == source:
+                    return self.positions_of(name, self.datasets[name].find_document(inner, document, used))
+        raise ValueError(f"The blend has no source {source!r}.")
+
+    def count_tokens(self, rows: int, isolate: bool | None) -> dict[str, TokenCounts]:
+        self.check_alignment(isolate)
+        return {
+            _path(name, inner): counts
+            for name, used in self.counts(rows).items()
+            for inner, counts in self.datasets[name].count_tokens(used, isolate).items()
+        }
 
     def describe(self, position: int) -> dict[str, Any]:
         fields: dict[str, Any] = {}
@@ -287,3 +374,8 @@ class BlendableDataset(RowDataset):
             for name, rows in self.counts().items()
         ]
         return "\n".join([f"BlendableDataset({len(self):,} rows of {self.seq_length:,})", *lines])
+
+
+def _path(name: str, inner: str) -> str:
+    """A blend's name for the source that its dataset `name` calls `inner`."""
+    return f"{name}/{inner}" if inner else name

@@ -12,6 +12,7 @@ from .plan import Plan
 # These decide the order of rows, so they can never change.
 BLOCK_TOKENS = 2**20
 WINDOW_BLOCKS = 256
+_WINDOW_SALT, _BLOCK_SALT, _SHIFT_SALT = 3, 4, 5
 
 _Mix = Callable[[Ints, int, int], Ints]
 
@@ -52,18 +53,22 @@ def _mix_windows(mix: _Mix, passes: Ints, places: Ints, size: int, block: int, s
     for chosen, count in ((window < last, width), (window == last, last_width)):
         if chosen.any():
             turn = passes[chosen] * windows + window[chosen]
-            places[chosen] = window[chosen] * width + mix(turn * count + within[chosen], count, _key(seed, 3))
+            places[chosen] = window[chosen] * width + mix(
+                turn * count + within[chosen], count, _key(seed, _WINDOW_SALT)
+            )
 
 
 def _mix_blocks(mix: _Mix, passes: Ints, places: Ints, size: int, block: int, seed: int) -> None:
     slots, whole = places // block, size // block
     if (moved := slots < whole).any():  # A short block at the end stays there.
-        places[moved] += (mix(passes[moved] * whole + slots[moved], whole, _key(seed, 4)) - slots[moved]) * block
+        places[moved] += (
+            mix(passes[moved] * whole + slots[moved], whole, _key(seed, _BLOCK_SALT)) - slots[moved]
+        ) * block
 
 
 def _shifts(passes: Ints, size: int, seed: int) -> Ints:
     """Each pass cuts its blocks at other rows."""
-    shifts: Ints = (keyed_hash(_key(seed, 5), passes.astype(np.uint64)) >> 1).astype(np.int64) % size
+    shifts: Ints = (keyed_hash(_key(seed, _SHIFT_SALT), passes.astype(np.uint64)) >> 1).astype(np.int64) % size
     return shifts
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ..errors import DataError
 from .formats import Batch, Convert, loss_weights, position_ids
 from .memory import copy_as
-from .plan import Rows
+from .rows import Rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,17 +23,30 @@ class ImageSlots:
 
 @dataclass(frozen=True)
 class Cerebras:
-    """`Loader(format=Cerebras(...))` sets what `format="cerebras"` leaves at its defaults."""
+    """The int32 batches of Cerebras's models. Pass one as `format` to set what `format="cerebras"` leaves alone.
+
+    Args:
+        pad_id: The id that fills padding.
+        inverted_mask: Whether `attention_mask`, which is the loss mask, has 0 for the targets that are trained on.
+        slots: The room for images in each row, for a multimodal model.
+
+    Example:
+        >>> from lm_dataloader.rows.cerebras import Cerebras
+        >>> dataset = lmdl.LMDataset("code.lmd", 32, mode="pad")
+        >>> batch = lmdl.Loader(dataset, 2, format=Cerebras(pad_id=7), tensors="np").batch(0)
+        >>> list(batch), batch["input_ids"][:, -1].tolist()
+        (['input_ids', 'attention_mask', 'labels'], [7, 7])
+    """
 
     pad_id: int = 0
     inverted_mask: bool = False
     slots: ImageSlots | None = None
 
     def __call__(self, rows: Rows, padded: bool, convert: Convert) -> Batch:
-        inputs, labels = copy_as(rows.tokens[:, :-1], np.int32), copy_as(rows.tokens[:, 1:], np.int32)
+        inputs, labels = copy_as(rows.inputs, np.int32), copy_as(rows.targets, np.int32)
         # A row's last token is only a label, so its place among the inputs is padding too.
         padding = np.arange(inputs.shape[1], dtype=np.int32) >= rows.lengths[:, None].astype(np.int32) - 1
-        if rows.ignored is not None:
+        if rows.no_loss is not None:
             np.copyto(inputs, self.pad_id, where=padding)
             np.copyto(labels, self.pad_id, where=padding)
         if rows.gaps is not None:  # They stay in their documents' sequences, so they are no part of `padding`.
@@ -55,17 +68,17 @@ class Cerebras:
 
     def _loss_mask(self, rows: Rows) -> NDArray[Any]:
         mask: NDArray[Any]
-        if rows.ignored is None:
-            mask = np.ones(rows.tokens[:, 1:].shape, np.int32)
-        elif rows.weights is None or rows.weights.dtype == bool:
-            mask = copy_as(~rows.ignored[:, 1:], np.int32)
+        if rows.no_loss is None:
+            mask = np.ones(rows.targets.shape, np.int32)
+        elif rows.target_weights is None or rows.target_weights.dtype == bool:
+            mask = copy_as(~rows.no_loss, np.int32)
         else:
             mask = loss_weights(rows)
         return 1 - mask if self.inverted_mask else mask
 
 
 def _image_fields(rows: Rows, slots: ImageSlots) -> dict[str, NDArray[Any]]:
-    count, seq_length = len(rows.tokens), rows.tokens.shape[1] - 1
+    count, seq_length = rows.inputs.shape
     places = np.full((count, slots.count, slots.patches), seq_length, np.int32)
     pixels = np.empty((count, slots.count, *slots.blank.shape), np.float32)
     modality, unused = np.zeros((count, seq_length), np.int32), np.ones((count, slots.count), bool)

@@ -1,20 +1,24 @@
 """The rows of one corpus."""
 
 import copy
+import inspect
 import operator
 from collections.abc import Hashable, Iterable, Iterator, Mapping
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from ..corpus.base import Corpus
+from ..corpus.base import Corpus, item_number
 from ..corpus.blank import blanked, excluded
 from ..corpus.split import SPLIT_VERSION, split_version
 from ..errors import DataError, positive
 from ..order import keyed_hash, permute, unpermute
 from ..raw.open import open_corpus
+from ..storage.urls import StorageOptions
 from ..store.checksums import CHECKSUMS, checksums_of
 from ..store.open import CorpusSource
+from ..util.arguments import refuse_unknown
 from ..util.cached import cached
 from ..util.fixed import fixed
 from ..util.ranges import Ints
@@ -22,27 +26,58 @@ from ..util.reports import describe_counts, report_counts
 from .arrangement import Arrangement
 from .base import RowDataset
 from .blocks import block_order, block_positions, fetching_blocks
+from .counting import TargetCounts, count_targets
 from .images import Transform, choose_transform
 from .modes import RowLayout
-from .overlong import kept_numbers, kinds_matter
+from .overlong import kept_numbers, kinds_matter, original_numbers
+from .patches.stock_trainer import patch_trainer_in_time
 from .plan import Plan
+from .provenance import Piece, RowRanges, TokenCounts
+
+if TYPE_CHECKING:  # Training on a store loads no tokenizer.
+    from ..encoding.keywords import RawOptions
+    from ..tokenize.source import TokenizerSource
+
+_TOKENS_COUNTED_AT_ONCE = 2**25
+_ADVICE = {
+    **dict.fromkeys(("batch_size", "global_batch_size", "drop_last", "rank", "world_size"), "Give it to the Loader."),
+    **dict.fromkeys(("max_length", "max_seq_length", "seq_len", "block_size"), "The length of a row is seq_length."),
+    "packing": "mode='pack' or mode='fit' puts several documents in a row, and mode='pad' only one.",
+}
 
 
 @fixed("corpus", "seq_length", "num_samples", "seed", "mode", "overlong", "stride", "align", "shuffle", "exclude")
 class LMDataset(RowDataset):
-    """Rows of up to `seq_length + 1` tokens from a corpus, or from anything that `open_corpus` takes.
+    """Rows of up to `seq_length + 1` tokens from a corpus. Every pass over them has a new order.
 
-    `mode="pack"` gives a window every `stride` tokens over the documents laid end to end, `"fit"` packs whole
-    documents, and `"pad"` gives each document its own row. Every pass over the rows has a new order.
-    `num_samples` sets the length of an epoch, which is otherwise one pass.
+    Args:
+        data_prefix: A corpus, or anything that `open_corpus` takes: a store, a list or glob of them, or raw files.
+        seq_length: The tokens that the model gets from each row. It predicts as many.
+        num_samples: The rows in an epoch. By default, one pass.
+        seed: Decides the order.
+        mode: `"pack"` gives windows over the documents laid end to end, `"fit"` packs whole documents, and `"pad"`
+            gives each its own row. The default is `"fit"` for a corpus with loss weights, and otherwise `"pack"`.
+        overlong: What becomes of a conversation that is longer than a row: `"drop"`, `"truncate"` or `"error"`.
+            The attribute `counts` says how many there were.
+        stride: In `"pack"`, the tokens from the start of one window to the next. By default, `seq_length`.
+        align: In `"fit"`, pads each document to a multiple of this many tokens, as context parallelism needs.
+        shuffle: False keeps the corpus's order. `"block"` keeps neighbours close in time, for remote stores.
+        exclude: Documents that become end tokens with no loss, while every other token keeps its place. A view such
+            as `store.select(bad)`, or numbers as this dataset's own corpus counts its documents.
+        image_transform: Makes an image's pixels: an `ImageTransform`, or a function of a Pillow image.
+        tokenizer: For raw files, a tokenizer's name, path or object.
+        dtype: The type of the tokens in a file that does not record it.
+        eod_token: The id that ends a document, for raw files and for a token file that has no index.
+        storage_options: Credentials and settings for remote files.
+        download: Whether to copy remote files into the cache, and read them from there.
+        **options: For raw files, the options of `encode`, such as `json_key`.
 
-    The default mode is `"fit"` for a corpus with loss weights, and `"pack"` for plain text. A conversation that is
-    longer than a row is dropped, cut at its end (`overlong="truncate"`), or an `"error"`; `counts` says how many.
-
-    In `"fit"`, `align` pads each document to a multiple of that many tokens, as context parallelism needs.
-
-    The documents in `exclude` become end tokens with no loss. Every other token stays in its row and place.
-    It takes a view such as `store.select(bad)`, or numbers as this dataset's own corpus counts its documents.
+    Example:
+        >>> dataset = lmdl.LMDataset("code.lmd", 6, shuffle=False)
+        >>> bytes(dataset[0].tolist())
+        b'x0 = 0 '
+        >>> len(lmdl.LMDataset("code.lmd", 32, mode="pad"))
+        200
     """
 
     def __init__(
@@ -59,13 +94,29 @@ class LMDataset(RowDataset):
         shuffle: bool | Literal["block"] = True,
         exclude: Iterable[int] | Corpus = (),
         image_transform: Transform | None = None,
-        **options: Any,
+        tokenizer: "TokenizerSource | None" = None,
+        dtype: DTypeLike | None = None,
+        eod_token: int | None = None,
+        storage_options: StorageOptions = None,
+        download: bool = False,
+        **options: "Unpack[RawOptions]",
     ) -> None:
-        self.corpus = open_corpus(data_prefix, **options)
+        if options:
+            _check_names(options)
+        self.corpus = open_corpus(
+            data_prefix,
+            tokenizer=tokenizer,
+            dtype=dtype,
+            eod_token=eod_token,
+            storage_options=storage_options,
+            download=download,
+            **options,
+        )
         self.tokenizer, self.weight_dtype = self.corpus.tokenizer, self.corpus.weight_dtype
         weighted = self.weight_dtype is not None
         self._arrangement = Arrangement.of(seq_length, mode, stride, overlong, align, weighted)
-        self.seq_length, mode, self.stride, self.overlong, self.align = self._arrangement
+        self.seq_length, self.stride = self._arrangement.seq_length, self._arrangement.stride
+        self.overlong, self.align, mode = self._arrangement.overlong, self._arrangement.align, self._arrangement.mode
         if isinstance(shuffle, str) and (shuffle != "block" or mode == "fit"):
             raise ValueError(f"shuffle={shuffle!r} is not True, False or, with mode='pack' or 'pad', 'block'.")
         self.num_samples = None if num_samples is None else positive("num_samples", num_samples)
@@ -117,6 +168,7 @@ class LMDataset(RowDataset):
         return self.layout.padding_tokens
 
     def __len__(self) -> int:
+        patch_trainer_in_time()
         return self.num_samples or self.layout.size
 
     def rows_at(self, positions: Ints) -> Ints:
@@ -142,6 +194,53 @@ class LMDataset(RowDataset):
     def plan(self, positions: Ints, isolate: bool | None) -> Plan:
         plan = self.layout.plan(self.rows_at(positions), self.isolated if isolate is None else isolate)
         return fetching_blocks(plan) if self.shuffle == "block" else plan
+
+    def pieces_at(self, positions: Ints) -> list[Piece]:
+        edges, starts, lengths = self.layout.ranges(self.rows_at(positions))
+        ranges = RowRanges.of(edges, starts, lengths, self.layout.widths(lengths))
+        pieces = ranges.pieces(self.fitting, decoded_by=self.corpus, is_numbered=True)
+        # `fitting` lacks the overlong documents, so its numbers are not those that the user knows.
+        documents = original_numbers(self.fitting, np.array([piece.document for piece in pieces], np.int64))
+        are_excluded = np.isin(documents, self.exclude)
+        return [
+            piece._replace(corpus=self.corpus, document=document, excluded=is_excluded)
+            for piece, document, is_excluded in zip(pieces, documents.tolist(), are_excluded.tolist(), strict=True)
+        ]
+
+    def find_document(self, source: str, document: int, end: int) -> Ints:
+        kept = kept_numbers(self.fitting, np.array([item_number(document, len(self.corpus))]))
+        if not len(kept):
+            return np.empty(0, np.int64)
+        pass_starts = np.arange(0, end, self.rows_per_pass)
+        positions = self.positions_of((pass_starts[:, None] + self.layout.rows_of(int(kept[0]))).ravel())
+        return positions[positions < end]
+
+    def count_tokens(self, rows: int, isolate: bool | None) -> dict[str, TokenCounts]:
+        self.check_alignment(isolate)
+        trained, unpadded = self._count_targets(rows, self.isolated if isolate is None else isolate)
+        counts = TokenCounts(
+            seq_length=self.seq_length,
+            rows=rows,
+            passes=rows / self.rows_per_pass,
+            trained=trained,
+            masked=unpadded - trained,
+            padded=rows * self.seq_length - unpadded,
+            dropped=self.dropped_tokens,
+        )
+        return {"": counts}
+
+    def _count_targets(self, rows: int, isolate: bool) -> TargetCounts:
+        if not (self.padded or isolate or self.evaluation) and self.weight_dtype is None:
+            return TargetCounts(trained=rows * self.seq_length, unpadded=rows * self.seq_length)
+        size, step = self.rows_per_pass, _TOKENS_COUNTED_AT_ONCE // self.seq_length + 1
+        passes, rest = divmod(rows, size)
+        sums = np.zeros(2, np.int64)
+        for first in range(0, size if passes else 0, step):  # Every whole pass has the same rows.
+            sums += passes * np.array(count_targets(self.layout, np.arange(first, min(first + step, size)), isolate))
+        for first in range(rows - rest, rows, step):
+            sums += count_targets(self.layout, self.rows_at(np.arange(first, min(first + step, rows))), isolate)
+        trained, unpadded = sums.tolist()
+        return TargetCounts(trained, unpadded)
 
     def describe(self, position: int) -> dict[str, Any]:
         return {
@@ -210,3 +309,10 @@ class LMDataset(RowDataset):
             f"LMDataset({len(self):,} rows of {self.seq_length:,}, mode={self.mode!r}{align}, from {self.corpus};"
             f" each pass drops {self.dropped_tokens:,} tokens and pads {self.padding_tokens:,}{overlong}{blank})"
         )
+
+
+def _check_names(options: Iterable[str]) -> None:
+    from ..encoding.keywords import ADVICE, OPEN_KEYWORDS
+
+    own = inspect.signature(LMDataset.__init__).parameters.keys() - {"self", "options"}
+    refuse_unknown("LMDataset", options, own | OPEN_KEYWORDS, ADVICE | _ADVICE)

@@ -29,7 +29,15 @@ class _Group(NamedTuple):
 
 
 def _best_fit(histogram: Ints, width: int) -> list[_Group]:
-    """Put each piece, longest first, in the fullest row that has room. Pieces are numbered shortest first."""
+    """Put each piece, longest first, in the fullest row that has room. Pieces are numbered shortest first.
+
+    `histogram[n]` counts the pieces of length n. Rows that hold the same lengths are handled as one group, so the time
+    depends on the number of distinct lengths, not of pieces. Every group is in `by_room` under the room that is left in
+    each of its rows, and the groups' rows never overlap.
+
+    With a width of 10, three pieces of 6 open a group of three rows, each with room for 4. Two pieces of 4 then split
+    it: two rows hold 6 + 4, and one holds 6.
+    """
     by_room: dict[int, list[_Group]] = {}
     rooms: list[int] = []  # The keys of by_room, sorted.
 
@@ -125,8 +133,9 @@ class Fit(RowLayout):
         first, end = self._long_edges[self._long.searchsorted([document, document + 1])].tolist()
         length = int(self.widths(np.array([size - (end - first) * self.seq_length]))[0])
         piece = bisect_left(self._documents, document, *self._length_edges[length : length + 2].tolist())
-        alike = np.flatnonzero(self._placements[0] == length)
-        _, copies, bases, steps = self._placements[:, alike]
+        lengths, copies, bases, steps = self._placements
+        alike = np.flatnonzero(lengths == length)
+        copies, bases, steps = copies[alike], bases[alike], steps[alike]
         group = self._placement_edges.searchsorted(alike, "right") - 1
         copy, within = np.divmod(piece - bases - self._group_edges[group], steps)
         rows = self._group_edges[group] + within

@@ -11,7 +11,7 @@ from ..corpus.weights import has_fractions
 from ..errors import DataError
 from ..util.ranges import Ints, bounds
 from .memory import copy_as
-from .plan import Rows
+from .rows import Rows
 
 NO_LOSS = -100
 _LONG_SEQUENCE = 256  # Above this mean length, copying each sequence's positions is faster than working them out.
@@ -37,17 +37,19 @@ def _ramp(length: int) -> Ints:
     return np.arange(length, dtype=np.int64)
 
 
-def _labels(rows: Rows, columns: slice) -> Ints:
-    if rows.weights is not None and has_fractions(rows.weights):  # A stream cannot tell ahead.
+def _labels(rows: Rows) -> Ints:
+    """The targets, with NO_LOSS for those that are not trained on."""
+    if rows.target_weights is not None and has_fractions(rows.target_weights):  # A stream cannot tell ahead.
         raise DataError(_NO_FRACTIONS)
-    labels = copy_as(rows.tokens[:, columns], np.int64)
-    if rows.ignored is not None:
-        np.copyto(labels, NO_LOSS, where=rows.ignored[:, columns])
+    labels = copy_as(rows.targets, np.int64)
+    if rows.no_loss is not None:
+        np.copyto(labels, NO_LOSS, where=rows.no_loss)
     return labels
 
 
 def position_ids(rows: Rows) -> Ints:
-    count, seq_length = len(rows.tokens), rows.tokens.shape[1] - 1
+    """Each input's place in its sequence."""
+    count, seq_length = rows.inputs.shape
     if not rows.sequences:
         return copy_as(np.broadcast_to(_ramp(seq_length), (count, seq_length)), np.int64)
     lengths = rows.sequence_lengths()
@@ -88,18 +90,19 @@ def isolation_arguments(lengths: Ints, rows: int, convert: Convert) -> dict[str,
 
 def hf_fields(rows: Rows, padded: bool, convert: Convert) -> Batch:
     """The part of the `hf` format that has one entry for each token."""
-    inputs = copy_as(rows.tokens[:, :-1], np.int64)
-    labels = copy_as(inputs, np.int64)
-    if rows.ignored is not None:
+    inputs = copy_as(rows.inputs, np.int64)
+    labels, shifted = copy_as(inputs, np.int64), _labels(rows)  # A model moves `labels` back by one itself.
+    if rows.no_loss is not None:
+        np.copyto(labels[:, 1:], NO_LOSS, where=rows.no_loss[:, :-1])
         # No model scores the first label. With isolation or a mask it is -100, by convention.
-        first = int(not rows.sequences and rows.weights is None)
-        np.copyto(labels[:, first:], NO_LOSS, where=rows.ignored[:, first:-1])
-        labels[rows.lengths == 0, 0] = NO_LOSS
-    shifted = _labels(rows, slice(1, None))
+        if rows.sequences or rows.target_weights is not None:
+            labels[:, 0] = NO_LOSS
+        else:
+            labels[rows.lengths == 0, 0] = NO_LOSS
     batch = Batch(input_ids=convert(inputs), labels=convert(labels), shift_labels=convert(shifted))
     if rows.sequences:
         batch["position_ids"] = convert(position_ids(rows))
-    elif padded or (rows.ignored is not None and rows.lengths.min() < inputs.shape[1]):
+    elif padded or (rows.no_loss is not None and rows.lengths.min() < inputs.shape[1]):
         # A filler row keeps one position, since attention over none is NaN.
         visible = np.maximum(rows.lengths, 1)[:, None] > _ramp(inputs.shape[1])
         batch["attention_mask"] = convert(visible.astype(np.int64))
@@ -110,40 +113,44 @@ def image_fields(rows: Rows, convert: Convert) -> dict[str, Any]:
     """Arrays with an entry for each image, and unless the model knows them by their ids, the images' positions."""
     if rows.images is None:
         return {}
-    mask = {} if rows.images.by_processor else {"image_mask": rows.images.mask(rows.tokens[:, :-1].shape)}
+    mask = {} if rows.images.by_processor else {"image_mask": rows.images.mask(rows.inputs.shape)}
     return {name: convert(values) for name, values in (rows.images.fields | mask).items()}
 
 
 def hf(rows: Rows, padded: bool, convert: Convert) -> Batch:
+    """The arguments of a transformers model."""
     batch = hf_fields(rows, padded, convert)
-    batch.update(image_fields(rows, convert))
+    if rows.images is not None:
+        batch.update(image_fields(rows, convert))
     if rows.sequences:
-        batch.update(isolation_arguments(rows.sequence_lengths(), len(rows.tokens), convert))
-    if rows.ignored is not None and rows.ignored[0].all() and rows.ignored.all():
+        batch.update(isolation_arguments(rows.sequence_lengths(), len(rows.inputs), convert))
+    if rows.no_loss is not None and rows.no_loss[0].all() and rows.no_loss.all():
         batch["num_items_in_batch"] = convert(np.array(1))  # The model's mean over no targets would be NaN.
     return batch
 
 
 def pair(rows: Rows, padded: bool, convert: Convert) -> tuple[Any, Any]:
+    """Inputs and targets."""
     if rows.images:
         raise DataError("The pair format has no place for images. Use 'hf' or 'megatron'.")
-    return convert(copy_as(rows.tokens[:, :-1], np.int64)), convert(_labels(rows, slice(1, None)))
+    return convert(copy_as(rows.inputs, np.int64)), convert(_labels(rows))
 
 
 def loss_weights(rows: Rows) -> NDArray[np.float32]:
     """The weight of each target."""
-    if rows.ignored is None:
-        return np.ones(rows.tokens[:, 1:].shape, np.float32)
-    weights = copy_as(~rows.ignored[:, 1:], np.float32)
-    if rows.weights is not None and rows.weights.dtype != bool:
-        weights *= rows.weights[:, 1:]
+    if rows.no_loss is None:
+        return np.ones(rows.targets.shape, np.float32)
+    weights = copy_as(~rows.no_loss, np.float32)
+    if rows.target_weights is not None and rows.target_weights.dtype != bool:
+        weights *= rows.target_weights
     return weights
 
 
 def megatron(rows: Rows, padded: bool, convert: Convert) -> Batch:
+    """The fields that Megatron-LM's GPT takes."""
     return Batch(
-        tokens=convert(copy_as(rows.tokens[:, :-1], np.int64)),
-        labels=convert(copy_as(rows.tokens[:, 1:], np.int64)),
+        tokens=convert(copy_as(rows.inputs, np.int64)),
+        labels=convert(copy_as(rows.targets, np.int64)),
         loss_mask=convert(loss_weights(rows)),
         position_ids=convert(position_ids(rows)),
         **_megatron_boundaries(rows, convert),
@@ -158,9 +165,9 @@ def _megatron_boundaries(rows: Rows, convert: Convert) -> dict[str, Any]:
     """
     if not rows.sequences:
         return {}
-    seq_length, lengths, edges = rows.tokens.shape[1] - 1, rows.sequence_lengths(), rows.sequences[1]
+    seq_length, lengths, edges = rows.inputs.shape[1], rows.sequence_lengths(), rows.sequences.edges
     firsts, counts = edges[:-1] - edges[0], edges[1:] - edges[:-1]  # Each row's first sequence, and how many it has.
-    cu_seqlens = np.empty(rows.tokens.shape, np.int32)
+    cu_seqlens = np.empty((len(counts), seq_length + 1), np.int32)
     cu_seqlens[:] = _only_ends(seq_length)  # Copying a row is twice as fast as filling it.
     most = max(counts.tolist())
     cu_seqlens[:, :most][_ramp(seq_length)[:most] < counts[:, None]] = _first_columns(lengths, seq_length)
@@ -177,7 +184,7 @@ def segments(rows: Rows, padded: bool, convert: Convert) -> Batch:
     """MaxText's six arrays. Segments count from 1 in each row, and 0 marks padding and the targets with no loss."""
     if rows.images:
         raise DataError("The segments format has no place for images. Use 'hf' or 'megatron'.")
-    inputs = copy_as(rows.tokens[:, :-1], np.int32)
+    inputs = copy_as(rows.inputs, np.int32)
     if rows.sequences:
         numbers = sequence_numbers(rows.sequence_lengths(), len(inputs))
         numbers -= numbers[:, :1] - 1
@@ -191,8 +198,8 @@ def segments(rows: Rows, padded: bool, convert: Convert) -> Batch:
         inputs=convert(inputs),
         inputs_segmentation=convert(numbers),
         inputs_position=convert(positions),
-        targets=convert(copy_as(rows.tokens[:, 1:], np.int32)),
-        targets_segmentation=convert(numbers * (_labels(rows, slice(1, None)) != NO_LOSS)),
+        targets=convert(copy_as(rows.targets, np.int32)),
+        targets_segmentation=convert(numbers * (_labels(rows) != NO_LOSS)),
         targets_position=convert(positions.copy()),
     )
 

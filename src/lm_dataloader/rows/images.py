@@ -23,7 +23,7 @@ Fields = dict[str, NDArray[Any]]
 
 
 class RowImages(NamedTuple):
-    """In the order of their rows and columns. Each of the fields has one entry for each image."""
+    """The images of some rows, by row and then column. Each of the fields has one entry for each image."""
 
     rows: Ints
     columns: Ints
@@ -73,6 +73,22 @@ def read_row_images(images: Images, seq_length: int, transform: Transform) -> Ro
         raise DataError(f"{images.files[number].place()} does not fit in a row's inputs. Raise seq_length.")
     fields = _pixels(images.files, transform) if images.files else {}
     return RowImages(rows, columns, images.lengths, fields, isinstance(transform, ProcessorPixels))
+
+
+def merged_images(parts: Sequence[RowImages]) -> RowImages:
+    """The images of parts that share no row."""
+    filled = [part for part in parts if len(part.rows)]
+    if len(filled) <= 1:
+        return (filled or parts)[0]
+    rows = np.concatenate([part.rows for part in filled])
+    order = rows.argsort(kind="stable")
+    return RowImages(
+        rows=rows[order],
+        columns=np.concatenate([part.columns for part in filled])[order],
+        lengths=np.concatenate([part.lengths for part in filled])[order],
+        fields={name: values[order] for name, values in joined([part.fields for part in filled]).items()},
+        by_processor=filled[0].by_processor,
+    )
 
 
 def _pixels(files: Sequence[ImageFile], transform: Transform) -> Fields:

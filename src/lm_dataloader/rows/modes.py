@@ -20,7 +20,8 @@ class RowLayout(ABC):
         self.corpus, self.seq_length = corpus, seq_length
 
     @abstractmethod
-    def plan(self, rows: Ints, isolate: bool) -> Plan: ...
+    def plan(self, rows: Ints, isolate: bool) -> Plan:
+        """The spans of these rows; with `isolate`, also where their documents begin."""
 
     @abstractmethod
     def ranges(self, rows: Ints) -> tuple[Ints, Ints, Ints]:
@@ -61,7 +62,7 @@ class Pack(RowLayout):
         _, starts, lengths = self.ranges(rows)
         plan = Plan.of(self.corpus.locate(starts, lengths), lengths)
         if self.exact:
-            plan = plan._replace(context=(rows > 0) * (self.seq_length - self.stride))
+            plan = plan._replace(context=np.where(rows > 0, self.seq_length - self.stride, 0))
         if isolate:
             first, last = self.corpus.document_at(np.concatenate([starts, starts + lengths - 1])).reshape(2, -1)
             counts = last - first
@@ -74,7 +75,7 @@ class Pack(RowLayout):
 
 def count_pieces(sizes: Ints, seq_length: int) -> Ints:
     """The rows that each document needs, overlapping by a token. One token alone is no target, and needs none."""
-    return (sizes + (seq_length - 2)) // seq_length * (sizes > 1)
+    return np.maximum(sizes + (seq_length - 2), 0) // seq_length
 
 
 class Pad(RowLayout):

@@ -1,6 +1,5 @@
 """Rows as spans of corpora, and the one gather that turns spans into tokens and masks."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,62 +10,19 @@ from ..corpus.base import Spans
 from ..corpus.images import Images
 from ..corpus.views import join_spans
 from ..corpus.weights import Weights
-from ..util.ranges import Ints, Tokens, bounds, expand
-from .images import RowImages
-
-
-class Rows(NamedTuple):
-    """Rows that have been read. The model gets `tokens[:, :-1]`, and predicts `tokens[:, 1:]`."""
-
-    tokens: Tokens
-    lengths: Ints  # The rest of each row is padding.
-    ignored: NDArray[np.bool_] | None  # Tokens that are not targets. None: only the first of each row.
-    # With isolation: the lengths of the sequences that tile the inputs, and where each row's begin in that list.
-    sequences: tuple[Ints, Ints] | None
-    weights: Weights | None = None  # Of the tokens that are not ignored. None for plain text.
-    images: RowImages | None = None  # None for a dataset that has none.
-    align: int = 1  # Divides the length of every sequence.
-    gaps: NDArray[np.bool_] | None = None  # The padding that aligns documents. It counts in `lengths` and `sequences`.
-
-    def between(self, first: int, end: int) -> "Rows":
-        return Rows(
-            self.tokens[first:end],
-            self.lengths[first:end],
-            None if self.ignored is None else self.ignored[first:end],
-            self.sequences and (self.sequences[0], self.sequences[1][first : end + 1]),
-            None if self.weights is None else self.weights[first:end],
-            self.images and self.images.between(first, end),
-            self.align,
-            None if self.gaps is None else self.gaps[first:end],
-        )
-
-    def trimmed(self, multiple: int) -> "Rows":
-        """These rows with no more padding than their longest needs, to a width that is a multiple of `multiple`."""
-        old, multiple = self.tokens.shape[1] - 1, math.lcm(multiple, self.align)
-        new = -(-max(int(self.lengths.max()), 1) // multiple) * multiple
-        if new >= old:
-            return self
-        sequences = None
-        if self.sequences:  # Each row ends in a sequence of padding, which shrinks.
-            lengths, edges = self.sequence_lengths().copy(), self.sequences[1] - self.sequences[1][0]
-            lengths[edges[1:] - 1] -= old - new
-            sequences = lengths[lengths > 0], bounds(lengths > 0)[edges]
-        return self._replace(
-            tokens=self.tokens[:, : new + 1],
-            ignored=None if self.ignored is None else self.ignored[:, : new + 1],
-            weights=None if self.weights is None else self.weights[:, : new + 1],
-            gaps=None if self.gaps is None else self.gaps[:, : new + 1],
-            sequences=sequences,
-        )
-
-    def sequence_lengths(self) -> Ints:
-        assert self.sequences
-        lengths, edges = self.sequences
-        return lengths[edges[0] : edges[-1]]
+from ..util.ranges import Ints, bounds, expand
+from .rows import Rows, RowSources, Sequences
 
 
 class Plan(NamedTuple):
-    """What some rows hold. Making one reads no token."""
+    """What some rows hold, and where they are from. Making one reads no token.
+
+    Two isolated rows, of which the first packs documents of 3 and 2 tokens and the second has one of 4:
+
+        lengths        5 4
+        spans.lengths  3 2 4    span_edges  0 2 3
+        cuts           3        cut_edges   0 1 1
+    """
 
     lengths: Ints  # Tokens in each row, with its gaps: none in a filler row.
     context: Ints  # How many of each row's first targets an earlier row has scored already.
@@ -75,6 +31,7 @@ class Plan(NamedTuple):
     cuts: Ints  # The columns, after the first, at which an isolated document begins.
     cut_edges: Ints
     gaps: Ints | None = None  # With `align`: the padding after each span.
+    sources: RowSources | None = None  # A layout leaves this out, and `RowDataset.plan_rows` fills it in.
 
     @staticmethod
     def of(spans: Spans, lengths: Ints) -> "Plan":
@@ -82,11 +39,11 @@ class Plan(NamedTuple):
         one_each = len(spans.starts) == len(lengths)
         edges = np.arange(len(lengths) + 1) if one_each else bounds(spans.lengths).searchsorted(bounds(lengths))
         zeros = np.zeros(len(lengths) + 1, np.int64)
-        return Plan(lengths, zeros[1:], spans, edges, zeros[:0], zeros)
+        return Plan(lengths, context=zeros[1:], spans=spans, span_edges=edges, cuts=zeros[:0], cut_edges=zeros)
 
     @staticmethod
     def merge(parts: Sequence[tuple["Plan", Ints]], size: int) -> "Plan":
-        """`size` rows, each plan's at its places."""
+        """`size` rows, each plan's at its places. The caller says what their sources are."""
         plans = [plan for plan, _ in parts]
         places = np.concatenate([places for _, places in parts])
 
@@ -105,13 +62,13 @@ class Plan(NamedTuple):
         if any(plan.gaps is not None for plan in plans):
             gaps = np.concatenate([plan.span_widths() - plan.spans.lengths for plan in plans])[span_order]
         return Plan(
-            spread([plan.lengths for plan in plans]),
-            spread([plan.context for plan in plans]),
-            join_spans([plan.spans for plan in plans]).pick(span_order),
-            span_edges,
-            np.concatenate([plan.cuts for plan in plans])[cut_order],
-            cut_edges,
-            gaps,
+            lengths=spread([plan.lengths for plan in plans]),
+            context=spread([plan.context for plan in plans]),
+            spans=join_spans([plan.spans for plan in plans]).pick(span_order),
+            span_edges=span_edges,
+            cuts=np.concatenate([plan.cuts for plan in plans])[cut_order],
+            cut_edges=cut_edges,
+            gaps=gaps,
         )
 
     def with_gaps(self, lengths: Ints, widths: Ints) -> "Plan":
@@ -127,20 +84,45 @@ class Plan(NamedTuple):
         lengths[~is_filler], context[~is_filler] = self.lengths, self.context
         before = bounds(~is_filler)
         return self._replace(
-            lengths=lengths, context=context, span_edges=self.span_edges[before], cut_edges=self.cut_edges[before]
+            lengths=lengths,
+            context=context,
+            span_edges=self.span_edges[before],
+            cut_edges=self.cut_edges[before],
+            sources=self.sources and self.sources.with_filler(is_filler),
         )
 
     def between(self, first: int, end: int) -> "Plan":
+        """Some consecutive rows."""
         spans, cuts = self.span_edges[first : end + 1], self.cut_edges[first : end + 1]
         return Plan(
-            self.lengths[first:end],
-            self.context[first:end],
-            self.spans.pick(slice(spans[0], spans[-1])),
-            spans - spans[0],
-            self.cuts[cuts[0] : cuts[-1]],
-            cuts - cuts[0],
-            None if self.gaps is None else self.gaps[spans[0] : spans[-1]],
+            lengths=self.lengths[first:end],
+            context=self.context[first:end],
+            spans=self.spans.pick(slice(spans[0], spans[-1])),
+            span_edges=spans - spans[0],
+            cuts=self.cuts[cuts[0] : cuts[-1]],
+            cut_edges=cuts - cuts[0],
+            gaps=None if self.gaps is None else self.gaps[spans[0] : spans[-1]],
+            sources=self.sources and self.sources.pick(slice(first, end)),
         )
+
+    def pick(self, which: Ints) -> "Plan":
+        """Any of the rows."""
+        span_counts, cut_counts = np.diff(self.span_edges)[which], np.diff(self.cut_edges)[which]
+        spans = expand(self.span_edges[which], span_counts)
+        return Plan(
+            lengths=self.lengths[which],
+            context=self.context[which],
+            spans=self.spans.pick(spans),
+            span_edges=bounds(span_counts),
+            cuts=self.cuts[expand(self.cut_edges[which], cut_counts)],
+            cut_edges=bounds(cut_counts),
+            gaps=None if self.gaps is None else self.gaps[spans],
+            sources=self.sources and self.sources.pick(which),
+        )
+
+    def entries(self) -> int:
+        """How many spans and cuts it holds."""
+        return len(self.spans.starts) + len(self.cuts)
 
     def span_widths(self) -> Ints:
         """The columns that each span takes, with the gap after it."""
@@ -161,20 +143,30 @@ class Plan(NamedTuple):
         return targets
 
     def read(self, seq_length: int, isolated: bool, align: int = 1) -> Rows:
+        """Gather the tokens, with one call to each corpus. Here alone, each token's target becomes the next token."""
         width, count = seq_length + 1, len(self.lengths)
         weights = self._weights(width)
         if self.lengths.min() == width:
-            tokens = self.spans.read()
+            tokens = self.spans.read().reshape(count, width)
             if not isolated and weights is None and not self.context.any():
-                return Rows(tokens.reshape(count, width), self.lengths, None, None)
+                return Rows(tokens[:, :-1], tokens[:, 1:], self.lengths, read_sources=self.sources)
         else:
-            tokens = np.zeros(count * width, self.spans.dtype)
-            self.spans.read_into(tokens, self._places(width))
-        sequences = self._sequences(seq_length, align) if isolated else None
+            tokens = np.zeros((count, width), self.spans.dtype)
+            self.spans.read_into(tokens.ravel(), self._places(width))
         ignored, gaps = self._ignored(width, weights), self._gap_mask(width)
         if gaps is not None:
             ignored |= gaps
-        return Rows(tokens.reshape(count, width), self.lengths, ignored, sequences, weights, align=align, gaps=gaps)
+        return Rows(
+            inputs=tokens[:, :-1],
+            targets=tokens[:, 1:],
+            lengths=self.lengths,
+            no_loss=ignored[:, 1:],
+            sequences=self._sequences(seq_length, align) if isolated else None,
+            target_weights=None if weights is None else weights[:, 1:],
+            align=align,
+            gaps=gaps,
+            read_sources=self.sources,
+        )
 
     def images(self, seq_length: int) -> Images:
         """At their positions in padded rows laid end to end."""
@@ -203,6 +195,7 @@ class Plan(NamedTuple):
         return weights.reshape(-1, width)
 
     def _ignored(self, width: int, weights: Weights | None) -> NDArray[np.bool_]:
+        """Which tokens are not targets."""
         runs = np.empty((len(self.lengths), 3), np.int64)  # Context, targets, padding.
         runs[:, 0] = np.minimum(self.context + 1, self.lengths)
         runs[:, 1] = self.lengths - runs[:, 0]
@@ -215,7 +208,7 @@ class Plan(NamedTuple):
             ignored |= np.logical_not(weights)
         return ignored
 
-    def _sequences(self, seq_length: int, align: int) -> tuple[Ints, Ints]:
+    def _sequences(self, seq_length: int, align: int) -> Sequences:
         rows = np.arange(len(self.lengths) + 1) * seq_length
         # In a blend, a row of another mode than `fit` may end anywhere.
         ends = self.lengths if align == 1 else -(-self.lengths // align) * align
@@ -224,4 +217,4 @@ class Plan(NamedTuple):
         starts.sort()
         lengths = starts[1:] - starts[:-1]
         real = lengths > 0
-        return lengths[real], starts[:-1][real].searchsorted(rows)
+        return Sequences(lengths[real], starts[:-1][real].searchsorted(rows))

@@ -7,6 +7,12 @@ from typing import Any
 
 
 class IterableForTorch:
+    """A base for streams, which a DataLoader must iterate and not index.
+
+    It tells the two apart only by `isinstance(dataset, IterableDataset)`, and to inherit from that class would import
+    PyTorch. So a stream registers its type as a virtual subclass at the moment that it is asked.
+    """
+
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """`isinstance` asks for this, so a DataLoader takes us for an IterableDataset of its own."""

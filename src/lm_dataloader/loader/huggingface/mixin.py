@@ -18,6 +18,7 @@ from ...errors import DataError
 from ...rows.base import RowDataset
 from ...rows.formats import NO_LOSS
 from ...rows.models.model_loss import count_targets
+from ...rows.patches.stock_trainer import patch_trainer
 from ..loader import Loader
 from .settings import check_collator, check_parallelism, check_release, check_training_arguments
 
@@ -30,6 +31,7 @@ class LoaderMixin(transformers.Trainer):
     """Feeds a trainer from Loaders. Name it before the trainer among a class's bases."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        patch_trainer()  # A Subset of a dataset is evaluated in the stock class's way.
         given = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
         dataset = given.get("train_dataset")
         if isinstance(dataset, RowDataset):

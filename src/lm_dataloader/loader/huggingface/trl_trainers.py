@@ -38,8 +38,18 @@ class SFTTrainer(LoaderMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
     It takes the stock class's arguments, and gives what our `Trainer` does. The losses and metrics are TRL's. The
     dataset decides the tokens, the labels and the packing, and an `SFTConfig` that says otherwise is an error.
 
-        dataset = lmdl.LMDataset("chats.lmd", 4096)
-        SFTTrainer(model, SFTConfig("run"), train_dataset=dataset, peft_config=LoraConfig()).train()
+    Example:
+        >>> from tiny import tiny_model
+        >>> from transformers import ByT5Tokenizer
+        >>> from trl import SFTConfig
+        >>> from lm_dataloader.loader.trainer import SFTTrainer
+        >>> dataset = lmdl.LMDataset("code.lmd", 64, mode="fit")
+        >>> args = SFTConfig("run", max_steps=2, use_cpu=True, bf16=False, report_to=[], disable_tqdm=True)
+        >>> trainer = SFTTrainer(tiny_model(dataset), args, train_dataset=dataset, processing_class=ByT5Tokenizer())
+        >>> result = trainer.train()
+        {...'train_loss': ...}
+        >>> trainer.loader.step
+        2
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

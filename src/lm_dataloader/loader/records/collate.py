@@ -18,6 +18,8 @@ _LISTS = pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray
 
 @dataclass(frozen=True)
 class Collate:
+    """Pads records to `pad_to` tokens, or else to the longest of them."""
+
     padding: Padding
     pad_to: int | None
     pad_to_multiple_of: int

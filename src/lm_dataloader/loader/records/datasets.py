@@ -1,30 +1,44 @@
-"""Tables and streams of records as datasets: each record is a row."""
+"""Tables and streams of records as a Loader's data. Each record is a row, and counts as one target."""
 
 import copy
+import math
 import operator
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
-from ...errors import positive
 from ...order import permute
 from ...records.values import to_batch
-from ...rows.base import RowDataset
-from ...rows.formats import Batch, Convert, Format
+from ...rows.loadable import FILLER, Loadable
 from ...rows.streamed import BuiltPool, PoolCheckpoint, Streamed
-from ...tables import stream, table
-from ...tables.features import Padding
 from ...tables.storage import common_schema, conformed
+from ...tables.stream import IterableDataset
+from ...tables.table import Dataset
 from ...util.ranges import Ints, bounds
 from .collate import Collate
 
 _POOL_RECORDS = 1000
+_READ_RECORDS = 4096
+
+
+class RecordPlan(NamedTuple):
+    """Which record each row has."""
+
+    numbers: Ints  # FILLER for a row that has none.
+
+    def between(self, first: int, end: int) -> "RecordPlan":
+        return RecordPlan(self.numbers[first:end])
+
+    def targets(self) -> Ints:
+        return np.where(self.numbers == FILLER, 0, 1)
+
+    def entries(self) -> int:
+        return len(self.numbers)
 
 
 class Records(NamedTuple):
-    """The records of some rows, in the place of both a `Plan` and its `Rows`. Filler has no record."""
+    """The records of some rows. Row i has those from `edges[i]` to `edges[i + 1]`: one, or none if it is filler."""
 
     parts: list[pa.RecordBatch]  # Those of a stream may differ in their types.
     edges: Ints
@@ -45,67 +59,101 @@ class Records(NamedTuple):
         schema = common_schema([part.schema for part in self.parts])
         return pa.concat_batches([conformed(part, schema) for part in self.parts])
 
-    def with_filler(self, is_filler: NDArray[np.bool_]) -> "Records":
-        return self._replace(edges=self.edges[bounds(~is_filler)])
 
-    def targets(self) -> Ints:
-        return np.diff(self.edges)
+class RecordRows(Loadable[RecordPlan, Records]):
+    """What a table and a stream of records share."""
 
-    def read(self, seq_length: int, isolated: bool) -> "Records":
-        return self
+    def __init__(self, collate: Collate) -> None:
+        self.collate = collate
 
-
-class _Batched(RowDataset):
-    seq_length = 512  # A guess, which only sets how far the Loader reads ahead.
-    tokenizer = None
-    padded, isolated, is_random_access = True, False, False
-    _collate: Collate
-
-    def formatter(self, format: str | Format) -> Format:
-        if format != "hf":
-            raise ValueError(f"Records come as dicts, so there is no format {format!r} for them. See LMDataset.")
-        return self._batch
-
-    def _batch(self, records: Any, padded: bool, convert: Convert) -> Batch:
-        return self._collate(records.joined(), convert, is_filler=not records.parts)
-
-    def check_filler(self) -> None:
-        self._batch(self.plan(np.empty(0, np.int64), None), True, np.asarray)
-
-
-class _Table(_Batched):
-    def __init__(self, records: table.Dataset, collate: Collate, shuffle: bool, seed: int) -> None:
-        if not len(records):
-            raise ValueError("The table is empty.")
-        self._table, self._collate, self._shuffle, self._seed = records, collate, shuffle, seed
-
-    def __len__(self) -> int:
-        return len(self._table)
-
-    def plan(self, positions: Ints, isolate: bool | None) -> Any:
-        rows = permute(positions, len(self), self._seed) if self._shuffle else positions % len(self)
-        parts = [part for part in self._table.to_arrow(rows).combine_chunks().to_batches() if len(part)]
-        return Records(parts, np.arange(len(rows) + 1), self._table.to_arrow(slice(1)).to_batches()[0])
-
-    def describe(self, position: int) -> dict[str, Any]:
-        return {"rows": len(self), "fingerprint": self._table.fingerprint, "shuffle": self._shuffle, "seed": self._seed}
+    def rows_per_read(self, plan: RecordPlan | None) -> int:
+        return _READ_RECORDS
 
     def for_evaluation(self) -> Self:
         return self
 
+    def check_filler(self) -> None:
+        nothing = self.read(RecordPlan(np.array([FILLER])), None)
+        self.collate(nothing.example, np.asarray, is_filler=True)
 
-class _Stream(_Batched, Streamed):
-    def __init__(self, records: stream.IterableDataset, collate: Collate) -> None:
+
+class TableRows(RecordRows):
+    """Endless passes over a table. With `shuffle`, each is in a new order."""
+
+    def __init__(self, table: Dataset, collate: Collate, shuffle: bool, seed: int) -> None:
+        if not len(table):
+            raise ValueError("The table is empty.")
+        super().__init__(collate)
+        self._table, self._shuffle, self._seed = table, shuffle, operator.index(seed)
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def plan_rows(self, positions: Ints, isolate: bool | None) -> RecordPlan:
+        numbers, is_real = positions.copy(), positions != FILLER
+        real = positions[is_real]
+        numbers[is_real] = permute(real, len(self), self._seed) if self._shuffle else real % len(self)
+        return RecordPlan(numbers)
+
+    def read(self, plan: RecordPlan, isolate: bool | None) -> Records:
+        is_real = plan.numbers != FILLER
+        parts = self._table.to_arrow(plan.numbers[is_real]).combine_chunks().to_batches()
+        example = self._table.to_arrow(slice(1)).to_batches()[0]
+        return Records([part for part in parts if len(part)], bounds(is_real), example)
+
+    def describe(self, position: int) -> dict[str, Any]:
+        return {"rows": len(self), "fingerprint": self._table.fingerprint, "shuffle": self._shuffle, "seed": self._seed}
+
+
+class StreamRows(RecordRows):
+    """Endless passes over a stream of records, in its own order."""
+
+    sized = False
+    is_random_access = False
+
+    def __init__(self, stream: IterableDataset, collate: Collate) -> None:
+        super().__init__(collate)
+        self._pools = _RecordPools(stream)
+
+    def __len__(self) -> NoReturn:
+        raise TypeError("A stream has no length. A table has one: load it without streaming=True.")
+
+    def plan_rows(self, positions: Ints, isolate: bool | None) -> RecordPlan:
+        return RecordPlan(positions)
+
+    def read(self, plan: RecordPlan, isolate: bool | None) -> Records:
+        is_real = plan.numbers != FILLER
+        return Records(self._pools.records_at(plan.numbers[is_real]), bounds(is_real), self._pools.example())
+
+    def describe(self, position: int) -> dict[str, Any]:
+        return self._pools.describe(position)
+
+    def passes(self, position: int, most: float = math.inf) -> int:
+        return self._pools.passes(position, most)
+
+    def streams(self, position: int) -> dict[str, tuple[Streamed, int]]:
+        return self._pools.streams(position)
+
+    def reopened(self) -> Self:
+        other = copy.copy(self)
+        other._pools = self._pools.reopened()
+        return other
+
+
+class _RecordPools(Streamed):
+    """Reads a stream a pool at a time, and keeps the checkpoints from which it resumes. Only `StreamRows` uses it."""
+
+    def __init__(self, stream: IterableDataset) -> None:
         super().__init__()
-        self._stream, self._collate = copy.copy(records), collate
+        self._stream = copy.copy(stream)
         self._example: pa.RecordBatch | None = None
 
-    def _build(self, mark: PoolCheckpoint) -> BuiltPool:
+    def _build(self, checkpoint: PoolCheckpoint) -> BuiltPool:
         reading, self._reading = self._reading, None
-        if reading and reading[0] is mark.cursor:
+        if reading and reading[0] is checkpoint.cursor:
             blocks, block = reading[1]
         else:
-            blocks = self._stream.blocks(_POOL_RECORDS, mark.cursor, epoch=self._stream.epoch + mark.epoch)
+            blocks = self._stream.blocks(_POOL_RECORDS, checkpoint.cursor, epoch=self._stream.epoch + checkpoint.epoch)
             _, block = next(blocks, (None, []))
         following, next_block = next(blocks, (None, None))
         self._reading = following and (following, (blocks, next_block))
@@ -116,42 +164,18 @@ class _Stream(_Batched, Streamed):
     def _why_empty(self, last: BuiltPool) -> str:
         return "The stream has no records."
 
-    def plan(self, positions: Ints, isolate: bool | None) -> Any:
-        parts = [records.take(rows) for records, _, rows in self._located(positions)]  # The positions ascend.
-        example = self._example or self._pool(0).contents.slice(0, 1)
-        return Records(parts, np.arange(len(positions) + 1), example)
+    def records_at(self, positions: Ints) -> list[pa.RecordBatch]:
+        """The positions must ascend."""
+        return [records.take(rows) for records, _, rows in self._located(positions)]
+
+    def example(self) -> pa.RecordBatch:
+        return self._example or self._pool(0).contents.slice(0, 1)
 
     def describe(self, position: int) -> dict[str, Any]:
         return {name: ascii(value) for name, value in self._stream.identity().items()}
 
+    def plan(self, positions: Ints, isolate: bool | None) -> NoReturn:
+        raise TypeError("Records are no spans of tokens.")
+
     def for_evaluation(self) -> Self:
         return self
-
-
-def as_dataset(
-    records: Any,
-    evaluation: bool,
-    *,
-    shuffle: bool | None = None,
-    seed: int = 0,
-    pad_to: int | None = None,
-    pad_to_multiple_of: int = 1,
-    pad_token_id: int | None = None,
-) -> RowDataset:
-    if not isinstance(records, table.Dataset | stream.IterableDataset):
-        kind = f"{type(records).__module__.partition('.')[0]}.{type(records).__name__}"
-        raise TypeError(
-            f"A Loader takes one of our datasets, tables or streams, not {kind}. Wrap a corpus in LMDataset."
-        )
-    padding = records.padding or Padding(None, "right")
-    padding = padding if pad_token_id is None else padding._replace(id=pad_token_id)
-    collate = Collate(
-        padding, pad_to and positive("pad_to", pad_to), positive("pad_to_multiple_of", pad_to_multiple_of)
-    )
-    if isinstance(records, table.Dataset):
-        return _Table(records, collate, not evaluation if shuffle is None else bool(shuffle), operator.index(seed))
-    if shuffle or seed:
-        raise ValueError("A stream keeps its own order. Call its shuffle(seed) method.")
-    if records.resume_point:
-        raise ValueError("The stream has a loaded state, but a Loader keeps its own. Save and load the Loader's.")
-    return _Stream(records, collate)

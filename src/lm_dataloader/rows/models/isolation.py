@@ -19,7 +19,7 @@ from ...errors import first_line
 from ...util.ranges import Tokens, bounds
 from ...util.reports import log
 from ..formats import Batch, Convert, hf
-from ..plan import Rows
+from ..rows import Rows, Sequences
 
 _TOKEN_FIELDS = ("input_ids", "labels", "shift_labels", "position_ids", "seq_idx", "image_mask")
 _LENGTH_FIELDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
@@ -136,7 +136,7 @@ def _probe_rows(length: int, vocab_size: int) -> Rows:
     tokens = np.random.default_rng(0).integers(vocab_size // 8, vocab_size // 2 + 1, (2, length + 1))
     first, last = length // 3 + 1, length // 4
     sizes = np.array([first, length - first - last, last] * 2)
-    return Rows(tokens, np.full(2, length + 1), None, (sizes, np.array([0, 3, 6])))
+    return Rows.of(tokens, Sequences(sizes, edges=np.array([0, 3, 6])))
 
 
 def _isolates(model: torch.nn.Module, format: ModelFormat, rows: Rows) -> bool:
@@ -146,7 +146,7 @@ def _isolates(model: torch.nn.Module, format: ModelFormat, rows: Rows) -> bool:
     def after(first_documents: Tokens) -> torch.Tensor:
         tokens = rows.tokens.copy()
         tokens[:, : second.start] = first_documents[:, : second.start]
-        return _outputs(model, format, rows._replace(tokens=tokens))[:, second]
+        return _outputs(model, format, Rows.of(tokens, rows.sequences))[:, second]
 
     plain = after(rows.tokens)
     change = _changes(plain, after(rows.tokens + 1)).max()
@@ -183,7 +183,7 @@ def _outputs(model: torch.nn.Module, format: ModelFormat, rows: Rows) -> torch.T
     if not isinstance(output, torch.Tensor) or output.shape[:2] != batch["input_ids"].shape:
         raise TypeError("it gives no output for each token")
     # Some models give -inf for the ids that they must never predict.
-    return output.float().reshape(*rows.tokens[:, :-1].shape, -1).nan_to_num(torch.nan, 0.0, 0.0)
+    return output.float().reshape(*rows.inputs.shape, -1).nan_to_num(torch.nan, 0.0, 0.0)
 
 
 def _changes(before: torch.Tensor, after: torch.Tensor) -> NDArray[np.float32]:
@@ -202,7 +202,7 @@ def _check_positions(model: torch.nn.Module, format: ModelFormat, rows: Rows) ->
     """A model may keep documents apart and still count positions in its own way: RoBERTa's start after its pad id."""
     second = _second_document(rows)
     tokens = rows.tokens[:, second.start : second.stop + 1]
-    alone = _outputs(model, ModelFormat(), Rows(tokens, np.full(len(tokens), tokens.shape[1]), None, None))
+    alone = _outputs(model, ModelFormat(), Rows.of(tokens))
     if np.median(_changes(alone, _outputs(model, format, rows)[:, second])) > max(32 * _precision(model), 0.01):
         log.warning(
             "%s keeps packed documents apart, but gives them other outputs than it gives them alone. For a pretrained"

@@ -32,7 +32,7 @@ def loss_rules(model: torch.nn.Module) -> LossRules:
     """A sharded model communicates as it runs, so every rank must call this at the same point."""
     model = _unwrapped(model)
     rows = _probe_rows(_PROBE_LENGTH, _vocab_size(model) or 64)
-    inputs = torch.from_numpy(rows.tokens[:, :-1].copy()).to(_device(model))
+    inputs = torch.from_numpy(rows.inputs.copy()).to(_device(model))
     no_labels = torch.full_like(inputs, NO_LOSS)
     first_only = no_labels.clone()
     first_only[:, 0] = inputs[:, 0]

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from ...util.reports import log
-from ..items import boundaries
 from ..models.isolation import ModelFormat, format_for
 from ..models.model_loss import LossRules, has_last_target, loss_rules
 from ..models.parallelism import check_no_context_parallelism, splits_rows
+from .default_collate import boundaries
 from .stock_trainer import MARK
 
 _REMEDY = "Use lm_dataloader's own trainer: from lm_dataloader.loader.trainer import Trainer"

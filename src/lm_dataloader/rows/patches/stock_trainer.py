@@ -2,12 +2,16 @@
 
 That class strips `shift_labels`, passes no cumulative lengths, and never shows a dataset its model. It has no hook for
 any of this, so two of its methods are wrapped. Both leave all other data as it is.
+
+The wrapping must come before the Trainer builds its DataLoader, and in the main process. If the Trainer is imported by
+then, it happens when a dataset is made. Otherwise it happens when the Trainer's constructor asks for the dataset's
+length. Where neither came in time, the dataset refuses to be read.
 """
 
+import inspect
 import sys
 from collections.abc import Callable, Sequence
-from functools import cache, wraps
-from importlib.machinery import ModuleSpec, PathFinder
+from functools import wraps
 from typing import Any
 
 import numpy as np
@@ -16,6 +20,7 @@ from ..formats import NO_LOSS, Batch
 from .tokenizer_pad import is_packed
 
 _MODULE = "transformers.trainer"
+_wrapped: set[type] = set()
 # This key marks a batch as ours, and says whether its rows are packed. It has a value for each row, since accelerate
 # rebuilds, joins and slices batches.
 MARK = "lm_dataloader_packed"
@@ -25,29 +30,40 @@ class HfItem(Batch):
     """An `hf` item whose row is one sequence."""
 
 
-def watch_for_trainer() -> None:
-    """Wrap the Trainer now, or when it is imported. Reading an item is too late: that may happen in a worker."""
-    if hasattr(sys.modules.get(_MODULE), "Trainer"):
-        _wrap(sys.modules[_MODULE].Trainer)
-    else:
-        sys.meta_path.insert(0, _Finder())
+def patch_trainer() -> bool:
+    """Wrap the Trainer if the program has imported it, and say whether this call was the one that did."""
+    if _MODULE not in sys.modules:
+        return False
+    trainer = getattr(sys.modules[_MODULE], "Trainer", None)  # None while that module is being imported.
+    if trainer is None or trainer in _wrapped:
+        return False
+    _wrapped.add(trainer)
+    _wrap(trainer)
+    return True
 
 
-class _Finder:
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name == _MODULE else None
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_wrap(module: Any) -> None:
-                execute(module)
-                _wrap(module.Trainer)
-
-            spec.loader.exec_module = execute_and_wrap  # type: ignore[method-assign]
-        return spec
+def patch_trainer_in_time() -> None:
+    """For a dataset that is being used: wrap the Trainer, and raise if that has built its DataLoader already."""
+    if patch_trainer() and _is_called_for_trainers_dataloader():
+        raise ValueError(
+            "This Trainer chose its collator before it met the dataset, so it would lose targets and the boundaries of"
+            " documents. Put `from transformers import Trainer` before the line that makes the dataset, or use"
+            " lm_dataloader's own: from lm_dataloader.loader.trainer import Trainer"
+        )
 
 
-@cache
+def _is_called_for_trainers_dataloader() -> bool:
+    """Whether a Trainer is building or reading a DataLoader. A forked worker still has its parent's calls."""
+    frame, in_dataloader = inspect.currentframe(), False
+    while frame:
+        module = str(frame.f_globals.get("__name__"))
+        in_dataloader = in_dataloader or module.startswith("torch.utils.data.")
+        if module == _MODULE and (in_dataloader or frame.f_code.co_name == "_get_dataloader"):
+            return True
+        frame = frame.f_back
+    return False
+
+
 def _wrap(trainer: Any) -> None:
     get_collator, prepare_inputs = trainer._get_collator_with_removed_columns, trainer._prepare_inputs
 

@@ -1,0 +1,235 @@
+"""A Loader's way through its data: the one place that moves its cursor."""
+
+import os
+from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from ..errors import DataError
+from ..rows.loadable import Divisible, Loadable
+from ..util.reports import log
+from .cursor import Cursor
+from .phases import UNKNOWN_LENGTH
+from .prefetch import Feed
+from .ranks import RankChoice
+from .state import load_state, save_state
+
+MakeBatch = Callable[[Any], Any]  # From the rows that the dataset has read, whatever their type, to a batch.
+
+
+@dataclass(frozen=True)
+class StepSettings:
+    """The arguments of a Loader that decide which rows a rank gets in each batch, and how they are read."""
+
+    batch_size: int
+    global_batch_size: int | None
+    ranks: RankChoice
+    drop_last: bool
+    evaluation: bool
+    isolate_documents: bool | None
+
+
+class Outlook(NamedTuple):
+    """How a run would go on, at the present number of ranks."""
+
+    cursor: Cursor
+    feed: Feed
+
+
+@dataclass
+class _ReadAhead:
+    """Batches that a thread has begun to read. A later loop takes them over if they are the very ones it needs."""
+
+    process: int  # A forked child does not have the thread.
+    feed: Feed
+    number: int  # Of the next batch.
+    batches: Iterator[Divisible]
+
+
+class Progress:
+    """Holds a Loader's cursor and dataset. Adapters for frameworks use it as `loader.progress`.
+
+    To look is not to move: `outlook` works on a copy of the cursor, and every question about a Loader is answered from
+    that. Only `loop`, `set_epoch`, `load` and `return_to_step_start` change anything.
+    """
+
+    def __init__(self, dataset: Loadable[Any, Any], settings: StepSettings) -> None:
+        self.dataset, self.settings = dataset, settings
+        self.loaded: Cursor | None = None
+        """The cursor as the latest loaded state had it."""
+        self._cursor = Cursor.at_start(dataset)
+        self._cursor = self.outlook().cursor
+        self._skip_next_loop = False
+        self._ahead: _ReadAhead | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_ahead": None, "_cursor": self._cursor.copy()}
+
+    # Looking
+
+    def outlook(self) -> Outlook:
+        """It asks for the ranks each time: frameworks such as Lightning start them after the Loader is made."""
+        settings, dataset = self.settings, self.dataset
+        rank, world_size = settings.ranks.find()
+        batch_rows = settings.batch_size * world_size
+        step_rows = settings.global_batch_size or batch_rows
+        if step_rows % batch_rows:
+            raise ValueError(
+                f"global_batch_size, {step_rows:,}, is not a multiple of batch_size {settings.batch_size:,}"
+                f" times {world_size:,} ranks."
+            )
+        cursor = self._cursor.copy()
+        epoch_rows = len(dataset) if dataset.sized else cursor.phase.epoch_rows
+        self._check_steps(epoch_rows, step_rows)
+        cursor.resize(step_rows, step_rows // batch_rows, epoch_rows, settings.drop_last)
+        if not dataset.sized:
+            cursor.pass_stream_end()
+        feed = Feed(
+            dataset=dataset,
+            phase=cursor.phase,
+            rank=rank,
+            world_size=world_size,
+            batch_size=settings.batch_size,
+            isolate=settings.isolate_documents,
+            repeat_first_epoch=settings.evaluation,
+        )
+        return Outlook(cursor, feed)
+
+    @property
+    def epoch_end_pending(self) -> bool:
+        """Whether the latest batch was its epoch's last, and the loop over it has not ended yet."""
+        return self._cursor.epoch_end_pending
+
+    def save(self) -> dict[str, Any]:
+        return save_state(self._cursor, self.dataset)
+
+    # Moving
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        self._cursor, dataset = load_state(state, self.dataset)
+        if not self.settings.evaluation:  # There, every loop needs its streams from their start.
+            self.dataset = dataset
+        self._ahead, self._skip_next_loop = None, False
+        self.loaded = self._cursor.copy()
+
+    def return_to_step_start(self) -> None:
+        """Deliver the present step again from its first batch, for a framework that has lost its gradients."""
+        self._cursor.return_to_step_start()
+
+    def set_epoch(self, epoch: int) -> None:
+        if self.settings.evaluation:
+            return
+        cursor = self._cursor = self.outlook().cursor
+        # After a resume from an epoch's last batch, that epoch has nothing left; it must not start again.
+        self._skip_next_loop = cursor.epoch_end_pending and epoch == cursor.epoch - 1
+        if epoch == cursor.epoch or self._skip_next_loop:
+            return
+        if cursor.row and self.loaded and self.loaded.row == cursor.row:
+            log.warning(
+                "set_epoch(%d) leaves the position just loaded, step %s in epoch %d, for the start of epoch %d."
+                " To resume there, count epochs from loader.epoch.",
+                *(epoch, f"{cursor.step:,}", cursor.epoch, epoch),
+            )
+        self._ahead = None
+        if self.dataset.sized:
+            cursor.go_to_epoch(epoch)
+            return
+        # Nobody knows at which row that epoch of a stream would start, so it starts here.
+        passes = self.dataset.passes(cursor.row)
+        self.dataset = self.dataset.reopened()
+        for stream, position in self.dataset.streams(cursor.row).values():
+            stream.restart(position, passes, epoch)
+        cursor.restart_stream(epoch)
+
+    def loop(self, make_batch: MakeBatch) -> Iterator[Any]:
+        """The batches of one `for` loop: from the cursor to the end of its epoch."""
+        if self.settings.evaluation:
+            self._cursor = Cursor.at_start(self.dataset)
+        if self._skip_next_loop:
+            self._skip_next_loop = self._cursor.epoch_end_pending = False
+            return
+        reached_end = False
+        self._cursor, feed = self.outlook()
+        cursor = self._cursor
+        while not reached_end:
+            reached_end = yield from self._deliver(cursor, feed, make_batch)
+            # Otherwise it was moved in mid-loop, and goes on from there. Each loop of an evaluation keeps its own.
+            if not (reached_end or self.settings.evaluation):
+                self._cursor, feed = self.outlook()
+                cursor = self._cursor
+
+    def _deliver(self, cursor: Cursor, feed: Feed, make_batch: MakeBatch) -> Generator[Any, None, bool]:
+        """Yield batches and move `cursor`. Returns True at the epoch's end, and False if something else took over.
+
+        That is another loop, `set_epoch` or `load`, each of which replaces `_ahead`; or a fork. Invariants:
+
+        1. The cursor moves after a batch is made, and before it is yielded. So a state saved in the loop's body resumes
+           at the next batch, and after an error the next loop gives the batch that failed.
+        2. The epoch's end is known before its last step begins. For a stream, that takes a look ahead at every step.
+        3. Streams keep the rows of the present step, which `num_targets` and a saved state need.
+
+        Example: 10 rows, in steps of 4 rows and 2 batches. The epoch has the batches 0 to 5, so `end` is 6.
+
+            yielded    step  batch  epoch  epoch_end_pending
+            batch 0    0     1      0      False
+            batch 1    1     0      0      False
+            batch 5    3     0      1      True, and False once the loop asks for more and ends
+        """
+        dataset, per_step, process = self.dataset, feed.batches_per_step, os.getpid()
+        holds_stream, is_evaluation = not dataset.is_random_access, self.settings.evaluation
+        number = cursor.step * per_step + cursor.batch
+        dataset.release(cursor.step_start)
+        end = self._find_epoch_end(cursor) * per_step
+        if number == end:  # After a resize, drop_last drops what was left of a stream's epoch.
+            cursor.epoch += 1
+            return True
+        self._check_last_step(cursor, end // per_step)
+        ahead = self._take_read_ahead(process, replace(feed, phase=cursor.phase), number)
+        while True:
+            self._ahead = None  # After an error, the next loop starts afresh at the same batch.
+            if holds_stream and cursor.batch == 0:
+                dataset.release(cursor.row)
+                if not dataset.sized:
+                    end = self._find_epoch_end(cursor) * per_step
+                    self._check_last_step(cursor, end // per_step)
+            batch = make_batch(next(ahead.batches))
+            ahead.number = number = number + 1
+            cursor.step, cursor.batch = divmod(number, per_step)
+            cursor.epoch_end_pending = False
+            if number == end:
+                cursor.end_epoch()
+                if not dataset.sized:
+                    cursor.pass_stream_end()
+            self._ahead = ahead
+            yield batch
+            if number == end:
+                cursor.epoch_end_pending = False
+                return True
+            if (self._ahead is not ahead and not is_evaluation) or os.getpid() != process:
+                return False
+
+    def _take_read_ahead(self, process: int, feed: Feed, number: int) -> _ReadAhead:
+        """The batches from `number` on. It is always a new object, by which an older loop sees that it must stop."""
+        old, self._ahead = self._ahead, None
+        can_go_on = old and (old.process, old.feed, old.number) == (process, feed, number)
+        return _ReadAhead(process, feed, number, old.batches if old and can_go_on else feed.batches(number))
+
+    def _find_epoch_end(self, cursor: Cursor) -> int:
+        """The next epoch's first step. A stream's is far away until the cursor is at its last step, which notes it."""
+        if self.dataset.sized:
+            return cursor.epoch_end()
+        phase = cursor.phase_with_end(cursor.step, self.dataset)
+        self._check_steps(phase.epoch_rows, phase.step_rows)
+        cursor.phases[-1] = phase
+        return phase.step_at(phase.epoch_rows)
+
+    def _check_steps(self, epoch_rows: int, step_rows: int) -> None:
+        if self.settings.drop_last and epoch_rows < step_rows:
+            raise DataError(f"drop_last would drop all {epoch_rows:,} rows, as a step takes {step_rows:,}.")
+
+    def _check_last_step(self, cursor: Cursor, end_step: int) -> None:
+        """If some batch will have no row, check that on every rank, so that none waits for one that failed."""
+        phase = cursor.phase
+        batches = phase.step_rows // self.settings.batch_size
+        if phase.epoch_rows != UNKNOWN_LENGTH and phase.rows_of(end_step - 1).size < batches:
+            self.dataset.check_filler()

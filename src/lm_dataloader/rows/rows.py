@@ -1,0 +1,149 @@
+"""Rows that have been read: what the model gets, what it must predict, and where each row is from."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..corpus.weights import Weights
+from ..util.ranges import Ints, Tokens, bounds, expand
+from .images import RowImages
+
+Mask = NDArray[np.bool_]
+
+
+class RowSources(NamedTuple):
+    """For each row, its source and its position there. A filler row has -1 for both."""
+
+    names: tuple[str, ...]  # Of all the dataset's sources. "" is a dataset that is in no blend.
+    numbers: Ints  # Places in `names`.
+    positions: Ints  # As the source counts its own rows, over all its passes.
+
+    def pick(self, which: Ints | slice) -> "RowSources":
+        return RowSources(self.names, self.numbers[which], self.positions[which])
+
+    def with_filler(self, is_filler: Mask) -> "RowSources":
+        numbers, positions = np.full((2, len(is_filler)), -1, np.int64)
+        numbers[~is_filler], positions[~is_filler] = self.numbers, self.positions
+        return RowSources(self.names, numbers, positions)
+
+
+class Sequences(NamedTuple):
+    """The isolated sequences that tile the inputs. Row i has those from `edges[i]` to `edges[i + 1]`."""
+
+    lengths: Ints
+    edges: Ints
+
+
+class Rows(NamedTuple):
+    """Arrays of `[rows, seq_length]`. At each place the model gets `inputs`, and must predict `targets`.
+
+    As they are read, the two are views of one array, a token apart. A row with the tokens 5 6 7, at a `seq_length`
+    of 4, has the length 3 and:
+
+        inputs   5      6      7     0
+        targets  6      7      0     0
+        no_loss  False  False  True  True
+    """
+
+    inputs: Tokens
+    targets: Tokens
+    lengths: Ints  # Tokens in each row, with the last, which is only a target. The rest is padding.
+    no_loss: Mask | None = None  # Targets that are not trained on. None: all are.
+    sequences: Sequences | None = None  # None with no isolation.
+    target_weights: Weights | None = None  # None for plain text.
+    images: RowImages | None = None  # None for a dataset that has none.
+    align: int = 1  # Divides the length of every sequence.
+    # The padding that aligns documents, over a row's `seq_length + 1` tokens. It counts in `lengths` and `sequences`.
+    gaps: Mask | None = None
+    # `sources` takes its part of these only when it is asked, since most batches never need it.
+    read_sources: RowSources | None = None
+    first_in_read: int = 0
+
+    @staticmethod
+    def of(tokens: Tokens, sequences: Sequences | None = None) -> "Rows":
+        """Full rows, in which each token predicts the next."""
+        return Rows(tokens[:, :-1], tokens[:, 1:], np.full(len(tokens), tokens.shape[1]), sequences=sequences)
+
+    @property
+    def sources(self) -> RowSources:
+        """Where each row is from."""
+        assert self.read_sources, "These rows were not read from a dataset."
+        return self.read_sources.pick(slice(self.first_in_read, self.first_in_read + len(self.lengths)))
+
+    # These three show each row as one text of `seq_length + 1` tokens, whose first is no target.
+
+    @property
+    def tokens(self) -> Tokens:
+        return np.concatenate([self.inputs[:, :1], self.targets], axis=1)
+
+    @property
+    def ignored(self) -> Mask | None:
+        return None if self.no_loss is None else np.insert(self.no_loss, 0, True, axis=1)
+
+    @property
+    def weights(self) -> Weights | None:
+        return None if self.target_weights is None else np.insert(self.target_weights, 0, 0, axis=1)
+
+    def between(self, first: int, end: int) -> "Rows":
+        """Views of some consecutive rows. This runs for every batch, so it avoids the slower `_replace`."""
+        inputs, targets, lengths, no_loss, sequences, target_weights, images, align, gaps, sources, before = self
+        part = slice(first, end)
+        return Rows(
+            inputs[part],
+            targets[part],
+            lengths[part],
+            None if no_loss is None else no_loss[part],
+            None if sequences is None else Sequences(sequences.lengths, sequences.edges[first : end + 1]),
+            None if target_weights is None else target_weights[part],
+            None if images is None else images.between(first, end),
+            align,
+            None if gaps is None else gaps[part],
+            sources,
+            before + first,
+        )
+
+    def pick(self, which: Ints) -> "Rows":
+        """Copies of some rows, with no images."""
+        sequences = None
+        if self.sequences:
+            counts = np.diff(self.sequences.edges)[which]
+            sequences = Sequences(self.sequences.lengths[expand(self.sequences.edges[which], counts)], bounds(counts))
+        return Rows(
+            inputs=self.inputs[which],
+            targets=self.targets[which],
+            lengths=self.lengths[which],
+            no_loss=None if self.no_loss is None else self.no_loss[which],
+            sequences=sequences,
+            target_weights=None if self.target_weights is None else self.target_weights[which],
+            align=self.align,
+            gaps=None if self.gaps is None else self.gaps[which],
+            read_sources=self.sources.pick(which),
+        )
+
+    def trimmed(self, multiple: int) -> "Rows":
+        """These rows with no more padding than their longest needs, to a width that is a multiple of `multiple`."""
+        old, multiple = self.inputs.shape[1], math.lcm(multiple, self.align)
+        new = -(-max(int(self.lengths.max()), 1) // multiple) * multiple
+        if new >= old:
+            return self
+        sequences = None
+        if self.sequences:  # Each row ends in a sequence of padding, which shrinks.
+            lengths, edges = self.sequence_lengths().copy(), self.sequences.edges - self.sequences.edges[0]
+            lengths[edges[1:] - 1] -= old - new
+            sequences = Sequences(lengths[lengths > 0], bounds(lengths > 0)[edges])
+        return self._replace(
+            inputs=self.inputs[:, :new],
+            targets=self.targets[:, :new],
+            no_loss=None if self.no_loss is None else self.no_loss[:, :new],
+            target_weights=None if self.target_weights is None else self.target_weights[:, :new],
+            gaps=None if self.gaps is None else self.gaps[:, : new + 1],
+            sequences=sequences,
+        )
+
+    def sequence_lengths(self) -> Ints:
+        """The lengths of the isolated sequences of these rows, in order."""
+        assert self.sequences
+        lengths, edges = self.sequences
+        return lengths[edges[0] : edges[-1]]
