@@ -206,4 +206,4 @@ def test_a_classifier_s_filler_has_a_finite_loss_and_no_gradient(tmp_path):
         loss = model(**batch).loss
         loss.backward()
         assert type(loss) is torch.Tensor and loss.item() == 0
-        assert not any(weight.grad.any() for weight in model.parameters())
+        assert not any(weight.grad.any() for weight in model.parameters() if weight.requires_grad)
