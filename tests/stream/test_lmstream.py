@@ -23,7 +23,7 @@ TEXTS = [f"<{number}>" + "x" * random.Random(number).choice([0, 5, 30, 90, 400])
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    for name in ("stream.stream.BLOCK_BYTES", "stream.blocks.BLOCK_BYTES", "stream.segments.SHARD_BYTES"):
+    for name in ("stream.stream.BLOCK_BYTES", "stream.blocks.BLOCK_BYTES", "stream.shards.SHARD_BYTES"):
         monkeypatch.setattr(f"lm_dataloader.{name}", 700)
 
 

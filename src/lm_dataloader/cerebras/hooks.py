@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..chat.fields import Fields, unused_fields
+from ..chat.fields import KnownFields, unused_fields
 from ..chat.messages import CALL_ROLES, LOSS_KEYS, role_of, weight_of
 from ..chat.sample import ASSISTANT, Sample
 from ..chat.values import listed
@@ -23,7 +23,7 @@ from .read import suggestion
 Row = Mapping[str, Any]
 Turns = list[dict[str, Any]]
 _MODULES = ("", "cerebras.modelzoo.data_preparation.data_preprocessing.hooks", __name__)
-_FIELDS = Fields(remedy="Remove them, write a read_hook of your own, or use messages_key without a config.")
+_FIELDS = KnownFields(remedy="Remove them, write a read_hook of your own, or use messages_key without a config.")
 
 
 def _field(row: Row, key: str) -> Any:

@@ -9,14 +9,14 @@ from ..errors import DataError
 from ..images.decode import Picture, pillow
 from ..images.transform import ImageTransform
 from ..rows.cerebras import ImageSlots
-from .schema import CenterCrop, Config, ExpandToSquare, Normalize, Resize, Step
+from .schema import CenterCrop, Config, ExpandToSquare, ImageStep, Normalize, Resize
 
 
 @dataclass(frozen=True)
 class Steps:
     """A config's `transforms` as one function of an image. Each step means what it does in torchvision."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[ImageStep, ...]
 
     def __call__(self, picture: Picture) -> NDArray[np.float32]:
         for step in self.steps:
@@ -29,7 +29,7 @@ class Steps:
         return pixels.astype(np.float32, copy=False)
 
 
-def _reshaped(picture: Picture, step: Step) -> Picture:
+def _reshaped(picture: Picture, step: ImageStep) -> Picture:
     library, (width, height) = pillow(), picture.size
     if isinstance(step, ExpandToSquare):
         scale = 255 if max(step.background_color) <= 1 else 1

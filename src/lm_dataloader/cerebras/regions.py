@@ -17,7 +17,7 @@ _LISTS = ("semantic_loss_weight", "semantic_drop_mask", "semantic_attention_mask
 _TURN_KEYS = frozenset({"type", "content", *_LISTS})
 _SHAPE = "the read hook should return a list of turns, as in [{'type': 'prompt', 'content': [{'text': '...'}]}]."
 
-Part = Region | Image
+Content = Region | Image
 
 
 @dataclass(frozen=True)
@@ -77,14 +77,14 @@ class RegionReader:
         if not self.pretraining and self.hook.func in BUILT_IN.values():
             account_for_fields(self.hook, row, sample, skip_log)
 
-    def _document(self, parts: list[Part]) -> Sequence[Part]:
+    def _document(self, parts: list[Content]) -> Sequence[Content]:
         if any(isinstance(part, Image) for part in parts):
             return [part for part in parts if isinstance(part, Image) or part.text]
         parts = [part for part in parts if part.text]
         # Unpacked, a first token is never a target. Saved states have it with a weight of 1.
         return Document(parts if self.packed or not parts else [Region("", 1.0), *parts])
 
-    def _joined(self, turns: list[tuple[str, list[Part]]]) -> list[Part]:
+    def _joined(self, turns: list[tuple[str, list[Content]]]) -> list[Content]:
         joined = Pair()
         for number, (type, parts) in enumerate(turns, 1):
             joined += parts
@@ -94,7 +94,7 @@ class RegionReader:
                 joined.append(Markup(self.end_token, parts[-1].weight))
         return joined
 
-    def _parts(self, turn: Mapping[str, Any], default_weight: float) -> list[Part]:
+    def _parts(self, turn: Mapping[str, Any], default_weight: float) -> list[Content]:
         if unknown := turn.keys() - _TURN_KEYS:
             key = min(map(str, unknown))
             raise BadRecord(f"the read hook gave a turn with the key {key!r}. {suggestion(key, _TURN_KEYS)}")
@@ -104,7 +104,7 @@ class RegionReader:
         for key, values in lists.items():
             if not isinstance(values, list | tuple) or len(values) != len(content):
                 raise BadRecord(f"{key} should be a list with one value for each of a turn's {len(content)} regions.")
-        parts: list[Part] = []
+        parts: list[Content] = []
         for place, region in enumerate(content):
             names = region.keys() - {"include_tags"} if isinstance(region, Mapping) else ()
             if len(names) != 1:
@@ -126,7 +126,7 @@ class RegionReader:
                 parts.append(part)
         return parts
 
-    def _part(self, name: str, value: Any, weight: float) -> Part:
+    def _part(self, name: str, value: Any, weight: float) -> Content:
         if name != "image":
             if not isinstance(value, str | None):
                 raise BadRecord(f"the region {name!r} holds {type(value).__name__}, not text. Fix the hook.")

@@ -180,7 +180,7 @@ class Normalize(Section):
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
 
 
-Step = Annotated[ExpandToSquare | Resize | CenterCrop | ToTensor | Normalize, Field(discriminator="name")]
+ImageStep = Annotated[ExpandToSquare | Resize | CenterCrop | ToTensor | Normalize, Field(discriminator="name")]
 
 
 class Config(Section):
@@ -197,7 +197,7 @@ class Config(Section):
     shuffle: bool | None = None
     shuffle_seed: int | None = None
     image_data_size: tuple[Literal[3], PositiveInt, PositiveInt] = (3, 224, 224)
-    transforms: list[Step] | None = None
+    transforms: list[ImageStep] | None = None
 
     @property
     def multimodal(self) -> bool:

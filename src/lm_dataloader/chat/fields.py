@@ -62,7 +62,7 @@ class _FieldName(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Fields:
+class KnownFields:
     """What is known of fields besides those that the layouts read."""
 
     ignored: frozenset[str] = frozenset()  # The user's `ignore_fields`.

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..records.objects import BadRecord, mended
 from ..records.skip_log import SkipLog
-from .fields import Fields, ignoring
+from .fields import KnownFields, ignoring
 from .sample import ASSISTANT, Image, Region, Turn
 from .values import checked_text, checked_weight, is_empty, listed, parsed, plain
 
@@ -52,7 +52,7 @@ def scaled(regions: Sequence[Region | Image], scale: float) -> list[Region | Ima
     return [Region(one.text, checked_weight(one.weight * scale)) if one.weight else one for one in regions]
 
 
-def read_turns(messages: Sequence[Any], prompt_weight: float, known: Fields, skip_log: SkipLog) -> list[Turn]:
+def read_turns(messages: Sequence[Any], prompt_weight: float, known: KnownFields, skip_log: SkipLog) -> list[Turn]:
     turns: list[Turn] = []
     for message in messages:
         if type(message) is dict and len(message) == 2:  # The usual message needs the least work.
@@ -91,7 +91,9 @@ def _joined(reply: Turn, call: Turn, message: Mapping[str, Any]) -> Turn:
     return Turn(ASSISTANT, regions or call.regions, reply.weight if earlier else call.weight, fields, reply.in_parts)
 
 
-def _turn(message: Mapping[str, Any], name: Any, content: Any, weight: float, known: Fields, skip_log: SkipLog) -> Turn:
+def _turn(
+    message: Mapping[str, Any], name: Any, content: Any, weight: float, known: KnownFields, skip_log: SkipLog
+) -> Turn:
     role, scale = role_of(name), _scale(message)
     weight = _weight(message, weight)
     fields = {
@@ -138,7 +140,7 @@ def _turn(message: Mapping[str, Any], name: Any, content: Any, weight: float, kn
     return Turn(role, regions if scale == 1 else scaled(regions, scale), weight * scale, fields, in_parts)
 
 
-def _all_calls(tool_calls: Any, others: list[Any], known: Fields, skip_log: SkipLog) -> list[Any]:
+def _all_calls(tool_calls: Any, others: list[Any], known: KnownFields, skip_log: SkipLog) -> list[Any]:
     """A message's `tool_calls`, and the calls that it has in other forms. Logs may have one call in both."""
     calls = plain(listed(tool_calls, "tool_calls"), skip_log)
     if not all(isinstance(call, dict) for call in calls):
@@ -173,7 +175,7 @@ def _as_calls(value: Any, skip_log: SkipLog) -> list[Any]:
 
 
 def _parts(
-    parts: Sequence[Any], weight: float, known: Fields, skip_log: SkipLog
+    parts: Sequence[Any], weight: float, known: KnownFields, skip_log: SkipLog
 ) -> tuple[list[Region | Image], str, list[Any]]:
     """The regions, the reasoning and the calls among a message's parts."""
     regions: list[Region | Image] = []

@@ -9,7 +9,7 @@ from ..records.objects import BadRecord, MissingField, find_field
 from ..records.skip_log import SkipLog
 from ..util.cached import cached
 from .calls import wrapped
-from .fields import Fields, ignoring, unused_fields
+from .fields import KnownFields, ignoring, unused_fields
 from .messages import REASONING_KEYS, TOOL_KEYS, WEIGHT_KEYS, read_turns, scaled
 from .sample import ASSISTANT, Chat, Region, Sample, Turn, untrained, with_regions
 from .values import checked_text, checked_weight, from_cell, is_empty, listed, parsed, plain
@@ -27,7 +27,7 @@ class RecordParser:
     completion_key: str | None
     train_on: str
     templated: bool  # Whether a prompt and completion that are plain strings become a chat.
-    fields: Fields
+    fields: KnownFields
     other_keys: tuple[str | None, ...] = ()  # Where the record keeps its images and its caption.
 
     def __call__(self, record: Any, skip_log: SkipLog) -> Sample:

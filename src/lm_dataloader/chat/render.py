@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..records.objects import BadRecord
 from ..records.skip_log import SkipLog
 from .calls import count_calls_with_no_schema, function_name, with_template_calls, wrapped
-from .fields import Fields, ignoring, meaning_of
+from .fields import KnownFields, ignoring, meaning_of
 from .messages import READ_KEYS, TOOL_KEYS
 from .reasoning import samples_of, trains_reasoning
 from .sample import ASSISTANT, Chat, Image, Passage, Region, Turn, untrained
@@ -78,7 +78,7 @@ class Renderer:
                 with suppress(BadRecord):
                     without = self._rendered(chat._replace(turns=turns))[1]
                 if without == text:
-                    Fields().account([(key, value)], "message", skip_log)
+                    KnownFields().account([(key, value)], "message", skip_log)
 
     def _probe_for(self, chat: Chat) -> TemplateProbe:
         settings = {name: value for name, value in chat.variables.items() if name not in ("tools", "documents")}

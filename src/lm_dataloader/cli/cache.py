@@ -21,7 +21,7 @@ class _Usage:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     names = [kind.name for kind in KINDS]
-    work = " and ".join(kind.name for kind in KINDS if kind.is_work)
+    work = " and ".join(kind.name for kind in KINDS if kind.may_exceed)
     parser.add_argument(
         "--clear",
         nargs="*",
@@ -39,14 +39,14 @@ def run(args: argparse.Namespace) -> None:
     cleared = None
     if args.clear is not None:
         named = [kind for kind in KINDS if kind.name in args.clear]
-        cleared = _usage(cache.clear(named or [kind for kind in KINDS if not kind.is_work]))
+        cleared = _usage(cache.clear(named or [kind for kind in KINDS if not kind.may_exceed]))
     entries = cache.contents()
     total = _usage(entries)
     by_kind = {kind: _usage([entry for entry in entries if entry.kind == kind]) for kind in KINDS}
     limit = cache.limit(total.bytes)
 
     if args.json:
-        kinds = {kind.name: asdict(usage) | {"unfinished_work": kind.is_work} for kind, usage in by_kind.items()}
+        kinds = {kind.name: asdict(usage) | {"unfinished_work": kind.may_exceed} for kind, usage in by_kind.items()}
         facts = {"path": str(cache.root), "limit_bytes": limit, **asdict(total), "kinds": kinds}
         if cleared:
             facts["cleared"] = {"bytes": cleared.bytes, "entries": cleared.entries}

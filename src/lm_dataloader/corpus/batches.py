@@ -6,7 +6,7 @@ import numpy as np
 
 from ..util.ranges import Ints
 from .base import Corpus
-from .documents import KINDS, ORIGINS, Columns, DocumentBatch, documents_between
+from .documents import KINDS, ORIGINS, ColumnValues, DocumentBatch, documents_between
 from .info import ORIGIN, Origins
 
 _BATCH_TOKENS = 2**21
@@ -61,7 +61,7 @@ def holds_batch(corpus: Corpus, batch: DocumentBatch, start: int, first: int) ->
     )
 
 
-def _same(ours: Columns, theirs: Columns) -> bool:
+def _same(ours: ColumnValues, theirs: ColumnValues) -> bool:
     return ours.keys() == theirs.keys() and all(
         np.array_equal(values, theirs[name], equal_nan=values.dtype.kind == "f") for name, values in ours.items()
     )

@@ -17,7 +17,7 @@ WEIGHTS = "weights"  # For each token, how much predicting it counts in the loss
 KINDS = "kinds"  # For each document, a number from `kinds.py`.
 ORIGINS = "origins"  # For each document, an `ORIGIN`: its file's place in the batch's `sources`, and its line.
 
-Columns = Mapping[str, NDArray[Any]]
+ColumnValues = Mapping[str, NDArray[Any]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,8 +40,8 @@ class DocumentBatch:
 
     tokens: Tokens
     sizes: Ints
-    token_columns: Columns = field(default_factory=dict)
-    document_columns: Columns = field(default_factory=dict)
+    token_columns: ColumnValues = field(default_factory=dict)
+    document_columns: ColumnValues = field(default_factory=dict)
     images: Images = NO_IMAGES  # At their positions in `tokens`.
     sources: Sequence[str] = ()  # The file names that the column of origins points into.
     continued: bool = False
@@ -77,7 +77,9 @@ class DocumentBatch:
         places = self.document_columns.get(ORIGINS)
         return None if places is None else Origins(self.sources, places)
 
-    def with_columns(self, *, tokens: Columns | None = None, documents: Columns | None = None) -> "DocumentBatch":
+    def with_columns(
+        self, *, tokens: ColumnValues | None = None, documents: ColumnValues | None = None
+    ) -> "DocumentBatch":
         """This batch with these token columns and document columns added, or replaced."""
         return replace(
             self,

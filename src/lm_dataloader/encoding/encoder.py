@@ -39,7 +39,7 @@ _SAMPLES_VERSION = 2
 _CHUNK_OBJECTS = 200_000  # More than the chunks in hand hold at once.
 
 
-class Encoded(NamedTuple):
+class EncodedRecords(NamedTuple):
     """What the encoder made of a chunk of records, or of a part of a long one."""
 
     batch: DocumentBatch
@@ -173,27 +173,29 @@ class Encoder:
             source
         )
 
-    def run(self, source: Iterable[Chunk], workers: int) -> Iterator[Encoded]:
+    def run(self, source: Iterable[Chunk], workers: int) -> Iterator[EncodedRecords]:
         """All the documents, in order."""
         return self.run_divided(self.divide(source), workers)
 
     def run_divided(
         self, items: Iterable[Chunk | DocumentPart], workers: int, open_tokens: int = 0
-    ) -> Iterator[Encoded]:
+    ) -> Iterator[EncodedRecords]:
         """One result for each item. `open_tokens` counts the tokens so far of a long document that is under way."""
 
-        def encode(item: Chunk | DocumentPart) -> Encoded | Callable[..., Encoded]:
+        def encode(item: Chunk | DocumentPart) -> EncodedRecords | Callable[..., EncodedRecords]:
             if isinstance(item, DocumentPart):  # Its start and end tokens depend on the parts before it.
                 return partial(self.assemble_part, item, self.encode_part(item).ids)
             return self.encode(item)
 
         begun = open_tokens > 0
         for result in in_order((partial(encode, item) for item in items), workers):
-            encoded = result if isinstance(result, Encoded) else result(begun=begun)
+            encoded = result if isinstance(result, EncodedRecords) else result(begun=begun)
             begun = encoded.batch.unfinished
             yield encoded
 
-    def assemble_part(self, part: DocumentPart, ids: Tokens, *, begun: bool, keep_empty: bool = False) -> Encoded:
+    def assemble_part(
+        self, part: DocumentPart, ids: Tokens, *, begun: bool, keep_empty: bool = False
+    ) -> EncodedRecords:
         """A part of a long document as a batch, given its own `ids`, and whether an earlier part has `begun` it.
 
         The parts' batches, joined, are what `encode` would make of the whole record. So the prefix goes before the
@@ -205,14 +207,16 @@ class Encoder:
         if not (begun or len(ids) or keep_empty):
             if part.last:
                 part.count_empty()
-            return Encoded(DocumentBatch.empty(self.dtype), np.empty(0, np.int64), part.skip_log)
+            return EncodedRecords(DocumentBatch.empty(self.dtype), np.empty(0, np.int64), part.skip_log)
         tokens = Ragged.of([ids], self.dtype).wrap(() if begun else self.prefix, self.suffix if part.last else ())
         batch = DocumentBatch(tokens.ids, tokens.sizes, continued=begun, unfinished=not part.last)
         return self._with_record_columns(batch, part.record, np.zeros(1, np.int64), part.skip_log)
 
-    def _with_record_columns(self, batch: DocumentBatch, chunk: Chunk, records: Ints, skip_log: SkipLog) -> Encoded:
+    def _with_record_columns(
+        self, batch: DocumentBatch, chunk: Chunk, records: Ints, skip_log: SkipLog
+    ) -> EncodedRecords:
         """Add the columns that come from each document's record. Every document passes through here."""
-        return Encoded(batch.with_origins(_origins(chunk, records)), records, skip_log)
+        return EncodedRecords(batch.with_origins(_origins(chunk, records)), records, skip_log)
 
     def encode_part(self, document_part: DocumentPart) -> Ragged:
         """Each piece's own ids."""
@@ -221,7 +225,7 @@ class Encoder:
         ids, sizes = self.tokenizer.encode_pieces(text_array(texts), skips)
         return Ragged(self._accepted(ids, document_part.record, document_part.skip_log), sizes)
 
-    def encode(self, chunk: Chunk) -> Encoded:
+    def encode(self, chunk: Chunk) -> EncodedRecords:
         skip_log = SkipLog(self.options.skip_bad)
         if self.samples and self.tokenizer:
             with _collecting_rarely() if self._tune_gc else nullcontext():

@@ -19,7 +19,7 @@ from ..store.writer import StoreWriter, read_checkpoint
 from ..tokenize.cuts import UncuttableError
 from ..tokenize.engines.checked import EngineMismatch
 from ..util.reports import log
-from .encoder import Encoded, Encoder
+from .encoder import EncodedRecords, Encoder
 from .inputs import Input
 from .job_reader import JobPosition, JobReader
 from .long_documents import DocumentPart
@@ -40,7 +40,7 @@ def is_bad_input(error: BaseException) -> bool:
 class _Result(NamedTuple):
     """Tokenized documents, and where in the input they end."""
 
-    documents: Encoded
+    documents: EncodedRecords
     file: str | None  # The last one that they were read from.
     position: JobPosition  # After them.
 

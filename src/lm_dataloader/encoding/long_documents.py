@@ -12,7 +12,7 @@ from ..records.json import JsonChunk
 from ..records.select import take
 from ..records.skip_log import SkipLog
 from ..records.text import Fragment, TextChunk
-from ..tokenize.cuts import Cutter, Piece, UncuttableError
+from ..tokenize.cuts import Cutter, TextPiece, UncuttableError
 from ..util.ragged import utf8
 from .cleaning import Cleaner, long_enough
 from .options import Options
@@ -23,7 +23,7 @@ class DocumentPart:
     """Consecutive pieces of one document."""
 
     record: JsonChunk | TextChunk  # The document alone, or its first fragment.
-    pieces: list[Piece]
+    pieces: list[TextPiece]
     first: bool
     last: bool
     skip_log: SkipLog
@@ -68,7 +68,7 @@ class LongDocumentSplitter:
                 if not isinstance(part, Fragment) or part.last:
                     return
 
-        held: list[Piece] = []
+        held: list[TextPiece] = []
         held_bytes, first = 0, True
         try:
             pieces = self.cutter.pieces(self.cleaner.fragments(fragments(), reading))
@@ -82,12 +82,12 @@ class LongDocumentSplitter:
             raise DataError(f"{record.file_of(0)}, line {record.lines[0]}: {error}") from None
         yield DocumentPart(record, held, first, True, reading)
 
-    def _if_long_enough(self, pieces: Iterator[Piece], skip_log: SkipLog) -> Iterator[Piece]:
+    def _if_long_enough(self, pieces: Iterator[TextPiece], skip_log: SkipLog) -> Iterator[TextPiece]:
         """The pieces, or an empty one for a document under `min_tokens`. Only so many tokens are made twice."""
         held, tokens = [], self.added_tokens
         while tokens < self.options.min_tokens and (piece := next(pieces, None)):
             held.append(piece)
             tokens += self.cutter.count(piece)
         if tokens > self.added_tokens and not len(long_enough(np.array([tokens]), self.options, skip_log)):
-            held = [Piece(b"", 0, 0)]
+            held = [TextPiece(b"", 0, 0)]
         return chain(held, pieces)

@@ -123,7 +123,7 @@ class _BucketOutput(Output):
         if self._bucket.url.count("/") < 3:
             raise DataError(f"{url} is a bucket. Name a store in it, as in {url.rstrip('/')}/web{SUFFIX}.")
         folder = cache_folder("uploads") / f"{key_of(self._bucket.url)}{SUFFIX}"
-        super().__init__(folder, Cache().reserver(self._bucket.url, is_work=True))
+        super().__init__(folder, Cache().reserver(self._bucket.url, may_exceed=True))
         self.path = as_path(self._bucket.url, options)
         self._is_staged = False
 

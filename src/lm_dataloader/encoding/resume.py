@@ -30,7 +30,7 @@ from .. import __version__
 from ..errors import DataError
 from ..records.shards import ReadPosition
 from ..store.writer import StoreWriter, rewound
-from .encoder import Encoded, Encoder
+from .encoder import EncodedRecords, Encoder
 from .job_reader import JobPosition, JobReader
 
 _CHECKPOINT_FORMAT = 2
@@ -118,7 +118,7 @@ class CheckpointingWriter:
     def _snapshot(self) -> Snapshot:
         return Snapshot(self._writer.state(), self._position, dict(self.counts), self.first_problem)
 
-    def add(self, documents: Encoded, file: str | None, position: JobPosition) -> None:
+    def add(self, documents: EncodedRecords, file: str | None, position: JobPosition) -> None:
         """Write `documents`, which end in `file`, at `position`."""
         if position.read.shard != self._position.read.shard:
             self._position = JobPosition(ReadPosition(position.read.shard), strays=position.strays)

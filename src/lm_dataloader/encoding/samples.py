@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..chat.fields import Fields
+from ..chat.fields import KnownFields
 from ..chat.loss_weights import SampleTokenizer
 from ..chat.parse import RecordParser
 from ..chat.sample import IS_IMAGE, Chat, Image, Passage, Sample
@@ -56,7 +56,7 @@ class SampleEncoder:
     ) -> None:
         templated = options.chat_template is not None
         self.sample_tokenizer = SampleTokenizer(reference, options.chat_template, suffix, storage_options)
-        fields = Fields(
+        fields = KnownFields(
             ignored=frozenset(options.ignore_fields or ()),
             template_variables=frozenset(
                 name for template in self.sample_tokenizer.templates for name in template.variables

@@ -167,10 +167,10 @@ class Cache:
         on_its_disk = next(folder for folder in (self.root, *self.root.parents) if folder.exists())
         return min(_DEFAULT_LIMIT, (used + shutil.disk_usage(on_its_disk).free) // 2)
 
-    def reserver(self, name: str, remedy: str = "", is_work: bool = False) -> Callable[[int], None]:
+    def reserver(self, name: str, remedy: str = "", may_exceed: bool = False) -> Callable[[int], None]:
         """A function to call with the number of bytes before each write to a growing folder.
 
-        It evicts other entries, and raises `NoRoom` if that is not enough. With `is_work` it goes past the bound
+        It evicts other entries, and raises `NoRoom` if that is not enough. With `may_exceed` it goes past the bound
         instead, for what a job cannot do without: a store on its way to a bucket, or a table.
         """
         reserved = 0  # Counted already, and not yet written.
@@ -184,7 +184,7 @@ class Cache:
                     try:
                         self.make_room(wanted, f"The next piece of {name}", remedy)
                     except NoRoom:
-                        if not is_work:
+                        if not may_exceed:
                             raise
                         self._count(wanted)
                 reserved += wanted
@@ -285,7 +285,7 @@ def _evict(entries: list[CacheEntry], goal: int) -> int:
 
 
 def _no_room(name: str, size: int, limit: int, kept: list[CacheEntry], remedy: str) -> NoRoom:
-    work = sorted({str(entry.path.parent) for entry in kept if entry.kind.is_work})
+    work = sorted({str(entry.path.parent) for entry in kept if entry.kind.may_exceed})
     counting = f", counting the unfinished work in {' and '.join(work)}" if work else ""
     return NoRoom(
         f"{name} needs {size / 1e9:,.3f} GB of the cache, which may hold {limit / 1e9:,.3f} GB and has"

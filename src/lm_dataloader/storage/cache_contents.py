@@ -28,7 +28,7 @@ class CacheKind:
     folders: tuple[str, ...]
     is_evictable: bool = True
     """Whether its entries make room for new ones. Whoever reads one pins it, or is ready to find it gone."""
-    is_work: bool = False
+    may_exceed: bool = False
     """Whether a stopped job needs it to carry on. Such a kind is cleared only when it is asked for by name."""
 
 
@@ -41,8 +41,8 @@ KINDS = (
     SCRATCH_KIND,
     # A listing is tiny, and without it a downloaded dataset does not load while the Hub is out of reach.
     CacheKind("hub", "listings of the Hub's datasets, for use offline", ("hub",), is_evictable=False),
-    CacheKind("uploads", "unfinished work: stores not yet uploaded", ("uploads",), is_evictable=False, is_work=True),
-    CacheKind("splits", "unfinished work: stores not yet split", ("splits",), is_evictable=False, is_work=True),
+    CacheKind("uploads", "unfinished work: stores not yet uploaded", ("uploads",), is_evictable=False, may_exceed=True),
+    CacheKind("splits", "unfinished work: stores not yet split", ("splits",), is_evictable=False, may_exceed=True),
 )
 
 

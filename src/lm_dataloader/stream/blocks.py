@@ -19,7 +19,7 @@ from ..records.select import record_sizes, take
 from ..util.ranges import Ints, bounds
 from .measured import Amount
 from .queues import Queue
-from .segments import Segments
+from .shards import StreamShards
 from .split import Texts
 
 BLOCK_BYTES = 2**18
@@ -62,7 +62,7 @@ def item_sizes(item: Item) -> Ints:
 class Blocks:
     """The blocks of order version 2."""
 
-    shards: Segments
+    shards: StreamShards
     queues: list[Queue]
     shuffle: bool
     seed: int

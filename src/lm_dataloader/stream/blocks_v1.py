@@ -19,7 +19,7 @@ from ..records.select import take
 from ..util.ranges import bounds
 from . import blocks
 from .blocks import Item, item_sizes
-from .segments import Segments
+from .shards import StreamShards
 from .split import Shares, chosen
 
 _READERS = 8
@@ -43,7 +43,7 @@ class ReaderPositions(NamedTuple):
 class BlocksV1:
     """The blocks of order version 1."""
 
-    shards: Segments
+    shards: StreamShards
     shuffle: bool
     seed: int
     shares: Shares

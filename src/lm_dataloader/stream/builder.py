@@ -4,7 +4,7 @@ Rows cannot be laid out or shuffled one document at a time, and the whole input 
 some megabytes of input at a time, a pool, and treats it as a small corpus, with the same code as `LMDataset`:
 
     shards ─take turns→ blocks ─tokenize, shuffle→ a pool of documents ─lay out, shuffle→ rows
-    (segments.py)       (blocks.py)                (pools.py)
+    (shards.py)       (blocks.py)                (pools.py)
 
 1. A pool depends only on the settings, the epoch and its `StreamState`. What is still in memory saves time, and never
    changes the result. That is why every rank, and a resumed run, gets the same rows.
@@ -40,7 +40,7 @@ from .blocks import Blocks, Item, QueuePositions
 from .blocks_v1 import BlocksV1, ReaderPositions
 from .pools import shuffled, tail, tokenize
 from .queues import Queue
-from .segments import Segments
+from .shards import StreamShards
 from .split import Shares
 from .state import InputPosition, StreamState
 
@@ -81,7 +81,7 @@ class _OpenBlocks(NamedTuple):
 class PoolBuilder:
     """Builds any pool of one stream. It keeps the input open between calls, so pools are cheapest in order."""
 
-    shards: Segments
+    shards: StreamShards
     queues: list[Queue]
     encoder: Encoder
     arrangement: Arrangement

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..corpus.documents import ORIGINS, WEIGHTS, DocumentBatch
 from ..corpus.images import ImageFile
-from ..encoding.encoder import Encoded, Encoder
+from ..encoding.encoder import EncodedRecords, Encoder
 from ..errors import DataError
 from ..order import permutation
 from ..records.chunk import Chunk
@@ -19,7 +19,7 @@ from ..records.read import joined
 from ..records.skip_log import SkipLog
 from ..util.parallel import in_order
 from .blocks import Item, item_sizes
-from .segments import Segments
+from .shards import StreamShards
 from .split import Shares, own_records
 
 _TASK_BYTES = 3 * 2**19
@@ -40,13 +40,13 @@ def tail(pool: DocumentBatch, count: int) -> DocumentBatch:
 
 
 def tokenize(
-    items: Iterable[Item], shares: Shares, segments: Segments, encoder: Encoder, workers: int
+    items: Iterable[Item], shares: Shares, segments: StreamShards, encoder: Encoder, workers: int
 ) -> tuple[DocumentBatch, Counter[str]]:
     """The documents that `shares` keep, in order, and the counts of what was skipped or changed."""
     batches = [DocumentBatch.empty(encoder.dtype, {WEIGHTS: np.float32} if encoder.samples else None)]
     counts = Counter[str]()
 
-    def encode(group: list[Item]) -> list[Encoded]:
+    def encode(group: list[Item]) -> list[EncodedRecords]:
         try:
             results = [_encode(item, shares, encoder) for item in _larger(group)]
         except DataError:
@@ -72,7 +72,7 @@ def _without_lines(batch: DocumentBatch, places: Iterator[Callable[[], str]]) ->
     return replace(batch.without(ORIGINS), images=batch.images._replace(files=files))
 
 
-def _true_place(group: list[Item], image: int, shares: Shares, segments: Segments, encoder: Encoder) -> str:
+def _true_place(group: list[Item], image: int, shares: Shares, segments: StreamShards, encoder: Encoder) -> str:
     """The row of one of a group's images, with the file's own line."""
     chunks = [segments.with_true_lines(item) for item in group if isinstance(item, Chunk)]
     return [file for chunk in chunks for file in _encode(chunk, shares, encoder).batch.images.files][image].place()
@@ -96,10 +96,10 @@ def _larger(items: list[Item]) -> Iterator[Item]:
         yield from joined(cast(list[Chunk], alike), 2 * _TASK_BYTES) if is_chunk else alike
 
 
-def _encode(item: Item, shares: Shares, encoder: Encoder) -> Encoded:
+def _encode(item: Item, shares: Shares, encoder: Encoder) -> EncodedRecords:
     if isinstance(item, Chunk):
         if records := own_records(item, shares, encoder):
             return encoder.encode(records)
-        return Encoded(DocumentBatch.empty(encoder.dtype), np.empty(0, np.int64), SkipLog(skip_bad=False))
+        return EncodedRecords(DocumentBatch.empty(encoder.dtype), np.empty(0, np.int64), SkipLog(skip_bad=False))
     # A resumed stream has not seen a document's earlier parts, so the first of several always begins the document.
     return encoder.assemble_part(item, encoder.encode_part(item).ids, begun=not item.first, keep_empty=not item.last)

@@ -14,7 +14,7 @@ import numpy as np
 from ..order import keyed_hash, permute
 from ..records.files import Kind
 from ..util.ranges import Ints, bounds
-from .segments import Segments, ShardRange
+from .shards import ShardRange, StreamShards
 
 # Saved states rely on these.
 _OWN_QUEUES = 12  # For the largest files,
@@ -56,7 +56,7 @@ class _Group(NamedTuple):
     own_file: int | None = None
 
 
-def deal(shards: Segments, shuffle: bool) -> list[Queue]:
+def deal(shards: StreamShards, shuffle: bool) -> list[Queue]:
     files = shards.files
     if not (shuffle and files):
         return [Queue.of([ShardRange(0, len(shards), 1)])]

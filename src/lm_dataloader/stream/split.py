@@ -25,7 +25,7 @@ from ..records.chunk import IDS, TEXT, Chunk, Fault
 from ..records.objects import BadRecord
 from ..records.select import take
 from ..records.skip_log import SkipLog
-from ..tokenize.cuts import Cutter, Piece
+from ..tokenize.cuts import Cutter, TextPiece
 from ..util.ragged import text_array, utf8
 from ..util.ranges import Ints
 
@@ -105,8 +105,8 @@ class _SectionCutter(Cutter):
     def __init__(self) -> None:
         self.long_bytes = WHOLE_BYTES
 
-    def pieces(self, fragments: Iterable[bytes | memoryview]) -> Iterator[Piece]:
-        return (Piece(section, context=0, skip=0) for section in _sections(fragments))
+    def pieces(self, fragments: Iterable[bytes | memoryview]) -> Iterator[TextPiece]:
+        return (TextPiece(section, context=0, skip=0) for section in _sections(fragments))
 
 
 def _sections(fragments: Iterable[bytes | memoryview]) -> Iterator[bytes]:

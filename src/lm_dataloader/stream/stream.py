@@ -38,7 +38,7 @@ from ..util.reports import describe_counts, report_counts
 from .blocks import BLOCK_BYTES
 from .builder import PoolBuilder, PoolRows
 from .queues import deal
-from .segments import Segments
+from .shards import StreamShards
 from .split import WHOLE_BYTES, Share, Shares
 from .state import StreamState
 from .versions import NEWEST, SplitVersion, check_version
@@ -117,7 +117,7 @@ class LMStream(Streamed[StreamState, PoolRows], IterableForTorch):
         if isinstance(source, IterableDataset) and source.resume_point:
             raise DataError("The stream has a loaded state, which LMStream cannot use. Save and load the Loader's.")
         given = Input(source, settings, storage_options)
-        self._shards = Segments(given, encoder)
+        self._shards = StreamShards(given, encoder)
         self._queues = deal(self._shards, self._shuffle)
         self._shares: Shares = ()
         self._split_version: SplitVersion | None = None  # Of the split that this is a part of.

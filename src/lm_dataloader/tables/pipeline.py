@@ -8,7 +8,7 @@ from typing import Self
 from ..order import permutation
 from .source import Source
 from .state import WHOLE, StateEnvelope, WorkerShare
-from .steps import Columns, Deal, Map, Place, Run, Shuffle, Slice, Step, Upstream
+from .steps import Columns, Deal, Map, RecordRun, Shuffle, Slice, Step, StreamPosition, Upstream
 
 _FILES = 0x57EA4  # A purpose of `permutation`.
 
@@ -27,7 +27,7 @@ class Pipeline:
             place -= 1
         return replace(self, steps=(*self.steps[:place], step, *self.steps[place:]))
 
-    def runs(self, place: Place, epoch: int, share: WorkerShare = WHOLE) -> Iterator[Run]:
+    def runs(self, place: StreamPosition, epoch: int, share: WorkerShare = WHOLE) -> Iterator[RecordRun]:
         """The records of one worker's share, from `place` on."""
         # Up to the last step that counts records, every worker and every epoch must see the same ones.
         fixed = max((number + 1 for number, step in enumerate(self.steps) if step.positional), default=0)

@@ -18,7 +18,7 @@ from ..util.ranges import Ints
 from ..util.reports import counts_log
 from .csv_types import column_types, typed_where_possible
 from .files import Files, whole_documents
-from .steps import Place, Run
+from .steps import RecordRun, StreamPosition
 
 _ROWS_FOR_TYPES = 1000
 _PARSERS = 2  # Enough threads to keep ahead of the one that makes Python objects.
@@ -61,7 +61,7 @@ class Source:
             counts_log.warning("%s: column_types names %s, which its first rows lack.", self.split.name, sorted(absent))
         return column_types(first, self.split.column_types)
 
-    def runs(self, order: Sequence[int], place: Place) -> Iterator[Run]:
+    def runs(self, order: Sequence[int], place: StreamPosition) -> Iterator[RecordRun]:
         """The records after `place`, from the files with the numbers in `order`."""
         shards = whole_files([self.split.files[number] for number in order])
         start = _position_at(place)
@@ -104,7 +104,7 @@ class Source:
         return typed_where_possible(block, self._csv_types, self.split.column_types) if self.split.is_csv else block
 
 
-def _position_at(place: Place) -> ReadPosition:
+def _position_at(place: StreamPosition) -> ReadPosition:
     """States hold a position as `[[shard, seek point], records]`."""
     if place is None:
         return ReadPosition()
@@ -112,7 +112,7 @@ def _position_at(place: Place) -> ReadPosition:
     return ReadPosition(shard, SeekPoint(*seek_point) if seek_point else None, records)
 
 
-def _run(records: Block, end: ReadPosition) -> Run:
+def _run(records: Block, end: ReadPosition) -> RecordRun:
     """Records that end at `end`, with their place in the form that `_position_at` reads."""
     seek_point = list(end.seek_point) if end.seek_point else None
-    return Run(records, start=[end.shard, seek_point], skip=end.records - len(records))
+    return RecordRun(records, start=[end.shard, seek_point], skip=end.records - len(records))

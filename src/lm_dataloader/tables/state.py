@@ -6,7 +6,7 @@ from typing import Any
 
 from ..errors import DataError
 from ..util.checksum import checksum_of
-from .steps import Place
+from .steps import StreamPosition
 
 State = dict[str, Any]
 WorkerShare = tuple[int, int]  # A DataLoader worker's number, and how many workers there are.
@@ -31,7 +31,7 @@ class StateEnvelope:
         """The part that a state must share with the stream that loads it."""
         return {"version": _VERSION, "files": self.files, "steps": list(self.steps)}
 
-    def wrap(self, place: Place, epoch: int, share: WorkerShare = WHOLE) -> State:
+    def wrap(self, place: StreamPosition, epoch: int, share: WorkerShare = WHOLE) -> State:
         state = self.identity() | {"epoch": epoch, "worker": list(share), "place": place}
         return state | {"checksum": _checksum(state)}
 
@@ -49,7 +49,7 @@ class StateEnvelope:
         if state.get("checksum") != _checksum(state):
             raise DataError("The state is damaged or was edited. Load another checkpoint.")
 
-    def unwrap(self, state: State, share: WorkerShare = WHOLE) -> Place:
+    def unwrap(self, state: State, share: WorkerShare = WHOLE) -> StreamPosition:
         """The place from which the reader of `share` goes on."""
         self.check(state)
         if not state["place"]:  # The beginning is the same for any number of workers.

@@ -15,25 +15,25 @@ from ..order import keyed_hash, permutation
 from ..records.values import Block, to_records
 from .functions import Call
 
-Place = list[Any] | None  # None is the beginning.
+StreamPosition = list[Any] | None  # None is the beginning.
 _POOL = 0x57EA3  # A purpose of `permutation`.
 
 
-class Run(NamedTuple):
+class RecordRun(NamedTuple):
     """Some records, never none."""
 
     records: Block
     start: Any
     skip: int = 0
 
-    def place(self, row: int = 0) -> Place:
+    def place(self, row: int = 0) -> StreamPosition:
         return [self.start, self.skip + row]
 
 
-Upstream = Callable[[Place], Iterator[Run]]
+Upstream = Callable[[StreamPosition], Iterator[RecordRun]]
 
 
-def regrouped(runs: Iterator[Run], size: int | None) -> Iterator[tuple[Place, Block]]:
+def regrouped(runs: Iterator[RecordRun], size: int | None) -> Iterator[tuple[StreamPosition, Block]]:
     """The same records `size` at a time, each block with the place of its first."""
     held: list[Block] = []
     count, place = 0, None
@@ -67,15 +67,15 @@ class Step(ABC):
         """Whether a record's fate depends on its number, so that the order before this step must never change."""
         return False
 
-    def runs(self, upstream: Upstream, place: Place) -> Iterator[Run]:
+    def runs(self, upstream: Upstream, place: StreamPosition) -> Iterator[RecordRun]:
         start, skip = place or ([None, 0], 0)
         for start_here, block in self.blocks(upstream, *start):
             if skip < len(block):
-                yield Run(block[skip:] if skip else block, start_here, skip)
+                yield RecordRun(block[skip:] if skip else block, start_here, skip)
             skip = max(0, skip - len(block))
 
     @abstractmethod
-    def blocks(self, upstream: Upstream, place: Place, seen: int) -> Iterator[tuple[list[Any], Block]]:
+    def blocks(self, upstream: Upstream, place: StreamPosition, seen: int) -> Iterator[tuple[list[Any], Block]]:
         """Go on from `place` upstream, which is after `seen` records. With each block, those two for its start."""
 
     def describe(self) -> str:
@@ -96,7 +96,7 @@ class Batched(Step):
     def positional(self) -> bool:
         return self.with_indices
 
-    def blocks(self, upstream: Upstream, place: Place, seen: int) -> Iterator[tuple[list[Any], Block]]:
+    def blocks(self, upstream: Upstream, place: StreamPosition, seen: int) -> Iterator[tuple[list[Any], Block]]:
         for first, block in regrouped(upstream(place), self.size):
             yield [first, seen], self.function(block, seen)
             seen += len(block)
@@ -111,7 +111,7 @@ class Columns(Step):
 
     choose: Callable[[list[str]], dict[str, str]]  # From the columns to the new name of each that stays.
 
-    def blocks(self, upstream: Upstream, place: Place, seen: int) -> Iterator[tuple[list[Any], Block]]:
+    def blocks(self, upstream: Upstream, place: StreamPosition, seen: int) -> Iterator[tuple[list[Any], Block]]:
         return (([run.place(), 0], self._reshaped(run.records)) for run in upstream(place))
 
     def _reshaped(self, block: Block) -> Block:
@@ -135,7 +135,7 @@ class Map(Step):
     def positional(self) -> bool:
         return self.call.with_indices
 
-    def blocks(self, upstream: Upstream, place: Place, seen: int) -> Iterator[tuple[list[Any], Block]]:
+    def blocks(self, upstream: Upstream, place: StreamPosition, seen: int) -> Iterator[tuple[list[Any], Block]]:
         for run in upstream(place):
             for row, block in enumerate(self._results(run.records, seen)):
                 yield [run.place(row), seen + row], block
@@ -170,7 +170,7 @@ class Slice(Step):
     def positional(self) -> bool:
         return True
 
-    def blocks(self, upstream: Upstream, place: Place, seen: int) -> Iterator[tuple[list[Any], Block]]:
+    def blocks(self, upstream: Upstream, place: StreamPosition, seen: int) -> Iterator[tuple[list[Any], Block]]:
         runs = upstream(place)
         while (self.stop is None or seen < self.stop) and (run := next(runs, None)):
             end = len(run.records) if self.stop is None else min(len(run.records), self.stop - seen)
@@ -188,7 +188,7 @@ class Deal(Step):
     worker: int
     workers: int
 
-    def blocks(self, upstream: Upstream, place: Place, seen: int) -> Iterator[tuple[list[Any], Block]]:
+    def blocks(self, upstream: Upstream, place: StreamPosition, seen: int) -> Iterator[tuple[list[Any], Block]]:
         for run in upstream(place):
             if (first := (self.worker - seen) % self.workers) < len(run.records):
                 yield [run.place(), seen], run.records[first :: self.workers]
@@ -207,7 +207,7 @@ class Shuffle(Step):
     def key(self) -> int:
         return int(keyed_hash(self.seed % 2**64, self.epoch))
 
-    def blocks(self, upstream: Upstream, place: Place, seen: int) -> Iterator[tuple[list[Any], Block]]:
+    def blocks(self, upstream: Upstream, place: StreamPosition, seen: int) -> Iterator[tuple[list[Any], Block]]:
         for first, pool in regrouped(upstream(place), self.size):
             order = permutation(len(pool), keyed_hash(self.key, seen), _POOL)
             yield [first, seen], [pool[row] for row in order.tolist()] if isinstance(pool, list) else pool.take(order)

@@ -130,7 +130,7 @@ def _joined(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
 
 def making_room(cache: Cache, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """The same batches, each once the cache has evicted what it can for it. A table is never refused for its size."""
-    reserve = cache.reserver("a table", is_work=True)
+    reserve = cache.reserver("a table", may_exceed=True)
     for batch in batches:
         reserve(batch.nbytes)
         yield batch

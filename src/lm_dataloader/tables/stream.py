@@ -19,7 +19,7 @@ from .functions import ROWS_AT_ONCE, Call
 from .keywords import ColumnNames, FormatName, TokenizeKeywords, checks_keywords
 from .pipeline import Pipeline
 from .state import WHOLE, State, WorkerShare
-from .steps import Batched, Columns, Filter, Map, Run, Shuffle, Slice, Step, passing, regrouped
+from .steps import Batched, Columns, Filter, Map, RecordRun, Shuffle, Slice, Step, passing, regrouped
 
 if TYPE_CHECKING:
     from .tokenizing import Tokenize
@@ -33,7 +33,7 @@ class _Cursor:
     """How far the last iteration has come."""
 
     share: WorkerShare = WHOLE
-    run: Run | None = None  # The last that was begun.
+    run: RecordRun | None = None  # The last that was begun.
     delivered: int = 0  # Of its records.
 
 
@@ -355,10 +355,10 @@ class IterableDataset(IterableForTorch):
         share = worker or WHOLE
         place = self._pipeline.envelope().unwrap(state, share) if state else None
         self._shared[_IN_WORKERS], self._shared[_TICKET] = worker is not None, 0
-        self._loaded, self._cursor = None, _Cursor(share, Run([], *place) if place else None)
+        self._loaded, self._cursor = None, _Cursor(share, RecordRun([], *place) if place else None)
         return self._records(self._pipeline.runs(place, self.epoch, share), self._cursor)
 
-    def _records(self, runs: Iterator[Run], cursor: _Cursor) -> Iterator[Record]:
+    def _records(self, runs: Iterator[RecordRun], cursor: _Cursor) -> Iterator[Record]:
         for run in runs:
             records = self._format.records(to_batch(run.records)) if self._format.kind else to_records(run.records)
             cursor.run = run

@@ -28,7 +28,7 @@ class UncuttableError(DataError):
     """The caller knows which text."""
 
 
-class Piece(NamedTuple):
+class TextPiece(NamedTuple):
     """A piece starts with some of the text before it, so that it is not taken for the start of a document."""
 
     text: bytes
@@ -46,7 +46,7 @@ class Cutter:
         self.long_bytes = 4 * FINE_BYTES if fine else UNCUT_BYTES
         self._uncut = self.long_bytes if reference.cuts_exactly else UNCUT_BYTES
 
-    def pieces(self, fragments: Iterable[bytes | memoryview]) -> Iterator[Piece]:
+    def pieces(self, fragments: Iterable[bytes | memoryview]) -> Iterator[TextPiece]:
         """The cuts depend only on the text, not on how it arrives."""
         held, context, skip, seen, target = bytearray(), 0, 0, 0, self._step
         for fragment in fragments:
@@ -60,7 +60,7 @@ class Cutter:
                     before = held[target - self._margin : target].decode(errors="ignore")
                     if found := self._safe_cut(before, held[target : target + self._margin].decode(errors="ignore")):
                         end = target + found[0]
-                        yield Piece(bytes(held[:end]), context, skip)
+                        yield TextPiece(bytes(held[:end]), context, skip)
                         context, skip, target = *found[1:], 0
                         del held[: end - context]
                     target += self._step
@@ -69,9 +69,9 @@ class Cutter:
                             f"a text goes on for over {MAX_PIECE_BYTES / 2**20:g} MiB, which is the limit, with no"
                             f" place where this tokenizer can cut it (near {before[-20:]!r}). Divide or remove it."
                         )
-        yield Piece(bytes(held), context, skip)
+        yield TextPiece(bytes(held), context, skip)
 
-    def count(self, piece: Piece) -> int:
+    def count(self, piece: TextPiece) -> int:
         """How many ids a piece adds."""
         return len(self._encode(text_array([piece.text])).ids) - piece.skip
 

@@ -12,7 +12,7 @@ from ..encoder import Encoder
 from ..inputs import Input
 
 
-class Slice(NamedTuple):
+class FileRange(NamedTuple):
     """The bytes of a file that fall to one part. Only that part reads the file, to find the shard that they give."""
 
     file: File
@@ -40,7 +40,7 @@ class Part:
     number: int
     count: int
     source: Input
-    slices: list[Slice] = field(default_factory=list)
+    slices: list[FileRange] = field(default_factory=list)
 
 
 def check_divisible(source: Input) -> None:
@@ -58,7 +58,7 @@ def plan(source: Input, encoder: Encoder, count: int) -> list[Part]:
     """
     total = max(1, source.size or 0)
     starts = [total * number // count for number in range(count)]
-    slices: list[list[Slice]] = [[] for _ in starts]
+    slices: list[list[FileRange]] = [[] for _ in starts]
     at = 0
     for file in source.files:
         # A cut costs some reading, which is not worth it in a file much smaller than a part.
@@ -66,9 +66,9 @@ def plan(source: Input, encoder: Encoder, count: int) -> list[Part]:
             first, end = bisect_right(starts, at), bisect_left(starts, at + file.size)
             edges = [0, *(start - at for start in starts[first:end]), file.size]
             for number in range(len(edges) - 1):
-                slices[first - 1 + number].append(Slice(file, edges, number))
+                slices[first - 1 + number].append(FileRange(file, edges, number))
         else:
-            slices[bisect_right(starts, at + file.size // 2) - 1].append(Slice(file, [0, file.size], 0))
+            slices[bisect_right(starts, at + file.size // 2) - 1].append(FileRange(file, [0, file.size], 0))
         at += file.size
     job = _job(source, encoder, count)
     return [

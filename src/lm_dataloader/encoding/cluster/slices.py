@@ -6,12 +6,12 @@ from ...records.seeking import count_lines
 from ...records.shards import Shard, shard_between
 from ..options import Options
 from ..output import Output
-from .plan import Slice
+from .plan import FileRange
 
 LINE_COUNTS = ".lines"  # A folder among the parts.
 
 
-def shard_of(piece: Slice, options: Options, folder: Output, name: str) -> Shard | None:
+def shard_of(piece: FileRange, options: Options, folder: Output, name: str) -> Shard | None:
     """The slice's shard, if it has any records. `name` is the same for all slices of its file in this job."""
     file = piece.file
     shard = shard_between(file, piece.start, piece.end, options)
@@ -21,7 +21,7 @@ def shard_of(piece: Slice, options: Options, folder: Output, name: str) -> Shard
     return shard._replace(start=shard.start._replace(line=line))
 
 
-def _lines_before(piece: Slice, folder: Output, name: str) -> int:
+def _lines_before(piece: FileRange, folder: Output, name: str) -> int:
     """Parts share their counts as the names of files, so that a huge file is not read once for each part.
 
     None waits for another: each counts its own slice, and then whichever earlier ones nobody has.

@@ -18,7 +18,7 @@ from ...util.ranges import Ints, Tokens, bounds, copy_ranges, expand, gather, wi
 from ...util.reports import log
 from ..meta import CHECKSUM_BYTES
 
-Bytes = NDArray[np.uint8]
+ByteArray = NDArray[np.uint8]
 
 _REQUEST_BYTES = 2**23
 _REQUEST_COST = 2**17  # A request takes about as long as this many more bytes of a download.
@@ -91,7 +91,7 @@ class FetchedFile(Uncached):
     def gather_into(self, dtype: np.dtype[Any], starts: Ints, lengths: Ints, target: Tokens, places: Ints) -> None:
         copy_ranges(self.gather(dtype, starts, lengths), bounds(lengths)[:-1], target, places, lengths)
 
-    def _ranges(self, starts: Ints, lengths: Ints) -> Bytes:
+    def _ranges(self, starts: Ints, lengths: Ints) -> ByteArray:
         """These ranges of bytes, end to end. Close ones share a request."""
         starts, lengths = starts[lengths > 0], lengths[lengths > 0]
         if not len(starts):

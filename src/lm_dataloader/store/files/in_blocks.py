@@ -10,7 +10,7 @@ from ...storage.downloads import Downloads
 from ...storage.remote.files import read_ranges
 from ...util.ranges import Ints, bounds, copy_ranges, expand, groups
 from ..foreign.flat import TokenRun
-from .fetched import Bytes, FetchedFile
+from .fetched import ByteArray, FetchedFile
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ def _twin(value: T, kind: Any, fields: dict[str, Any]) -> T:
 class _InBlocks(FetchedFile):
     """Fetches the whole block around each range, and leaves it in the cache for later rows and other ranks."""
 
-    def _ranges(self, starts: Ints, lengths: Ints) -> Bytes:
+    def _ranges(self, starts: Ints, lengths: Ints) -> ByteArray:
         starts, lengths = starts[lengths > 0], lengths[lengths > 0]
         firsts = starts // _BLOCK_BYTES
         counts = (starts + lengths - 1) // _BLOCK_BYTES + 1 - firsts

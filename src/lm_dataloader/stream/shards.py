@@ -55,7 +55,7 @@ class OpenShard(NamedTuple):
     stored_bytes: Callable[[Amount], int]  # How many of those its first records take.
 
 
-class Segments:
+class StreamShards:
     """The shards of a stream's input. Numbering them reads only the footers of a few Parquet files."""
 
     def __init__(self, source: Input, encoder: Encoder) -> None:
