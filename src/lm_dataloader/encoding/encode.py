@@ -105,7 +105,7 @@ def encode(
     source = Input(paths, settings, storage_options)
     if not is_url(output_prefix):
         source.ignore_output(store_path(output_prefix))
-    encoder = Encoder(tokenize_fn if tokenizer is None else tokenizer, settings, workers, storage_options)
+    encoder = Encoder(tokenize_fn if tokenizer is None else tokenizer, settings, workers, storage_options, tune_gc=True)
     if executor == "ray":
         from .cluster.on_ray import encode_on_ray
 

@@ -21,7 +21,7 @@ from ..corpus.split import check_fractions
 from ..encoding.encoder import Encoder
 from ..encoding.inputs import Input
 from ..encoding.keywords import EncodeOptions, options_from
-from ..encoding.options import Options
+from ..encoding.options import MAY_DIFFER_FROM_STATE, Options
 from ..errors import DataError, positive
 from ..order import keyed_hash
 from ..rows.arrangement import Arrangement
@@ -44,8 +44,6 @@ from .state import StreamState
 from .versions import NEWEST, SplitVersion, check_version
 
 _POOLS_OF_MEMORY = 12  # Text, tokens and their copies, for the pool being built and those being read.
-# On resume. If ignoring a field changes the documents, the check of their lengths notices.
-_MAY_CHANGE = ("engine", "image_dir", "ignore_fields")
 
 
 class LMStream(Streamed[StreamState, PoolRows], IterableForTorch):
@@ -238,7 +236,9 @@ class LMStream(Streamed[StreamState, PoolRows], IterableForTorch):
     def describe(self, position: int) -> dict[str, Any]:
         samples = self._encoder.samples
         template = samples and xxhash.xxh3_64_hexdigest(samples.recipe(False).encode())
-        options = {name: value for name, value in self._encoder.options.plain().items() if name not in _MAY_CHANGE}
+        options = {
+            name: value for name, value in self._encoder.options.plain().items() if name not in MAY_DIFFER_FROM_STATE
+        }
         return {
             "input": self._shards.fingerprint,
             "tokenizer": f"{self._encoder.info.fingerprint}, around {self._encoder.prefix + self._encoder.suffix}",

@@ -3,22 +3,28 @@
 from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
 
+from ..errors import DataError
+
+
+class UnknownArgument(TypeError, DataError):
+    """A `TypeError`, as Python raises for such a keyword, and a `DataError`, as for any option that cannot be used."""
+
 
 def refuse_unknown(
     function_name: str, given: Iterable[str], known: Collection[str], advice: Mapping[str, str] | None = None
 ) -> None:
-    """Raise `TypeError`, as Python would, for the first of the `given` names that is not `known`.
+    """Raise for the first of the `given` names that is not `known`.
 
     The message goes on with the sentence that `advice` has for that name, or else with the closest known name.
 
     >>> refuse_unknown("Loader", ["sed"], ["seed", "shuffle"])
     Traceback (most recent call last):
-    TypeError: Loader() got an unexpected keyword argument 'sed'. Did you mean 'seed'?
+    UnknownArgument: Loader() got an unexpected keyword argument 'sed'. Did you mean 'seed'?
     """
     for name in given:
         if name not in known:
             hint = hint_for(name, known, advice) or f"help({function_name}) lists those that it takes."
-            raise TypeError(f"{function_name}() got an unexpected keyword argument {name!r}. {hint}")
+            raise UnknownArgument(f"{function_name}() got an unexpected keyword argument {name!r}. {hint}")
 
 
 def hint_for(name: str, known: Collection[str], advice: Mapping[str, str] | None = None) -> str | None:
