@@ -39,7 +39,7 @@ def read(shards, start):
         seek_point = start.seek_point if number == start.shard else None
         for chunk in ShardReader([shards[number]], READING, ["text"]).chunks(seek_point):
             for text in chunk.column("text", TEXT, SkipLog(skip_bad=False)).to_pylist():
-                if not tracker.advance(number, chunk.mark, 1):
+                if not tracker.advance(number, chunk.seek_point, 1):
                     yield text, tracker.position
 
 

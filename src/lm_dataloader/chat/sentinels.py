@@ -22,7 +22,7 @@ _EDGES = re.compile(r"(\s*+(?:<[^<>]{1,40}>\s*+)?)(.*)", re.DOTALL)
 _EDGES_REVERSED = re.compile(r"(\s*+(?:>[^<>]{1,40}<\s*+)?)(.*)", re.DOTALL)
 REASONING_TAGS = ("<think>", "</think>")
 
-Place = tuple[int, int]  # The number of a turn, and of a region in it.
+RegionNumber = tuple[int, int]  # The number of a turn, and of a region in it.
 
 
 class Specials:
@@ -81,8 +81,8 @@ def marked(turn: Turn, number: int, specials: Specials) -> Turn:
 class MessageOffsets:
     """Positions in the true rendering. A region has none where the template dropped that end of it."""
 
-    starts: dict[Place, int] = field(default_factory=dict)
-    ends: dict[Place, int] = field(default_factory=dict)
+    starts: dict[RegionNumber, int] = field(default_factory=dict)
+    ends: dict[RegionNumber, int] = field(default_factory=dict)
     order: list[tuple[int, int]] = field(default_factory=list)  # Each sentinel's position and turn.
     tagged: list[int] = field(default_factory=list)  # The starts and ends of generation tags, in turn.
     quoted: list[int] = field(default_factory=list)

@@ -84,7 +84,7 @@ class Job:
                 meta = read_meta(folder)
                 if meta and meta.encoding.get("identity") == identity:
                     log.warning("%r was finished by an earlier run, and is put in place.", str(self.path))
-                    self.output.deliver(overwrite)
+                    self.output.put_in_place(overwrite)
                     return
             self.output.check_writable(overwrite)
             shards = self.shards()

@@ -75,7 +75,7 @@ class JobReader:
             for item in self._encoder.divide(chunks):
                 chunk = item.record if isinstance(item, DocumentPart) else item
                 records = 1 if isinstance(item, DocumentPart | Fault) else len(item.lines)
-                used = tracker.advance(number, chunk.mark, records)
+                used = tracker.advance(number, chunk.seek_point, records)
                 records_in_group += records
                 position = JobPosition(tracker.position, records_in_group, self.strays)
                 if used == 0:

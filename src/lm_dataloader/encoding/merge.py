@@ -108,7 +108,7 @@ def _write_and_replace(parts: Sequence[tuple[Corpus, Output, dict[str, Any]]], o
                 output.withdraw()
                 withdrawn.append(output)
         for output in found:
-            output.deliver(overwrite)
+            output.put_in_place(overwrite)
     except BaseException:
         if all(output.finished() for output in written + found):  # No new store has taken its place.
             for output in withdrawn:

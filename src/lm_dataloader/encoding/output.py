@@ -56,7 +56,7 @@ class Output:
         """The folder of a whole store that was written for this output and not put in its place, if there is one."""
         return staging_folder(self.folder) if is_finished(self.folder) else None
 
-    def deliver(self, overwrite: bool) -> None:
+    def put_in_place(self, overwrite: bool) -> None:
         """Put the `finished` store in its place."""
         with self.locked():
             self.check_writable(overwrite)
@@ -153,7 +153,7 @@ class _BucketOutput(Output):
     def finished(self) -> Path | None:
         return super().finished() or (self.folder if (self.folder / META).exists() else None)
 
-    def deliver(self, overwrite: bool) -> None:
+    def put_in_place(self, overwrite: bool) -> None:
         with self.locked(), locked(self.folder):
             self.check_writable(overwrite)
             if is_finished(self.folder):

@@ -38,7 +38,7 @@ class Chunk(ABC):
     files: list[str]
     lines: Ints  # Where each record starts, from 1.
     file_numbers: Ints | None = None  # Each record's place in `files`, where there are several.
-    mark: SeekPoint | None = None  # Where the chunk starts, if reading can start there.
+    seek_point: SeekPoint | None = None  # Where the chunk starts, if reading can start there.
     unit: ClassVar[str] = "line"
 
     @abstractmethod

@@ -121,7 +121,7 @@ def _chunks(
                 part = batch.slice(start, step)
                 seek_point = None if start or group is None else SeekPoint(group, row, {})
                 yield ArrowChunk(
-                    files=[file], lines=row + np.arange(len(part)), mark=seek_point, batch=part, schema=schema
+                    files=[file], lines=row + np.arange(len(part)), seek_point=seek_point, batch=part, schema=schema
                 )
                 row += len(part)
     except (pa.ArrowException, OSError) as error:

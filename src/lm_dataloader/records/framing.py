@@ -127,7 +127,7 @@ def cut(
         seek_point = None if parser_state is None else SeekPoint(position, line, parser_state)
         frame = framer.frame(data, newlines, final)
         for part in framer.chunks(file, data, frame, line + newlines.searchsorted(frame.starts)):
-            part.shifts, part.mark = position, seek_point
+            part.shifts, part.seek_point = position, seek_point
             seek_point = None  # Only the buffer's first chunk starts there.
             yield part
         pending, position = data[frame.used :], position + frame.used

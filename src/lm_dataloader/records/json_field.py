@@ -20,7 +20,7 @@ def field_chunks(file: str, pieces: Iterator[bytes], encoding: str, field: str) 
         raise DamagedError(f"there is no field {field!r}. The file has {', '.join(map(repr, list(whole)[:20]))}.")
     lines = (json.dumps(record).encode() + b"\n" for record in _records(whole[field], field))
     for part in cut(file, lines, "utf-8", JsonFramer("lines")):
-        part.mark = None  # Its offsets are not those of the file.
+        part.seek_point = None  # Its offsets are not those of the file.
         yield part
 
 

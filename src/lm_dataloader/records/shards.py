@@ -159,7 +159,7 @@ class ShardReader:
 
 def _without_seek_points(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
     for part in chunks:
-        part.mark = None
+        part.seek_point = None
         yield part
 
 

@@ -40,7 +40,7 @@ def tail(pool: DocumentBatch, count: int) -> DocumentBatch:
 
 
 def tokenize(
-    items: Iterable[Item], shares: Shares, segments: StreamShards, encoder: Encoder, workers: int
+    items: Iterable[Item], shares: Shares, shards: StreamShards, encoder: Encoder, workers: int
 ) -> tuple[DocumentBatch, Counter[str]]:
     """The documents that `shares` keep, in order, and the counts of what was skipped or changed."""
     batches = [DocumentBatch.empty(encoder.dtype, {WEIGHTS: np.float32} if encoder.samples else None)]
@@ -54,9 +54,9 @@ def tokenize(
                 try:
                     _encode(chunk, shares, encoder)
                 except DataError:
-                    _encode(segments.with_true_lines(chunk), shares, encoder)
+                    _encode(shards.with_true_lines(chunk), shares, encoder)
             raise
-        places = (partial(_true_place, group, number, shares, segments, encoder) for number in count())
+        places = (partial(_true_place, group, number, shares, shards, encoder) for number in count())
         return [encoded._replace(batch=_without_lines(encoded.batch, places)) for encoded in results]
 
     for results in in_order((partial(encode, group) for group in _groups(items)), workers):
@@ -72,9 +72,9 @@ def _without_lines(batch: DocumentBatch, places: Iterator[Callable[[], str]]) ->
     return replace(batch.without(ORIGINS), images=batch.images._replace(files=files))
 
 
-def _true_place(group: list[Item], image: int, shares: Shares, segments: StreamShards, encoder: Encoder) -> str:
+def _true_place(group: list[Item], image: int, shares: Shares, shards: StreamShards, encoder: Encoder) -> str:
     """The row of one of a group's images, with the file's own line."""
-    chunks = [segments.with_true_lines(item) for item in group if isinstance(item, Chunk)]
+    chunks = [shards.with_true_lines(item) for item in group if isinstance(item, Chunk)]
     return [file for chunk in chunks for file in _encode(chunk, shares, encoder).batch.images.files][image].place()
 
 

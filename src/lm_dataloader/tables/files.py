@@ -67,6 +67,11 @@ def whole_documents(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
             data = b"".join(part.data[part.starts[0] : part.ends[0]] for part in held)
             start, first = np.zeros(1, np.int64), held[0]
             yield TextChunk(
-                files=first.files, lines=first.lines, mark=first.mark, data=data, starts=start, ends=start + len(data)
+                files=first.files,
+                lines=first.lines,
+                seek_point=first.seek_point,
+                data=data,
+                starts=start,
+                ends=start + len(data),
             )
             held = []

@@ -98,7 +98,7 @@ class Source:
         """Of a chunk that an earlier run has used, only the length matters. That is known unless rows may be bad."""
         skip_log = SkipLog(self.split.reading.skip_bad)
         is_length_enough = is_used and len(chunk.lines) > 0 and not skip_log.skip_bad
-        return _Parsed(shard, chunk.mark, chunk.lines if is_length_enough else chunk.block(skip_log), skip_log)
+        return _Parsed(shard, chunk.seek_point, chunk.lines if is_length_enough else chunk.block(skip_log), skip_log)
 
     def _typed(self, block: Block) -> Block:
         return typed_where_possible(block, self._csv_types, self.split.column_types) if self.split.is_csv else block
