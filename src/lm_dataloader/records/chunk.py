@@ -184,4 +184,6 @@ def missing_key(key: str, keys: Sequence[str], noun: str = "key") -> str:
 
 def wrong_type(key: str, found: object, kind: pa.DataType) -> str:
     wanted = "text" if kind == TEXT else "a list of token ids"
+    if key == "input_ids" and "str" in str(found):
+        return f"{key!r} holds {found}, not {wanted}. Text needs a tokenizer (--tokenizer)."
     return f"{key!r} holds {found}, not {wanted}. Fix the value, or choose another key with json_key (--json-key)."
