@@ -6,6 +6,7 @@ Saved states rely on these exact values, so they use integers alone and no libra
 import heapq
 import math
 from collections.abc import Iterator, Sequence
+from enum import IntEnum
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -109,6 +110,16 @@ def unpermute(items: Ints, size: int, seed: int) -> Ints:
         while (spare := places >= size).any():
             places[spare] = _unfeistel(places[spare], size, keys[spare])
     return np.asarray(passes * size + places, np.int64)
+
+
+class Purpose(IntEnum):
+    """What a permutation is for. Saved states rely on these numbers, which keep the orders of one seed unrelated."""
+
+    SHUFFLE_DOCUMENTS = 1
+    SPLIT_DOCUMENTS = 2
+    SHUFFLE_RECORD_STREAM = 0x57EA3
+    SHUFFLE_TABLE = 0x7AB1E
+    SPLIT_TABLE = 0x7AB1F
 
 
 def permutation(size: int, seed: int, purpose: int) -> Ints:

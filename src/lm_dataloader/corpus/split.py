@@ -9,7 +9,7 @@ from numbers import Integral
 import numpy as np
 
 from ..errors import DataError
-from ..order import keyed_hash, permutation
+from ..order import Purpose, keyed_hash, permutation
 from ..util.ranges import Ints, bounds, expand
 from ..util.reports import log
 from .base import Corpus
@@ -85,7 +85,7 @@ def split(corpus: Corpus, sizes: Sequence[float], seed: int, shuffle: bool, vers
 def _by_group(corpus: Corpus, groups: Ints, edges: list[int], seed: int | None) -> list[Recipe]:
     """Line the groups up, in a random order; each goes whole to the part in which its middle falls."""
     sizes = np.bincount(groups)
-    order = np.arange(len(sizes)) if seed is None else permutation(len(sizes), seed, purpose=2)
+    order = np.arange(len(sizes)) if seed is None else permutation(len(sizes), seed, Purpose.SPLIT_DOCUMENTS)
     part_of = np.empty_like(sizes)
     part_of[order] = np.searchsorted(edges[1:], bounds(sizes[order])[:-1] + sizes[order] // 2, "right")
     chosen = (np.flatnonzero(part_of[groups] == part) for part in range(len(edges) - 1))
@@ -169,7 +169,7 @@ def _by_document(corpus: Corpus, low: int, high: int, seed: int | None) -> Runs:
     if seed is None:
         return document_runs(corpus, np.array([low]), np.array([high]))
     strata = min(len(corpus), _STRATA)
-    turns = permutation(strata, seed, purpose=2)
+    turns = permutation(strata, seed, Purpose.SPLIT_DOCUMENTS)
     before, through, sizes = ((cards + strata - 1 - turns) // strata for cards in (low, high, len(corpus)))
     rotations = (keyed_hash(seed % 2**64, turns.astype(np.uint64)) >> 1).astype(np.int64)
     firsts = (before + rotations) % sizes
@@ -189,7 +189,7 @@ def _by_token(corpus: Corpus, low: int, high: int, seed: int | None, piece: int)
         inside_long = np.isin(corpus.document_at(grid), _larger_than(corpus, piece))
         edges = np.union1d(corpus.offsets(_even_edges(corpus)), grid[inside_long])
         lengths = np.diff(edges)
-        order = permutation(len(lengths), seed, purpose=2)
+        order = permutation(len(lengths), seed, Purpose.SPLIT_DOCUMENTS)
         places = np.empty_like(lengths)
         places[order] = bounds(lengths[order])[:-1]
         starts, ends = (edges[:-1] + np.clip(edge - places, 0, lengths) for edge in (low, high))

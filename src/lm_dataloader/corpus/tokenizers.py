@@ -50,9 +50,15 @@ def widest_tokenizer(sources: Sequence[tuple[str, T]], check: bool = True) -> T:
     return max((source for _, source in distinct.values()), key=_breadth)
 
 
-def _breadth(source: Tokenized) -> tuple[bool, bool, bool, int]:
+def _breadth(source: Tokenized) -> tuple[bool, bool, bool, int, bool]:
     info = source.tokenizer or TokenizerInfo("")
-    return info.images is not None, info.fingerprint is not None, source.tokenizer is not None, info.vocab_size or 0
+    return (
+        info.images is not None,
+        info.fingerprint is not None,
+        source.tokenizer is not None,
+        info.vocab_size or 0,
+        info.model_type is not None,  # The check of isolation needs it, and older stores do not record it.
+    )
 
 
 def _difference(first: Tokenized, ours: TokenizerInfo, second: Tokenized, theirs: TokenizerInfo) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..order import permutation
+from ..order import Purpose, permutation
 from ..util.cached import cached
 from ..util.ranges import Ints, Tokens, bounds, expand, groups, overlaps
 from .base import Corpus, Spans, for_each
@@ -224,5 +224,8 @@ def shuffle(corpus: Corpus, seed: int) -> Corpus:
 
 
 def _shuffled(corpus: Corpus, seed: int) -> Runs:
-    order, edges = permutation(len(corpus), seed, purpose=1), bounds(corpus.sizes)  # Read the index in order.
+    order, edges = (
+        permutation(len(corpus), seed, Purpose.SHUFFLE_DOCUMENTS),
+        bounds(corpus.sizes),
+    )  # Read the index in order.
     return runs_of(corpus, order, np.broadcast_to(np.int64(1), order.shape), edges[order], edges[1:][order])

@@ -119,6 +119,11 @@ class LoaderCallback(FollowsLoader, *_CALLBACKS):  # type: ignore[misc]
         self._give_model(trainer, _training_loader(trainer))
         self._note_step_end(trainer)
 
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        # With `limit_train_batches`, the Loader's epoch can end before Lightning's count says so.
+        if _training_loader(trainer).progress.epoch_end_pending:
+            trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True
+
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if trainer.is_last_batch or self._has_stepped(trainer):
             self._note_step_end(trainer)

@@ -95,6 +95,8 @@ class Loader:
             refuse_unknown("Loader", unknown, known, ADVICE)
         if evaluation and drop_last:
             raise ValueError("Evaluation scores every target, so it cannot drop the last rows.")
+        if isolate_documents is None and isinstance(dataset, RowDataset):
+            isolate_documents = dataset.isolate_documents
         self.batch_size = positive("batch_size", batch_size)
         self.global_batch_size = None if global_batch_size is None else positive("global_batch_size", global_batch_size)
         self.format, self.isolate_documents = format, isolate_documents

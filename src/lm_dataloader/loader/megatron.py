@@ -81,7 +81,8 @@ def dataset_provider(
 
         def samples(dataset: RowDataset, split: Any, count: int, filler: int = 0) -> _Samples:
             _check_model(dataset, settings)
-            return _Samples(dataset, _isolation(dataset, settings, isolate_documents), split, count, filler)
+            asked = dataset.isolate_documents if isolate_documents is None else isolate_documents
+            return _Samples(dataset, _isolation(dataset, settings, asked), split, count, filler)
 
         # Megatron's counts fall short once a run has changed its batch size or had extra evaluations.
         for_training = samples(train, splits.train, settings.consumed_train_samples + train_count)

@@ -44,7 +44,10 @@ class Trainer(LoaderMixin):
         self._loss_rules: LossRules | None = None
         self._replaces_loss = False  # With one made from the logits, which has all the targets.
         self._takes_count = self.model_accepts_loss_kwargs
-        self.model_accepts_loss_kwargs = True  # So the step's targets are counted, whatever the model does with that.
+        # Our loss uses the step's count of targets with any model. A subclass's own loss keeps the stock rule, under
+        # which the Trainer divides it by the accumulation steps.
+        if type(self).compute_loss is Trainer.compute_loss:
+            self.model_accepts_loss_kwargs = True
 
     def _try_model(self, loader: Loader, model: Any) -> None:
         rules = self._loss_rules = loss_rules(model)

@@ -42,7 +42,7 @@ class RowDataset(Uncached, Loadable[Plan, Rows]):
     weight_dtype: np.dtype[Any] | None = None  # As on a corpus.
     image_transform: Transform | None = None  # None: it has no images.
     _format: str | None = None
-    _isolate: bool | None = None
+    isolate_documents: bool | None = None  # As given to `with_format`. A Loader takes it as its default.
 
     def __new__(cls, *args: object, **kwargs: object) -> Self:
         patch_trainer()
@@ -144,7 +144,9 @@ class RowDataset(Uncached, Loadable[Plan, Rows]):
             (b'x0 = 0', b'0 = 0 ')
         """
         formatted = copy.copy(self)
-        vars(formatted).update(vars(self), _format=check_format(format, self.weight_dtype), _isolate=isolate_documents)
+        vars(formatted).update(
+            vars(self), _format=check_format(format, self.weight_dtype), isolate_documents=isolate_documents
+        )
         check_isolation(format, isolate_documents, self.isolated)
         self.check_alignment(isolate_documents)
         return formatted
@@ -180,7 +182,7 @@ class RowDataset(Uncached, Loadable[Plan, Rows]):
         are_arrays = self._format is None and not self.padded and self.weight_dtype is None
         if are_arrays and not self._finisher_groups():  # Full rows of plain text need no masks.
             return list(self.plan(positions, None).spans.read().reshape(len(positions), -1).astype(np.int64))
-        rows = self.read(self._plan_with_sources(positions, self._isolate), self._isolate)
+        rows = self.read(self._plan_with_sources(positions, self.isolate_documents), self.isolate_documents)
         if are_arrays:
             return list(rows.tokens.astype(np.int64))
         check_format(self._format or "hf", self.weight_dtype)

@@ -81,6 +81,11 @@ class BlendableDataset(RowDataset):
             raise TypeError("A blend takes one or more datasets. Wrap each corpus or path in LMDataset.")
         for dataset in self.datasets.values():
             check_unchanged_items(dataset)
+            if dataset.isolate_documents not in (None, dataset.isolated):
+                raise ValueError(
+                    "A blend does not heed isolate_documents on a source. Give it to the Loader, or to the blend's"
+                    " own with_format."
+                )
         self.weights, self.schedule, self.temperature = weights, schedule, temperature
         if schedule and num_samples is None:
             raise ValueError("A schedule needs num_samples, the length of the run that it is for.")

@@ -17,6 +17,7 @@ from ..errors import DataError
 from ..util.per_process import PerProcess
 from ..util.ranges import Ints
 from .base import RowDataset
+from .patches.stock_trainer import patch_trainer_in_time
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar  # Python's own has defaults only from 3.13 on.
@@ -215,6 +216,7 @@ class Streamed(RowDataset, Generic[State, Contents]):
         return following._replace(passes=checkpoint.passes + 1, epoch=checkpoint.epoch + 1)
 
     def __len__(self) -> NoReturn:
+        patch_trainer_in_time()
         raise TypeError("A stream has no length. LMDataset counts its input first, and has one.")
 
     def __getitem__(self, index: int) -> NoReturn:

@@ -13,7 +13,7 @@ from ..corpus.documents import ORIGINS, WEIGHTS, DocumentBatch
 from ..corpus.images import ImageFile
 from ..encoding.encoder import EncodedRecords, Encoder
 from ..errors import DataError
-from ..order import permutation
+from ..order import Purpose, permutation
 from ..records.chunk import Chunk
 from ..records.read import joined
 from ..records.skip_log import SkipLog
@@ -29,7 +29,7 @@ def shuffled(pool: DocumentBatch, seed: int) -> DocumentBatch:
     """The pool in a random order. A document that it shares with the pool before or after stays at that end."""
     order = np.arange(len(pool))
     whole = order[1 if pool.continued else 0 : pool.num_finished]
-    whole[:] = whole[permutation(len(whole), seed, purpose=1)]
+    whole[:] = whole[permutation(len(whole), seed, Purpose.SHUFFLE_DOCUMENTS)]
     return pool.take(order)
 
 

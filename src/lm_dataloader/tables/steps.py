@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from ..order import keyed_hash, permutation
+from ..order import Purpose, keyed_hash, permutation
 from ..records.values import Block, to_records
 from .functions import Call
 
 StreamPosition = list[Any] | None  # None is the beginning.
-_POOL = 0x57EA3  # A purpose of `permutation`.
 
 
 class RecordRun(NamedTuple):
@@ -209,7 +208,7 @@ class Shuffle(Step):
 
     def blocks(self, upstream: Upstream, place: StreamPosition, seen: int) -> Iterator[tuple[list[Any], Block]]:
         for first, pool in regrouped(upstream(place), self.size):
-            order = permutation(len(pool), keyed_hash(self.key, seen), _POOL)
+            order = permutation(len(pool), keyed_hash(self.key, seen), Purpose.SHUFFLE_RECORD_STREAM)
             yield [first, seen], [pool[row] for row in order.tolist()] if isinstance(pool, list) else pool.take(order)
             seen += len(pool)
 

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..errors import DataError
-from ..order import permutation
+from ..order import Purpose, permutation
 from ..records.values import Record, to_records
 from ..tokenize.source import TokenizerSource
 from ..util.arguments import refuse_unknown
@@ -34,13 +34,12 @@ if TYPE_CHECKING:
 
 RowNumbers = slice | Iterable[SupportsIndex]
 _FINGERPRINT_ROWS = 256
-_SHUFFLE, _SPLIT = 0x7AB1E, 0x7AB1F  # Purposes of `permutation`.
 
 
 def _places_with_copies_together(rows: Ints, shuffle: bool, seed: int) -> Ints:
     """Line the rows up with the copies of each side by side, and give each row the place of its first copy."""
     _, firsts, groups, counts = np.unique(rows, return_index=True, return_inverse=True, return_counts=True)
-    order = permutation(len(counts), seed, _SPLIT) if shuffle else firsts.argsort()
+    order = permutation(len(counts), seed, Purpose.SPLIT_TABLE) if shuffle else firsts.argsort()
     starts = np.empty(len(counts), np.int64)
     starts[order] = np.cumsum(counts[order]) - counts[order]
     return starts[groups]
@@ -288,7 +287,7 @@ class Dataset:
             >>> ids == list(range(16)), sorted(ids) == list(range(16))
             (False, True)
         """
-        return self.select(permutation(len(self), seed or 0, _SHUFFLE))
+        return self.select(permutation(len(self), seed or 0, Purpose.SHUFFLE_TABLE))
 
     @checks_keywords
     def train_test_split(
@@ -327,7 +326,7 @@ class Dataset:
             raise DataError(
                 f"{len(self)} rows do not divide into {train} to train on and {test} to test. Change the sizes."
             )
-        rows = self.select(permutation(len(self), seed or 0, _SPLIT)) if shuffle else self
+        rows = self.select(permutation(len(self), seed or 0, Purpose.SPLIT_TABLE)) if shuffle else self
         if version == 1 or not self._has_copies():
             return DatasetDict(train=rows.select(range(train)), test=rows.select(range(train, train + test)))
         places = _places_with_copies_together(np.asarray(rows._rows), shuffle, seed or 0)

@@ -20,7 +20,7 @@ from ...rows.formats import NO_LOSS
 from ...rows.models.model_loss import count_targets
 from ...rows.patches.stock_trainer import patch_trainer
 from ..loader import Loader
-from .settings import check_collator, check_parallelism, check_release, check_training_arguments
+from .settings import check_collator, check_parallelism, check_release, check_tokenizer, check_training_arguments
 
 check_release(transformers)
 
@@ -55,6 +55,7 @@ class LoaderMixin(transformers.Trainer):
     def _check_settings(self, dataset: RowDataset, training: bool) -> None:
         check_parallelism(self, dataset)
         if training:
+            check_tokenizer(self.processing_class, dataset)
             check_training_arguments(self.args, dataset)
 
     def _try_model(self, loader: Loader, model: Any) -> None:

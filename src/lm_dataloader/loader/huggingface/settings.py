@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import tokenizers
 import transformers
 from packaging.specifiers import SpecifierSet
 
+from ...errors import DataError
 from ...rows.base import RowDataset
 from ...rows.items import collate_images
 from ...rows.models.parallelism import check_no_context_parallelism
@@ -31,7 +33,7 @@ def check_parallelism(trainer: Any, dataset: RowDataset) -> None:
         )
     if trainer.get_sp_size() > 1:
         raise ValueError("Sequence parallelism (sp_size) deals out batches in its own way. Use cp_size instead.")
-    if dataset.shares_rows and dataset.isolated:
+    if dataset.shares_rows and (dataset.isolated if dataset.isolate_documents is None else dataset.isolate_documents):
         check_no_context_parallelism(trainer)
 
 
@@ -48,6 +50,22 @@ def check_training_arguments(args: Any, dataset: RowDataset) -> None:
             "split_batches is not supported. Leave it out, and divide per_device_train_batch_size by the number of"
             " processes."
         )
+
+
+def check_tokenizer(processing_class: Any, dataset: RowDataset) -> None:
+    """The trainer's tokenizer must give each of the data's tokens the same id. It may have more."""
+    tokenizer, file = getattr(processing_class, "tokenizer", processing_class), dataset.tokenizer_file()
+    if not (hasattr(tokenizer, "get_vocab") and file and dataset.tokenizer):
+        return
+    name, contents = file
+    if name == "tokenizer.json":
+        vocabulary = tokenizers.Tokenizer.from_buffer(contents).get_vocab()
+        if not vocabulary.items() <= tokenizer.get_vocab().items():
+            raise DataError(
+                f"The data was made with the tokenizer {dataset.tokenizer.name}, whose ids are not those of the"
+                f" trainer's, {tokenizer.name_or_path}. Encode it with the model's tokenizer or, if the model does"
+                " take these ids, pass the data's as processing_class."
+            )
 
 
 def check_collator(collator: Any, dataset: RowDataset) -> None:

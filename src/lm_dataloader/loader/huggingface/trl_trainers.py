@@ -13,7 +13,7 @@ from trl.trainer import sft_config, sft_trainer
 from ...rows.base import RowDataset
 from ...rows.formats import NO_LOSS
 from ...rows.models.losses import WithLastTarget, longer_labels
-from ...rows.models.model_loss import count_targets
+from ...rows.models.model_loss import count_targets, virtual_tokens
 from ...util.reports import log
 from .mixin import LoaderMixin
 from .settings import check_release
@@ -125,6 +125,8 @@ class SFTTrainer(LoaderMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
         self._batch_targets[self._mode()].append(targets)
         if self._mode() == "train":
             self._total_train_tokens -= padding // self.get_tp_size()
+        if virtual := virtual_tokens(self.model):  # PEFT lengthens only `labels`.
+            inputs["shift_labels"] = torch.nn.functional.pad(inputs["shift_labels"], (virtual, 0), value=NO_LOSS)
         return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:

@@ -60,7 +60,7 @@ def format_for(model: torch.nn.Module, seq_length: int, vocab_size: int | None) 
     vocab_size = min(filter(None, (_vocab_size(model), vocab_size)), default=64)
     rows = _probe_rows(min(max(seq_length, 8), _PROBE_LENGTH), vocab_size)
     leaks, errors = False, []
-    with _undisturbed(model):
+    with _without_zero_weights(model), _undisturbed(model):
         for format in _FORMATS:
             if leaks and format.without:  # It ran with more fields, and fewer cannot tell it more.
                 break
@@ -117,6 +117,26 @@ def _undisturbed(model: torch.nn.Module) -> Iterator[None]:
                 module.training = training
                 if callable(reshard := getattr(module, "reshard", None)):  # FSDP2 leaves that to the backward pass.
                     reshard()
+
+
+@contextmanager
+def _without_zero_weights(model: torch.nn.Module) -> Iterator[None]:
+    """A layer whose weights start at zero shows no leak until it is trained, so for now they hold noise."""
+    for module in model.modules():
+        if callable(reshard := getattr(module, "reshard", None)):  # Change FSDP2's shards, and not a gathered copy.
+            reshard()
+    # FSDP1 keeps gathered copies that nothing would put back.
+    weights = [weight for weight in model.parameters() if not getattr(weight, "_fsdp_flattened", False)]
+    parts = [getattr(weight.data, "_local_tensor", weight.data) for weight in weights if weight.requires_grad]
+    zeros = [part for part in parts if not part.is_meta and not part.any()]
+    generator = torch.Generator().manual_seed(0)
+    try:
+        for part in zeros:
+            part.copy_(0.02 * torch.randn(part.shape, generator=generator, device="cpu"))
+        yield
+    finally:
+        for part in zeros:
+            part.zero_()
 
 
 def _device(model: torch.nn.Module) -> torch.device:

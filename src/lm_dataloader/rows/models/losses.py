@@ -12,6 +12,7 @@ from ..formats import NO_LOSS
 
 def summed_cross_entropy(outputs: Any, shift_labels: torch.Tensor, smoothing: float) -> torch.Tensor:
     logits = outputs["logits"] if isinstance(outputs, Mapping) else outputs[0]
+    logits = logits[:, -shift_labels.shape[1] :]  # Prompt tuning puts virtual tokens first.
     targets = shift_labels.flatten().to(logits.device)
     return functional.cross_entropy(
         logits.flatten(0, 1).float(), targets, ignore_index=NO_LOSS, reduction="sum", label_smoothing=smoothing

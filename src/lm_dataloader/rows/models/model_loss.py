@@ -56,7 +56,8 @@ def loss_rules(model: torch.nn.Module) -> LossRules:
             uses_shift_labels=differ(plain, loss(shift_labels=no_labels)),
             uses_count=differ(plain, loss(num_items_in_batch=inputs.new_tensor(1))),
             is_cross_entropy=_is_cross_entropy(model, inputs),
-            copies_input=differ(loss(no_labels), loss(first_only)),  # Nothing predicts a row's first token.
+            # Nothing predicts a row's first token, unless virtual ones come before it.
+            copies_input=not virtual_tokens(model) and differ(loss(no_labels), loss(first_only)),
         )
 
 
@@ -68,6 +69,14 @@ def _is_cross_entropy(model: torch.nn.Module, inputs: torch.Tensor) -> bool:
     except Exception:  # It needs labels, or gives no logits.
         return False
     return math.isclose(float(own), float(plain), rel_tol=max(2 * torch.finfo(own.dtype).eps, 1e-5))
+
+
+def virtual_tokens(model: Any) -> int:
+    """How many positions PEFT's prompt tuning puts before the logits of a causal model's row."""
+    config: Any = getattr(model, "active_peft_config", None)
+    if not getattr(config, "is_prompt_learning", False) or config.task_type != "CAUSAL_LM":
+        return 0
+    return 0 if config.peft_type in ("PREFIX_TUNING", "CARTRIDGE") else int(config.num_virtual_tokens)
 
 
 def loss_of(outputs: Any) -> torch.Tensor:

@@ -4,7 +4,7 @@ They serve `dataset[i]` in a PyTorch DataLoader or the stock Trainer, where noth
 them, packed documents would see each other and targets would be lost, with no error. A Loader needs none of them.
 
     default_collate   PyTorch's `default_collate` adds the boundaries of packed items to their batch.
-    tokenizer_pad     `tokenizer.pad` adds no attention mask to packed items.
+    tokenizer_pad     The collators of transformers give packed items their boundaries, and no attention mask.
     stock_trainer     Two methods of `transformers.Trainer` keep every target, and try the model (`stock_batches`).
 
 Each is applied only to a library that the program has imported itself, and leaves all other data as it is. One more

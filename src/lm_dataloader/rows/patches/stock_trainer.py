@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from ..formats import NO_LOSS, Batch
+from .default_collate import boundaries
 from .tokenizer_pad import is_packed
 
 _MODULE = "transformers.trainer"
@@ -108,6 +109,8 @@ class _Collator:
         if positions is not None:
             batch.pop("attention_mask", None)
             batch["position_ids"] = torch.from_numpy(positions)
+            for name in boundaries(batch["position_ids"]):  # They come back once accelerate has cut the batch.
+                batch.pop(name, None)
         return batch
 
 
