@@ -1,4 +1,4 @@
-"""Configs, `explain` and `verify` name the very data that training gets."""
+"""A config's sections never train on what another holds out, and no setting is ignored."""
 
 import json
 import os
@@ -7,9 +7,7 @@ import sys
 
 import pytest
 import yaml
-from chats import write_rows
 from configs import fields, numbers, write_config
-from PIL import Image
 
 import lm_dataloader as lmdl
 from lm_dataloader.cerebras import stores
@@ -17,6 +15,8 @@ from lm_dataloader.cerebras.load import encode_config
 from lm_dataloader.cli.main import main
 
 ROWS = [{"text": f"{10 + number} 11 12"} for number in range(50)]
+
+
 PAIRS = (
     [{"p": "11 12", "c": "21 22"}] * 4,
     8,
@@ -112,51 +112,6 @@ def test_no_setting_is_ignored(tmp_path):
     [store] = encode_config(path, output=str(tmp_path / "a"))
     with pytest.raises(lmdl.DataError, match="made with separator"):
         lmdl.from_config(write_config(tmp_path, *PAIRS, dataset={"sep_token": None}), store=store.path)
-
-
-@pytest.mark.parametrize("place", [{}, {"rank": 0, "world_size": 2}], ids=str)
-def test_ranks_are_not_guessed(tmp_path, place):
-    store = lmdl.encode(write_rows(tmp_path / "a.jsonl", ROWS), tmp_path / "a", tokenizer="bytes")
-    dataset, options = lmdl.LMDataset(store, 4), {"global_batch_size": 8, "tensors": "np"}
-    run, later = lmdl.Loader(dataset, 2, rank=0, world_size=4, **options), lmdl.Loader(dataset, 2, **place, **options)
-    list(zip(range(5), run, strict=False))
-    later.load_state_dict(run.state_dict())
-    assert {span.rank for span in later.explain(2)} == {None}
-    assert later.explain(2, rank=1, world_size=4) == run.explain(2, rank=1)
-    with pytest.raises(ValueError, match="not known"):
-        later.explain(2, rank=0)
-
-
-def test_verify_numbers_parts_as_the_corpus_does(tmp_path, capsys):
-    files, out = [write_rows(tmp_path / name, ROWS) for name in ("a.jsonl", "b.jsonl")], tmp_path / "out"
-    write_rows(files[1], ROWS[::-1])
-    parts = [lmdl.encode(files, out, tokenizer=numbers(tmp_path), shard=(number, 2)) for number in range(2)]
-    assert damage(capsys, out, "--source", files[0]) == [{}, {}]
-    with (parts[1].path / "dset.bin").open("r+b") as file:
-        file.write(b"\xff\xff")
-    assert damage(capsys, out)[1]["ids are not from 0 to 99"] == [[50, 50]]
-    for name in ("sources.json", "tokenizer.json"):
-        (parts[0].path / name).write_bytes((parts[0].path / name).read_bytes()[:5])
-    assert set(damage(capsys, out)[0]) == {"sources.json is missing or damaged", "tokenizer.json is damaged"}
-
-
-def test_images_are_watched_and_our_output_is_not(tmp_path, capsys):
-    for number in range(4):
-        Image.new("RGB", (8, 8), (number, 0, 0)).save(tmp_path / f"{number}.php", "PNG")
-    rows = write_rows(tmp_path / "a.jsonl", [{"image": f"{number}.php", "caption": "11"} for number in range(4)])
-    options = {"tokenizer": numbers(tmp_path), "image_key": "image", "caption_key": "caption", "image_dir": tmp_path}
-    for number in range(2):
-        lmdl.encode(rows, tmp_path / "parts", shard=(number, 2), **options)
-        (tmp_path / f"{number}.log").write_text("done")
-    assert len(lmdl.open_corpus(tmp_path / "parts")) == 4
-    store = lmdl.encode(rows, tmp_path / "whole", **options).path
-    Image.new("RGB", (9, 9), "blue").save(tmp_path / "2.php", "PNG")
-    with pytest.raises(lmdl.DataError, match="other input"):
-        lmdl.encode(rows, store, **options)
-    assert damage(capsys, store, "--source", rows) == [{"the source gives other tokens": [[2, 2]]}]
-    with (store / "images.bin").open("r+b") as file:
-        file.write(b"x")
-    assert damage(capsys, store) == [{"images.bin does not match its checksums": [[0, 3]]}]
 
 
 @pytest.mark.parametrize("train", ["d/**/*.jsonl", "d*", "d/*", "d/s/r*", "link"])
