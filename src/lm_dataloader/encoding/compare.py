@@ -21,6 +21,7 @@ from ..records.chunk import Chunk
 from ..records.text import Fragment
 from ..store.parts import parse_part
 from ..store.reader import MMapIndexedDataset, encoding_facts, first_encoding
+from ..tokenize.source import TokenizerSource
 from ..tokenize.stored import stored_encoding
 from ..util.parallel import cpu_count
 from ..util.ranges import Ints, Tokens, expand
@@ -49,7 +50,7 @@ def source_names(stores: Iterable[Corpus]) -> list[str]:
 
 
 def compare(
-    store: Corpus, paths: list[str], documents: Ints, known: list[str], tokenizer: Any = None
+    store: Corpus, paths: list[str], documents: Ints, known: list[str], tokenizer: TokenizerSource | None = None
 ) -> tuple[int, Ints]:
     """How many of `documents` come from files among `paths`, and which of those the files do not give.
 
@@ -147,7 +148,7 @@ def _digest(tokens: Tokens, weights: Weights | None, images: Images) -> int:
     return xxhash.xxh3_64_intdigest(tokens.astype(np.int64).tobytes() + weight_bytes + files)
 
 
-def _encoder(store: MMapIndexedDataset, made: dict[str, Any], tokenizer: Any) -> Encoder:
+def _encoder(store: MMapIndexedDataset, made: dict[str, Any], tokenizer: TokenizerSource | None) -> Encoder:
     info = store.tokenizer
     assert info
     if made["options"].get("read_hook"):

@@ -10,6 +10,7 @@ from ..storage.urls import StorageOptions
 from ..tokenize.decode import Decoder, decoder_of, stored_decoder
 from ..tokenize.load import load_reference
 from ..tokenize.reference import Reference
+from ..tokenize.source import TokenizerSource
 
 _known: WeakKeyDictionary[Any, Decoder] = WeakKeyDictionary()
 
@@ -24,7 +25,7 @@ class _Recorded(NamedTuple):
 
 
 def given_reference(
-    tokenizer: Any, recorded: TokenizerInfo | None, storage_options: StorageOptions = None
+    tokenizer: TokenizerSource, recorded: TokenizerInfo | None, storage_options: StorageOptions = None
 ) -> Reference:
     """A tokenizer that the user names. It must be the recorded one, if any is."""
     reference = load_reference(tokenizer, storage_options=storage_options)
@@ -33,7 +34,7 @@ def given_reference(
     return reference
 
 
-def given_decoder(tokenizer: Any, recorded: TokenizerInfo | None) -> Decoder:
+def given_decoder(tokenizer: TokenizerSource, recorded: TokenizerInfo | None) -> Decoder:
     return decoder_of(given_reference(tokenizer, recorded))
 
 

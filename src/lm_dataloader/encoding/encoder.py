@@ -22,6 +22,7 @@ from ..records.skip_log import SkipLog
 from ..storage.urls import StorageOptions
 from ..store.format import token_dtype
 from ..tokenize.load import load_reference
+from ..tokenize.source import TokenizerSource
 from ..tokenize.tokenizer import ENGINES, Tokenizer
 from ..util.parallel import in_order
 from ..util.ragged import Ragged, text_array, utf8
@@ -55,7 +56,7 @@ class Encoder:
 
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: TokenizerSource | None,
         options: Options,
         workers: int = 1,
         storage_options: StorageOptions = None,

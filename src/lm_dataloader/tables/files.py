@@ -46,7 +46,8 @@ class Files:
 
     @property
     def name(self) -> str:
-        return os.path.basename(self.files[0].path) + f" and {len(self.files) - 1:,} more" * (len(self.files) > 1)
+        others = f" and {len(self.files) - 1:,} more" if len(self.files) > 1 else ""
+        return os.path.basename(self.files[0].path) + others
 
     def report(self, counts: Mapping[str, int], problem: str = "") -> None:
         if any(counts.values()):

@@ -5,12 +5,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
-from ..order import permutation
+from ..order import Purpose, permutation
 from .source import Source
 from .state import WHOLE, StateEnvelope, WorkerShare
 from .steps import Columns, Deal, Map, RecordRun, Shuffle, Slice, Step, StreamPosition, Upstream
-
-_FILES = 0x57EA4  # A purpose of `permutation`.
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,7 @@ class Pipeline:
         order = list(range(len(self.source.split.files)))
         first = next((step for step in steps if step.positional or isinstance(step, Shuffle)), None)
         if isinstance(first, Shuffle):
-            order = permutation(len(order), first.key, _FILES).tolist()
+            order = permutation(len(order), first.key, Purpose.SHUFFLE_FILES).tolist()
         worker, workers = share
         if not fixed and len(order) >= workers:
             order = order[worker::workers]

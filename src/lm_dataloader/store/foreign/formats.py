@@ -153,7 +153,7 @@ def _tokens(data: DataFile, dtype: np.dtype[Any], offset: int = 0, count: int | 
 def _unindexed(path: AnyPath, tokens: TokenRun, eod_token: int | None, leading: bool = False) -> FlatCorpus:
     """One document, unless the user names the token that ends each one, or leads it."""
     if eod_token is None:
-        return _of_ends(path, tokens, partial(np.array, [tokens.size] * bool(tokens.size), np.int64))
+        return _of_ends(path, tokens, partial(np.array, [tokens.size] if tokens.size else [], np.int64))
     ends = derived(tokens.file, partial(scan, tokens, eod_token, leading), tokens.dtype.str, int(eod_token))
     return _of_ends(path, tokens, ends)
 
