@@ -73,14 +73,14 @@ def test_work_kept_among_the_input_is_not_counted_as_stray(tmp_path, stopped):
 
 def test_one_huge_document_is_not_tokenized_again(tmp_path, stopped, trained, monkeypatch):
     (source := tmp_path / "a.txt").write_text(prose(40_000), "utf-8")
-    stretches, encode_part = [], Encoder.encode_part
-    monkeypatch.setattr(Encoder, "encode_part", lambda *pair: stretches.append(1) or encode_part(*pair))
+    parts, encode_part = [], Encoder.encode_part
+    monkeypatch.setattr(Encoder, "encode_part", lambda *pair: parts.append(1) or encode_part(*pair))
     whole = lmdl.encode(source, tmp_path / "whole", tokenizer=trained["gpt"])
-    total = len(stretches)
+    total = len(parts)
     assert stopped(10, source, tmp_path / "a", tokenizer=trained["gpt"])
-    stretches.clear()
+    parts.clear()
     assert contents(lmdl.encode(source, tmp_path / "a", tokenizer=trained["gpt"]).path) == contents(whole.path)
-    assert len(stretches) == total - 10
+    assert len(parts) == total - 10
 
 
 def test_an_outage_keeps_the_work_and_the_next_run_seeks(tmp_path, monkeypatch, caplog):

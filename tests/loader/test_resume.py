@@ -29,12 +29,12 @@ def rows_in(*batches):
 
 
 # Batch size, world size, accumulation, and how many batches to take before the next resume.
-legs = st.lists(st.tuples(*[st.integers(1, 3)] * 3, st.integers(0, 14)), min_size=3, max_size=5)
+runs = st.lists(st.tuples(*[st.integers(1, 3)] * 3, st.integers(0, 14)), min_size=3, max_size=5)
 
 
 @settings(derandomize=True, deadline=None, max_examples=200)
-@given(st.integers(1, 40), st.none() | st.integers(1, 50), legs, st.booleans())
-def test_resumes_at_the_next_row_at_any_size(size, num_samples, legs, blended):
+@given(st.integers(1, 40), st.none() | st.integers(1, 50), runs, st.booleans())
+def test_resumes_at_the_next_row_at_any_size(size, num_samples, runs, blended):
     def make(num_samples):
         if blended:
             return lmdl.BlendableDataset([dataset_of(size), dataset_of(5, 100)], [2, 1], num_samples=num_samples)
@@ -42,7 +42,7 @@ def test_resumes_at_the_next_row_at_any_size(size, num_samples, legs, blended):
 
     order, epoch_rows = [int(row[0]) for row in make(700)], len(make(num_samples))
     row, state = 0, None
-    for batch_size, world_size, accumulation, count in legs:
+    for batch_size, world_size, accumulation, count in runs:
         options = {"world_size": world_size, "global_batch_size": batch_size * world_size * accumulation}
         loaders = [loader_of(make(num_samples), batch_size, state, rank=r, **options) for r in range(world_size)]
         for batches in islice(zip(*map(endless, loaders), strict=True), count):
@@ -58,10 +58,10 @@ def test_resumes_at_the_next_row_at_any_size(size, num_samples, legs, blended):
 
 @settings(derandomize=True, deadline=None, max_examples=150)
 @given(st.integers(9, 40), st.lists(st.tuples(st.integers(1, 9), st.integers(0, 12)), min_size=3), st.booleans())
-def test_steps_keep_their_numbers_across_resizes(size, legs, drop_last):
+def test_steps_keep_their_numbers_across_resizes(size, runs, drop_last):
     order = [int(row[0]) for row in dataset_of(size, num_samples=2000)]
     row, steps, state = 0, [], None
-    for batch_size, count in legs[:5]:
+    for batch_size, count in runs[:5]:
         loader = loader_of(dataset_of(size), batch_size, state, drop_last=drop_last)
         for batch in islice(endless(loader), count):
             steps.append(rows_in(batch))

@@ -17,7 +17,7 @@ def test_keys_of_a_later_release_are_ignored(tmp_path):
     assert documents_of(lmdl.open_corpus(store.path)) == [[*b"some text", 256]]
 
 
-def test_a_new_option_changes_no_recipe(monkeypatch):
+def test_a_new_option_changes_no_settings_hash(monkeypatch):
     from lm_dataloader.encoding.encoder import Encoder
     from lm_dataloader.encoding.options import Options
 

@@ -33,7 +33,7 @@ class RegionReader:
     end_token: str
 
     @property
-    def recipe(self) -> str | None:
+    def settings_text(self) -> str | None:
         """All that decides the samples, unless the user's code has a part in that."""
         if self.hook.func not in BUILT_IN.values():
             return None

@@ -35,7 +35,7 @@ class Cleaner:
     def __init__(self, options: Options) -> None:
         self._options = options
         self.repairs = bool(options.ftfy or options.wikitext)
-        self.recipe = require("ftfy", "Repairing text").__version__ if options.ftfy else ""
+        self.settings_text = require("ftfy", "Repairing text").__version__ if options.ftfy else ""
 
     def repaired(self, text: str, skip_log: SkipLog) -> str:
         fixed = text

@@ -106,7 +106,15 @@ class Encoder:
             images = (processor.settings if processor else PATCHES) if options.has_images else None
             digest = xxhash.xxh3_64_hexdigest(reference.definition[1]) if reference.definition else None
             self.info = TokenizerInfo(
-                reference.name, fingerprint, size, eod, reference.library, file, images, digest, reference.model_type
+                name=reference.name,
+                fingerprint=fingerprint,
+                vocab_size=size,
+                eod_token=eod,
+                library=reference.library,
+                file=file,
+                images=images,
+                definition=digest,
+                model_type=reference.model_type,
             )
             self.tokenizer = Tokenizer(reference, ENGINES if options.engine == "auto" else ())
             if options.fine_tuning:
@@ -146,12 +154,14 @@ class Encoder:
                 return None
             digest.update(definition[1] + bytes([self.tokenizer.reference.split_special_tokens]))
         if hook := self.options.read_hook:
-            if (hook_version := getattr(hook, "recipe", None)) is None:  # Only hooks of our own say what they do.
+            if (
+                hook_version := getattr(hook, "settings_text", None)
+            ) is None:  # Only hooks of our own say what they do.
                 return None
             digest.update(hook_version.encode())
-        digest.update(self.cleaner.recipe.encode())
+        digest.update(self.cleaner.settings_text.encode())
         if self.samples:
-            digest.update(f"{_SAMPLES_VERSION} {self.samples.recipe(dated)}".encode())
+            digest.update(f"{_SAMPLES_VERSION} {self.samples.settings_text(dated)}".encode())
         if self.samples and self.samples.placer:
             digest.update(self.samples.placer.folder.version.encode())
         return digest.hexdigest()
@@ -222,7 +232,7 @@ class Encoder:
     def encode_part(self, document_part: DocumentPart) -> Ragged:
         """Each piece's own ids."""
         assert self.tokenizer
-        texts, _, skips = zip(*document_part.pieces, strict=True)
+        texts, skips = [piece.text for piece in document_part.pieces], [piece.skip for piece in document_part.pieces]
         ids, sizes = self.tokenizer.encode_pieces(text_array(texts), skips)
         return Ragged(self._accepted(ids, document_part.record, document_part.skip_log), sizes)
 

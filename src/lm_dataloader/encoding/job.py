@@ -24,7 +24,7 @@ from .inputs import Input
 from .job_reader import JobPosition, JobReader
 from .long_documents import DocumentPart
 from .output import Output
-from .progress import Progress, no_documents, report_unfinished
+from .progress import ProgressBar, no_documents, report_unfinished
 from .resume import CannotResume, CheckpointingWriter, resumed_position, usable_part
 
 # The time between checkpoints follows what the last one cost, so that they take about 1% on any disk.
@@ -188,7 +188,7 @@ class Job:
         source = items() if self.source.files else self.source.chunks(self.encoder.keys, self.workers)
         size = reader.size if self.source.size is not None else None
         is_catching_up = reader.start != JobPosition()
-        with Progress(size, self.progress, done=reader.bytes_read) as bar:
+        with ProgressBar(size, self.progress, done=reader.bytes_read) as bar:
             try:
                 for documents in self.encoder.run_divided(source, self.workers, open_tokens):
                     chunk, position = pending.popleft() if pending else (None, JobPosition())

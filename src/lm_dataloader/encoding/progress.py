@@ -12,7 +12,7 @@ from ..errors import DataError
 from ..util.reports import describe_counts, log
 
 
-class Progress:
+class ProgressBar:
     """A bar of bytes read, with tokens a second and the time left."""
 
     def __init__(self, size: int | None, shown: bool | None, label: str | None = None, done: int = 0) -> None:

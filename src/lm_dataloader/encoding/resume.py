@@ -6,6 +6,7 @@ as far as it is proved to be unchanged.
 1. A checkpoint pairs the store's files with a position in the input. It is taken between two batches, so every record
    before the position is in those files, and none after it. What was written later is cut off.
 2. The software, the tokenizer, the options and all finished files must be as they were. Otherwise the job starts again.
+   Only `skip_bad` may differ.
 3. The file under way may have changed, since that is how a bad row is mended. A job that stops at bad input therefore
    saves digests of the records that it has used there. The next run keeps the latest snapshot whose records are the
    same: where the job stopped, the start of that file, or the start of its group of small files.

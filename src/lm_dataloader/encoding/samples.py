@@ -89,12 +89,12 @@ class SampleEncoder:
             patches = np.full(options.num_patches, next(id for id in ids if id is not None), np.int64)
             self.placer = Placer(self.sample_tokenizer, options.image_dir, patches, processor)
 
-    def recipe(self, dated: bool) -> str:
+    def settings_text(self, dated: bool) -> str:
         """All of the templates that decides the ids."""
         templates = self.sample_tokenizer.templates
         dates = [template.now.date() for template in templates if dated and "strftime_now" in template.source]
         sources = [(template.source, sorted(template.named_tokens.items())) for template in templates]
-        return ascii((sources, dates)) + (self.placer.recipe() if self.placer else "")
+        return ascii((sources, dates)) + (self.placer.settings_text() if self.placer else "")
 
     def encode(self, chunk: Chunk, tokenizer: Tokenizer, skip_log: SkipLog) -> tuple[DocumentBatch, Ints]:
         """The chunk's documents, and the place in it of each one's record. A record may give several."""

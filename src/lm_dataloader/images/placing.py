@@ -46,8 +46,8 @@ class Placer:
         self._stand_in = processor.image_token if processor else sample_tokenizer.stand_in()
         self._marks = re.compile(f"{_MARK}|{re.escape(self._stand_in)}" if processor else _MARK)
 
-    def recipe(self) -> str:
-        return self._processor.recipe() if self._processor else str(self._patches.tolist())
+    def settings_text(self) -> str:
+        return self._processor.settings_text() if self._processor else str(self._patches.tolist())
 
     def place(
         self, sample: Sample, images: Sequence[Image], row: str, skip_log: SkipLog

@@ -75,7 +75,7 @@ class Processor:
                 self._ids[key] = np.asarray(self._call(pillow().new("RGB", size))["input_ids"][0], np.int64)
             return self._ids[key]
 
-    def recipe(self) -> str:
+    def settings_text(self) -> str:
         return f"{self.settings} {self.ids((64, 64)).tolist()}"
 
     def _tiling(self, size: Size) -> Any:

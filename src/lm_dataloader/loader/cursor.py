@@ -99,7 +99,7 @@ class Cursor:
             self.batch, self.batches_per_step = batch, batches_per_step
             return
         row = self.row
-        new = BatchSizePhase(self.step, row, step_rows, epoch_rows, drop_last)
+        new = BatchSizePhase(step=self.step, row=row, step_rows=step_rows, epoch_rows=epoch_rows, drop_last=drop_last)
         if self.batch and row % old.epoch_rows == 0:  # Only filler was left of the step, so the epoch is over.
             self.step += 1
             self.end_epoch()

@@ -93,7 +93,7 @@ def load_state(state: Mapping[str, Any], dataset: Loadable[Any, Any]) -> tuple[C
     begun = [name for name, (_, own) in streams.items() if own]
     if len(begun) == 1 and begun[0] not in checkpoints:  # A run on one stream goes on as a blend, or the reverse.
         checkpoints[begun[0]] = max(
-            checkpoints.values(), key=lambda checkpoint: (checkpoint.row, checkpoint.cursor is not None)
+            checkpoints.values(), key=lambda checkpoint: (checkpoint.row, checkpoint.start is not None)
         )
     for name, (stream, _) in streams.items():
         if name in checkpoints:

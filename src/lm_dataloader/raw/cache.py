@@ -42,8 +42,8 @@ def open_raw(
     settings = Options(**options)
     source = Input(paths, settings, storage_options)
     encoder = Encoder(tokenizer, settings, workers, storage_options)
-    recipe, version = encoder.settings_hash(), source.version()
-    folder = _folder(source, encoder) if recipe and version else _temporary_folder()
+    settings_hash, version = encoder.settings_hash(), source.version()
+    folder = _folder(source, encoder) if settings_hash and version else _temporary_folder()
     if not (source.files and all(reads_at_random(file, settings.encoding) for file in source.files)):
         return _cached_store(source, encoder, folder.with_suffix(".lmd"), workers)
 

@@ -17,7 +17,7 @@ from ..corpus.weights import has_fractions
 from ..encoding.encoder import Encoder
 from ..encoding.inputs import Input
 from ..encoding.long_documents import DocumentPart
-from ..encoding.progress import Progress, no_documents
+from ..encoding.progress import ProgressBar, no_documents
 from ..errors import DataError
 from ..records.chunk import ByteChunk, Chunk
 from ..records.json import JsonChunk
@@ -66,7 +66,7 @@ def count(source: Input, encoder: Encoder, workers: int, folder: Path) -> None:
     counts = Counter[str]()
     with ExitStack() as stack:
         index = _IndexWriter(folder, encoder, stack)
-        bar = stack.enter_context(Progress(source.size, None, "Counting tokens"))
+        bar = stack.enter_context(ProgressBar(source.size, None, "Counting tokens"))
         for counted in in_order(_Counter(source, encoder).tasks(workers), workers):
             before = index.tokens
             if isinstance(counted, _Records):

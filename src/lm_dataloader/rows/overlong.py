@@ -90,7 +90,7 @@ def original_numbers(fitting: Corpus, documents: Ints) -> Ints:
 
 def _runs(corpus: Corpus, long: Ints, lengths: Ints) -> Runs:
     """Each run ends before a dropped conversation, or with the start of a truncated one."""
-    firsts, ends = np.append(0, long + 1), np.append(long + (lengths > 0), len(corpus))
+    firsts, ends = np.append(0, long + 1), np.append(np.where(lengths > 0, long + 1, long), len(corpus))
     token_ends = np.append(corpus.offsets(long) + lengths, corpus.num_tokens)
     used = ends > firsts
     return runs_of(corpus, firsts[used], (ends - firsts)[used], corpus.offsets(firsts[used]), token_ends[used])

@@ -22,12 +22,12 @@ from .patches.stock_trainer import patch_trainer_in_time
 if TYPE_CHECKING:
     from typing_extensions import TypeVar  # Python's own has defaults only from 3.13 on.
 
-    State = TypeVar("State", default=Any)  # Where a pool's input starts, in a form that JSON can hold.
+    StartT = TypeVar("StartT", default=Any)  # Where a pool's input starts, in a form that JSON can hold.
     Contents = TypeVar("Contents", default=Any)  # What a pool's rows are made from.
 else:
     from typing import TypeVar
 
-    State, Contents = TypeVar("State"), TypeVar("Contents")
+    StartT, Contents = TypeVar("StartT"), TypeVar("Contents")
 
 _ROW = attrgetter("row")
 
@@ -39,23 +39,23 @@ class LengthsDigest(NamedTuple):
     library: str | None  # The tokenizer's, for the message.
 
 
-class PoolCheckpoint(NamedTuple, Generic[State]):
+class PoolCheckpoint(NamedTuple, Generic[StartT]):
     """The start of a pool. States hold it as a JSON list, so the order of its fields can never change."""
 
     row: int = 0  # The pool's first, counted over all passes.
     passes: int = 0  # How many passes over the input came before.
     epoch: int = 0  # Decides the order. The same as `passes` until `set_epoch` is called.
-    cursor: State | None = None  # None at the start of a pass.
+    start: StartT | None = None  # Where its input starts. None at the start of a pass.
     lengths_digest: LengthsDigest | None = None  # Known once the pool has been built.
     version: int = 1  # Of the order. Checkpoints that were saved without one have the first.
 
 
-class BuiltPool(NamedTuple, Generic[State, Contents]):
+class BuiltPool(NamedTuple, Generic[StartT, Contents]):
     """A pool in memory."""
 
     size: int  # In rows. It may be 0.
     contents: Contents
-    following: State | None  # The next pool's cursor. None after the last of a pass.
+    following: StartT | None  # The next pool's cursor. None after the last of a pass.
     lengths_digest: LengthsDigest | None = None
 
 
@@ -68,15 +68,15 @@ class RowsInPool(NamedTuple, Generic[Contents]):
 
 
 @dataclass
-class _Held(Generic[State, Contents]):
+class _Held(Generic[StartT, Contents]):
     """What a stream holds only to save time. A copy of the stream, or a forked child, starts with none of it."""
 
-    pools: dict[int, BuiltPool[State, Contents]] = field(default_factory=dict)  # By their checkpoints' numbers.
+    pools: dict[int, BuiltPool[StartT, Contents]] = field(default_factory=dict)  # By their checkpoints' numbers.
     reading: Any = None
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
-class Streamed(RowDataset, Generic[State, Contents]):
+class Streamed(RowDataset, Generic[StartT, Contents]):
     """A dataset whose rows come in pools. A subclass says how to build the pool at a checkpoint."""
 
     sized = False
@@ -86,11 +86,11 @@ class Streamed(RowDataset, Generic[State, Contents]):
         self._begin(PoolCheckpoint(version=version))
 
     @abstractmethod
-    def _build(self, checkpoint: PoolCheckpoint[State], /) -> BuiltPool[State, Contents]:
+    def _build(self, checkpoint: PoolCheckpoint[StartT], /) -> BuiltPool[StartT, Contents]:
         """The pool that starts at `checkpoint`: the same one, whenever and wherever this is called."""
 
     @abstractmethod
-    def _why_empty(self, last: BuiltPool[State, Contents]) -> str:
+    def _why_empty(self, last: BuiltPool[StartT, Contents]) -> str:
         """The error for a pass that had no row."""
 
     @property
@@ -102,16 +102,16 @@ class Streamed(RowDataset, Generic[State, Contents]):
     def _reading(self, reading: Any) -> None:
         self._held.get().reading = reading
 
-    def resume(self, checkpoint: PoolCheckpoint[State]) -> None:
+    def resume(self, checkpoint: PoolCheckpoint[StartT]) -> None:
         """Go on from a saved checkpoint, in the order version that it has."""
         if checkpoint.lengths_digest:  # JSON has made a list of it.
             checkpoint = checkpoint._replace(lengths_digest=LengthsDigest(*checkpoint.lengths_digest))
         self._begin(checkpoint)
 
-    def _begin(self, checkpoint: PoolCheckpoint[State]) -> None:
+    def _begin(self, checkpoint: PoolCheckpoint[StartT]) -> None:
         self._checkpoints = [checkpoint]
         self._first_needed_row = checkpoint.row
-        self._held: PerProcess[_Held[State, Contents]] = PerProcess(_Held)
+        self._held: PerProcess[_Held[StartT, Contents]] = PerProcess(_Held)
 
     def restart(self, row: int = 0, passes: int = 0, epoch: int = 0) -> None:
         """Begin a pass in the order of `epoch`, with `row` as the number of its first row."""
@@ -130,7 +130,7 @@ class Streamed(RowDataset, Generic[State, Contents]):
         """Let go of the pools before `position`, when the next one is built."""
         self._first_needed_row = position
 
-    def checkpoint_at(self, position: int) -> PoolCheckpoint[State]:
+    def checkpoint_at(self, position: int) -> PoolCheckpoint[StartT]:
         """A checkpoint from which the rows from `position` on follow. The same however far ahead we have read."""
         while self._checkpoints[-1].row < position:
             self._pool(len(self._checkpoints) - 1)
@@ -170,12 +170,12 @@ class Streamed(RowDataset, Generic[State, Contents]):
             rest = rest[count:]
         return found
 
-    def _pool_before(self, checkpoint: PoolCheckpoint[State]) -> BuiltPool[State, Contents] | None:
+    def _pool_before(self, checkpoint: PoolCheckpoint[StartT]) -> BuiltPool[StartT, Contents] | None:
         """The pool that ends at `checkpoint`, if it is still held."""
         pools = self._held.get().pools
         return next((pool for number, pool in pools.items() if self._checkpoints[number + 1] is checkpoint), None)
 
-    def _pool(self, number: int) -> BuiltPool[State, Contents]:
+    def _pool(self, number: int) -> BuiltPool[StartT, Contents]:
         """The pool at checkpoint `number`, which is built unless it is held.
 
         Checkpoints are only added, and their rows never fall. Pool `n` has the rows from checkpoint `n` up to
@@ -204,14 +204,14 @@ class Streamed(RowDataset, Generic[State, Contents]):
             return held.pools[number]
 
     def _checkpoint_after(
-        self, checkpoint: PoolCheckpoint[State], pool: BuiltPool[State, Contents]
-    ) -> PoolCheckpoint[State]:
-        following = checkpoint._replace(row=checkpoint.row + pool.size, cursor=pool.following, lengths_digest=None)
+        self, checkpoint: PoolCheckpoint[StartT], pool: BuiltPool[StartT, Contents]
+    ) -> PoolCheckpoint[StartT]:
+        following = checkpoint._replace(row=checkpoint.row + pool.size, start=pool.following, lengths_digest=None)
         if pool.following is not None:
             return following
         # If the pass began at the row where it ends, then looking for the next row would never end.
         at_same_row = self._checkpoints[bisect_left(self._checkpoints, following.row, key=_ROW) :]
-        if any(earlier.cursor is None for earlier in at_same_row):
+        if any(earlier.start is None for earlier in at_same_row):
             raise DataError(self._why_empty(pool))
         return following._replace(passes=checkpoint.passes + 1, epoch=checkpoint.epoch + 1)
 

@@ -6,10 +6,10 @@ some megabytes of input at a time, a pool, and treats it as a small corpus, with
     shards ─take turns→ blocks ─tokenize, shuffle→ a pool of documents ─lay out, shuffle→ rows
     (shards.py)       (blocks.py)                (pools.py)
 
-1. A pool depends only on the settings, the epoch and its `StreamState`. What is still in memory saves time, and never
+1. A pool depends only on the settings, the epoch and its `PoolStart`. What is still in memory saves time, and never
    changes the result. That is why every rank, and a resumed run, gets the same rows.
 2. Nothing is lost between two pools. The tokens that fill no whole row start the next pool.
-3. Each pool but the last of an epoch has more than a row of new tokens, so the stream always advances.
+3. Each pool but the last of a pass has more than a row of new tokens, so the stream always advances.
 
 Take `seq_length=4` and `mode="pack"`, so that a row needs 5 tokens, and the last of one is the first of the next.
 Pool 0 has the 11 tokens `abcdefghijk`. Its rows are `abcde` and `efghi`, and `ijk` is left, so pool 1 has `overlap=3`.
@@ -42,11 +42,11 @@ from .pools import shuffled, tail, tokenize
 from .queues import Queue
 from .shards import StreamShards
 from .split import Shares
-from .state import InputPosition, StreamState
+from .state import InputPosition, PoolStart
 
 # Saved states rely on these.
-_FIRST_POOL_BLOCKS = 8  # An epoch starts with small pools, which double, so that its first batch comes at once.
-_SMALLEST_SHARE = 1 / 64  # A part reads more for each pool, to fill it, but no more than a part of this size does.
+_FIRST_POOL_BLOCKS = 8  # A pass starts with small pools, which double, so that its first batch comes at once.
+_SMALLEST_SHARE = 1 / 64  # A small share of a split reads more blocks to fill a pool, but at most 64 times as many.
 
 _BlockIterator = Iterator[tuple[list[Item], InputPosition]]  # Each block, with the position after it.
 
@@ -65,7 +65,7 @@ class _NewDocuments(NamedTuple):
     """What a pool reads itself."""
 
     documents: DocumentBatch
-    end: InputPosition | None  # None if the epoch's input has ended.
+    end: InputPosition | None  # None if the pass's input has ended.
     counts: Counter[str]
 
 
@@ -94,12 +94,10 @@ class PoolBuilder:
     workers: int
     _open: _OpenBlocks | None = field(default=None, init=False)
 
-    def build(
-        self, checkpoint: PoolCheckpoint[StreamState], previous: PoolRows | None
-    ) -> BuiltPool[StreamState, PoolRows]:
+    def build(self, checkpoint: PoolCheckpoint[PoolStart], previous: PoolRows | None) -> BuiltPool[PoolStart, PoolRows]:
         """The pool that starts at `checkpoint`. `previous` is the one before, if that is still in memory."""
         epoch = checkpoint.epoch
-        state = checkpoint.cursor or StreamState(pool=0, start=self._blocks().start(epoch))
+        state = checkpoint.start or PoolStart(pool=0, start=self._blocks().start(epoch))
         carried = [self._carried(epoch, state, previous)] if state.overlap > 0 else []
         new = self._read(epoch, state.pool, state.start)
         is_last, counts = new.end is None, new.counts
@@ -131,17 +129,17 @@ class PoolBuilder:
             order = permute(order, size, self._key(epoch, state.pool))
         following = None
         if new.end is not None:
-            following = StreamState(
+            following = PoolStart(
                 pool=state.pool + 1,
                 start=new.end,
                 previous_start=state.start,
                 overlap=overlap,
                 has_rows=state.has_rows or size > 0,
             )
-        rows = PoolRows(layout, order, context, tail(pool, max(overlap, 0)), counts)
+        rows = PoolRows(layout=layout, order=order, context=context, tail=tail(pool, max(overlap, 0)), counts=counts)
         return BuiltPool(size, rows, following, lengths_digest)
 
-    def _carried(self, epoch: int, state: StreamState, previous: PoolRows | None) -> DocumentBatch:
+    def _carried(self, epoch: int, state: PoolStart, previous: PoolRows | None) -> DocumentBatch:
         """The end of the previous pool."""
         if previous:
             return previous.tail
@@ -206,7 +204,7 @@ class PoolBuilder:
         return max((tokens - seq_length - 1) // layout.stride + 1, 0), context
 
     def _outside_windows(self, layout: Pack, windows: int, overlap: int, is_last: bool) -> int:
-        """How many tokens are in no row: those between windows that are far apart, and those after an epoch's last."""
+        """How many tokens are in no row: those between windows that are far apart, and those after a pass's last."""
         if self.evaluation:
             return 0
         gap = layout.stride - self.arrangement.seq_length - 1  # Below 0 where windows share tokens.

@@ -40,13 +40,13 @@ from .builder import PoolBuilder, PoolRows
 from .queues import deal
 from .shards import StreamShards
 from .split import WHOLE_BYTES, Share, Shares
-from .state import StreamState
+from .state import PoolStart
 from .versions import NEWEST, SplitVersion, check_version
 
 _POOLS_OF_MEMORY = 12  # Text, tokens and their copies, for the pool being built and those being read.
 
 
-class LMStream(Streamed[StreamState, PoolRows], IterableForTorch):
+class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
     """Rows as `LMDataset` lays them out, from files or from a stream of records, tokenized as they are needed.
 
     Blocks from all over the input, in its proportions, are gathered in pools, and shuffled within each. A stream has no
@@ -153,12 +153,12 @@ class LMStream(Streamed[StreamState, PoolRows], IterableForTorch):
         shares = ((*self._shares, Share(key, low, high)) for low, high in pairwise(edges))
         return [self._variant(_shares=share, _split_version=shared) for share in shares]
 
-    def resume(self, checkpoint: PoolCheckpoint[StreamState]) -> None:
+    def resume(self, checkpoint: PoolCheckpoint[PoolStart]) -> None:
         check_version(checkpoint.version)
         if self._split_version:
             self._split_version.take_from_state(checkpoint.version)
-        if checkpoint.cursor is not None:  # JSON has made lists of it.
-            checkpoint = checkpoint._replace(cursor=StreamState.from_saved(checkpoint.cursor, checkpoint.version))
+        if checkpoint.start is not None:  # JSON has made lists of it.
+            checkpoint = checkpoint._replace(start=PoolStart.from_saved(checkpoint.start, checkpoint.version))
         super().resume(checkpoint)
         self._is_resumed = True
 
@@ -166,7 +166,7 @@ class LMStream(Streamed[StreamState, PoolRows], IterableForTorch):
         self._follow_split()
         super().restart(row, passes, epoch)
 
-    def checkpoint_at(self, position: int) -> PoolCheckpoint[StreamState]:
+    def checkpoint_at(self, position: int) -> PoolCheckpoint[PoolStart]:
         self._follow_split()
         return super().checkpoint_at(position)
 
@@ -235,7 +235,7 @@ class LMStream(Streamed[StreamState, PoolRows], IterableForTorch):
 
     def describe(self, position: int) -> dict[str, Any]:
         samples = self._encoder.samples
-        template = samples and xxhash.xxh3_64_hexdigest(samples.recipe(False).encode())
+        template = samples and xxhash.xxh3_64_hexdigest(samples.settings_text(False).encode())
         options = {
             name: value for name, value in self._encoder.options.plain().items() if name not in MAY_DIFFER_FROM_STATE
         }
@@ -261,12 +261,12 @@ class LMStream(Streamed[StreamState, PoolRows], IterableForTorch):
             return Plan.of(nothing.locate(positions, positions), positions)
         return Plan.merge(parts, len(positions))
 
-    def _build(self, checkpoint: PoolCheckpoint[StreamState]) -> BuiltPool[StreamState, PoolRows]:
+    def _build(self, checkpoint: PoolCheckpoint[PoolStart]) -> BuiltPool[PoolStart, PoolRows]:
         builder: PoolBuilder = self._reading or self._new_builder(checkpoint.version)
         self._reading = builder
         previous = self._pool_before(checkpoint)
         pool = builder.build(checkpoint, previous.contents if previous else None)
-        number = checkpoint.cursor.pool if checkpoint.cursor else 0
+        number = checkpoint.start.pool if checkpoint.start else 0
         self._count(checkpoint.epoch, number, pool.contents.counts, last=pool.following is None)
         return pool
 
@@ -295,7 +295,7 @@ class LMStream(Streamed[StreamState, PoolRows], IterableForTorch):
         if (is_news or last) and self.counts.keys() - {"tokens_dropped"}:
             report_counts("LMStream, so far", self.counts)
 
-    def _why_empty(self, last: BuiltPool[StreamState, PoolRows]) -> str:
+    def _why_empty(self, last: BuiltPool[PoolStart, PoolRows]) -> str:
         counts = describe_counts(self.counts)
         found = f"The stream has {last.contents.layout.corpus.num_tokens:,} tokens" + (counts and f" ({counts})")
         if self._shares and not last.contents.layout.corpus.num_tokens:

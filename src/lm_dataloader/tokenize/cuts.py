@@ -36,6 +36,14 @@ class TextPiece(NamedTuple):
     skip: int  # and how many ids.
 
 
+class _Cut(NamedTuple):
+    """Where a text can be cut, and how much before that place the next piece must repeat."""
+
+    offset: int
+    context_bytes: int
+    context_ids: int
+
+
 class Cutter:
     """Cuts texts of over `long_bytes`. With `fine`, into pieces small enough to be read at random."""
 
@@ -59,9 +67,9 @@ class Cutter:
                         target -= 1
                     before = held[target - self._margin : target].decode(errors="ignore")
                     if found := self._safe_cut(before, held[target : target + self._margin].decode(errors="ignore")):
-                        end = target + found[0]
+                        end = target + found.offset
                         yield TextPiece(bytes(held[:end]), context, skip)
-                        context, skip, target = *found[1:], 0
+                        context, skip, target = found.context_bytes, found.context_ids, 0
                         del held[: end - context]
                     target += self._step
                     if target > MAX_PIECE_BYTES:
@@ -75,8 +83,8 @@ class Cutter:
         """How many ids a piece adds."""
         return len(self._encode(text_array([piece.text])).ids) - piece.skip
 
-    def _safe_cut(self, before: str, after: str) -> tuple[int, int, int] | None:
-        """The offset of a cut early in `after`, and the bytes and the ids of its context."""
+    def _safe_cut(self, before: str, after: str) -> _Cut | None:
+        """A cut early in `after`, if there is one."""
         text, reach = before + after, self._reach
         for places in _PLACES:
             for match in islice(places.finditer(text, len(before), len(before) + _SEARCH_CHARS), _TRIES):
@@ -88,5 +96,6 @@ class Cutter:
                 pairs = list(zip(ids[:3], ids[3:], strict=True))
                 rest = ids[3][len(ids[0]) :]
                 if rest and all(left and left + rest == whole for left, whole in pairs):
-                    return len(text[len(before) : cut].encode()), len(contexts[0].encode()), len(ids[0])
+                    offset = len(text[len(before) : cut].encode())
+                    return _Cut(offset, context_bytes=len(contexts[0].encode()), context_ids=len(ids[0]))
         return None

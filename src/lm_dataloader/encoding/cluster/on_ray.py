@@ -23,7 +23,7 @@ from ..encoder import Encoder
 from ..inputs import Input
 from ..job import is_bad_input
 from ..output import Output, output_at
-from ..progress import Progress, no_documents
+from ..progress import ProgressBar, no_documents
 from .part import PartJob, make_room, part_count
 from .plan import Part, check_divisible, plan
 
@@ -56,7 +56,7 @@ def encode_on_ray(
         task = ray.remote(num_cpus=workers, max_retries=_RETRIES)(_write_part)
         shared = uuid.uuid4().hex, ray.put(cloudpickle.dumps(encoder)), target, storage_options, workers, overwrite
         tasks = [task.remote(part, *shared) for part in plan(source, encoder, count)]
-        counts = _wait_for(ray, tasks, Progress(source.size, progress), folder)
+        counts = _wait_for(ray, tasks, ProgressBar(source.size, progress), folder)
     report_counts(str(folder.path), counts)
     if not folder.names() >= {part_name(number, count) for number in range(count)}:
         raise DataError(f"Workers wrote parts that are not in {folder.path}. Write to storage that all nodes share.")
@@ -74,7 +74,7 @@ def _count_for(size: int, tasks_at_once: int) -> int:
     return max(1, min(rounds * tasks_at_once, size // chunks.CHUNK_BYTES))
 
 
-def _wait_for(ray: Any, tasks: list[Any], bar: Progress, folder: Output) -> Counter[str]:
+def _wait_for(ray: Any, tasks: list[Any], bar: ProgressBar, folder: Output) -> Counter[str]:
     """The counts of all that the parts skipped or changed."""
     counts, size, documents = Counter[str](), 0, 0
     try:

@@ -150,10 +150,10 @@ class _RecordPools(Streamed):
 
     def _build(self, checkpoint: PoolCheckpoint) -> BuiltPool:
         reading, self._reading = self._reading, None
-        if reading and reading[0] is checkpoint.cursor:
+        if reading and reading[0] is checkpoint.start:
             blocks, block = reading[1]
         else:
-            blocks = self._stream.blocks(_POOL_RECORDS, checkpoint.cursor, epoch=self._stream.epoch + checkpoint.epoch)
+            blocks = self._stream.blocks(_POOL_RECORDS, checkpoint.start, epoch=self._stream.epoch + checkpoint.epoch)
             _, block = next(blocks, (None, []))
         following, next_block = next(blocks, (None, None))
         self._reading = following and (following, (blocks, next_block))

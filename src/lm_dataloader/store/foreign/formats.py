@@ -129,8 +129,7 @@ def _agreed(path: AnyPath, recorded: DTypeLike | None, given: DTypeLike | None) 
         raise DataError(
             f"{path} {lost}does not record the type of its tokens. Pass dtype (--dtype) as it was written: nanoGPT"
             " writes 'uint16', and OLMo and datatrove 'uint32' for more than 65,536 ids."
-            + " If it is a Megatron store, copy its .idx too."
-            * bool(lost)
+            + (" If it is a Megatron store, copy its .idx too." if lost else "")
         )
     try:
         kind = np.dtype(given if recorded is None else recorded)
