@@ -47,7 +47,7 @@ class Loader:
         world_size: The number of data-parallel ranks.
         group: A process group or a DeviceMesh, in the place of `rank` and `world_size`.
         format: `"hf"` for `model(**batch)`, `"pair"` for inputs and targets, `"megatron"`, `"segments"` for MaxText,
-            or `"cerebras"`.
+            `"cerebras"`, or a function `(rows, padded, convert)`.
         isolate_documents: Whether the documents of a row are kept apart. By default, only in `fit` rows.
         evaluation: If true, every loop gives the same batches, in which each target comes once.
         drop_last: Whether to leave out an epoch's last step if it is not full. Otherwise, rows with no loss fill it.

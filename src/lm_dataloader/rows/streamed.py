@@ -55,7 +55,7 @@ class BuiltPool(NamedTuple, Generic[StartT, Contents]):
 
     size: int  # In rows. It may be 0.
     contents: Contents
-    following: StartT | None  # The next pool's cursor. None after the last of a pass.
+    following: StartT | None  # Where the next pool starts. None after the last of a pass.
     lengths_digest: LengthsDigest | None = None
 
 
