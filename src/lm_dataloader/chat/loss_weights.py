@@ -1,6 +1,7 @@
 """Samples to tokens with loss weights."""
 
 import re
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, chain
@@ -21,6 +22,7 @@ from ..tokenize.function import Function
 from ..tokenize.reference import Bytes, HuggingFace, Reference, SentencePiece
 from ..tokenize.tokenizer import Tokenizer
 from ..util.cached import cached
+from ..util.per_process import PerProcess
 from ..util.ragged import Ragged, text_array, utf8
 from ..util.ranges import bounds
 from .offsets import ByOffsets, ByPrefixes, Spellings, own_prefix
@@ -31,6 +33,8 @@ from .template import Template, find_templates
 
 _SPACE_TOKENS = (" ", "Ġ", "▁", "<0x20>")  # How vocabularies spell a space.
 _Dtypes = Mapping[str, type[np.generic]]
+
+_SPELLINGS_LOCK = PerProcess(threading.Lock)
 
 
 class SampleTokenizer:
@@ -184,7 +188,9 @@ class SampleTokenizer:
         self, passages: Sequence[Passage], tokenizer: Tokenizer, dtypes: _Dtypes
     ) -> tuple[DocumentBatch, NDArray[np.bool_]]:
         """The documents, and the passages for which they are right: those that their tokens spell exactly."""
-        if self._spellings is None:
+        with _SPELLINGS_LOCK.get():  # Or every thread would spell the whole vocabulary at the start.
+            spellings = self._spellings
+        if spellings is None:
             return _empty_documents(len(passages), dtypes), np.zeros(len(passages), bool)
         data, piece_edges = utf8(text_array(list(chain.from_iterable(passage.texts for passage in passages))))
         counts = np.array([len(passage.texts) for passage in passages])
@@ -194,7 +200,7 @@ class SampleTokenizer:
             tokens = tokenizer.encode(texts)
         except UncuttableError:  # The slow way finds out which text it is.
             return _empty_documents(len(passages), dtypes), np.zeros(len(passages), bool)
-        token_edges, exact = self._spellings.edges(tokens, texts)
+        token_edges, exact = spellings.edges(tokens, texts)
         if not isinstance(self._reference, HuggingFace) and self._controls.keys() - self._reference.specials.keys():
             exact &= [not self._specials.occur_in("".join(passage.texts)) for passage in passages]
 

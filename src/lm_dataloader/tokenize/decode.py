@@ -9,6 +9,8 @@ from .reference import Bytes, HuggingFace, Reference, SentencePiece
 from .tiktoken import BYTE_SPELLING, BYTE_TOKEN
 
 _BYTE_OF = {chr(spelling): bytes([byte]) for byte, spelling in BYTE_SPELLING.items()}
+_SPELLS_BYTES = frozenset(_BYTE_OF)
+_AS_LATIN_1 = {spelling: byte for byte, spelling in BYTE_SPELLING.items()}
 
 
 class Decoder:
@@ -67,6 +69,8 @@ class _Vocabulary(Decoder):
         if id in self._literal:
             return token.encode()
         if self._byte_level:
+            if _SPELLS_BYTES.issuperset(token):  # Chats spell the whole vocabulary, so the usual token is quick.
+                return token.translate(_AS_LATIN_1).encode("latin-1")
             return b"".join(_BYTE_OF.get(char) or char.encode() for char in token)
         if byte := BYTE_TOKEN.fullmatch(token):
             return bytes.fromhex(byte[1])
