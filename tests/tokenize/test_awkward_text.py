@@ -14,6 +14,7 @@ from tokenizers import Regex, pre_tokenizers
 import lm_dataloader as lmdl
 
 AWKWARD = ["D'Souza", "l'Isle", "9 m²", "»\n", "ગુજરાતી", "a\x0cb", "Ⓜ", "8675309", "cfg.name = 4815162"]
+AWKWARD += ["tea \U0001fa77", "x\U0002ebf0", "e" + "\u0301" * 300]
 
 
 @pytest.mark.parametrize("name", ["gpt", "llama", "digits", "own_rule", "wordpiece", "unigram", "sp_bpe", "sp_unigram"])
@@ -54,6 +55,7 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 
 
 O200K_SPLIT = "|".join(
+O200K_SPLIT += r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     rf"[^\r\n\p{{L}}\p{{N}}]?{word}(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
     for word in (f"{_UPPER}*{_LOWER}+", f"{_UPPER}+{_LOWER}*")
 )
