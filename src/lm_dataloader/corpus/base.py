@@ -4,7 +4,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -20,6 +20,9 @@ from .images import NO_IMAGES, Images, combined
 from .info import Origins, TokenizerInfo
 from .kinds import CONVERSATION, TEXT, Kinds
 from .weights import Weights, common_weight_dtype
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 _LANDMARKS = 2**16
 _SAMPLED_DOCUMENTS, _SAMPLED_IDS = 256, 64
@@ -169,6 +172,36 @@ class Corpus(Uncached, ABC):
         if name != KINDS:
             raise DataError(f"{self} has no document column {name!r}. Encode it again with that column.")
         return self.kinds(documents)
+
+    @property
+    def field_types(self) -> Mapping[str, "pa.DataType"]:
+        """The name and Arrow type of each field that was kept from the records, or added later."""
+        return {}
+
+    def read_field(self, name: str, documents: Ints | None = None) -> "pa.ChunkedArray":
+        """A field's values for these documents, or for all. A document that lacks it has a null."""
+        raise DataError(f"{self} has no column {name!r}. Encode it again with columns=[{name!r}].")
+
+    @property
+    def column_names(self) -> list[str]:
+        """The names that `column` takes."""
+        from .fields import column_names
+
+        return column_names(self)
+
+    def column(self, name: str) -> NDArray[Any]:
+        """One value for each document.
+
+        Args:
+            name: One of `column_names`. "file" and "line" say where each document came from.
+
+        Example:
+            >>> lmdl.open_corpus("web.lmd").column("line")[:3].tolist()
+            [1, 2, 3]
+        """
+        from .fields import read_column, to_numpy
+
+        return to_numpy(read_column(self, name))
 
     @property
     def has_images(self) -> bool:
