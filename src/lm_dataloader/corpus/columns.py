@@ -1,8 +1,8 @@
 """The base of the corpora that can hold any column."""
 
 from abc import abstractmethod
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,9 @@ from .base import ColumnTypes, Corpus
 from .documents import KINDS, WEIGHTS
 from .kinds import Kinds
 from .weights import Weights
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
 class ColumnCorpus(Corpus):
@@ -58,6 +61,15 @@ class ColumnCorpus(Corpus):
         if KINDS in self._document_columns:
             return self._document_values(KINDS, documents)
         return super().kinds(documents)
+
+
+class FieldKeeper(Corpus):
+    """A corpus to which `add_column` can add a field."""
+
+    @classmethod
+    @abstractmethod
+    def write_field(cls, corpora: Sequence[Self], name: str, values: "pa.ChunkedArray", overwrite: bool) -> None:
+        """Add a field to all of these corpora. `values` are for their documents, end to end."""
 
 
 def common_columns(each: Iterable[ColumnTypes]) -> ColumnTypes:

@@ -1,34 +1,100 @@
-"""The columns that users see: the fields kept from each record, and its file and line."""
+"""The columns that users see: the fields kept from each record or added later, and its file and line."""
 
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
+from ..errors import DataError
 from ..util.ranges import Ints
 from .base import Corpus
+from .columns import FieldKeeper
+from .field_values import STRING, from_user
+from .field_values import to_numpy as to_numpy
+from .views import View, holders
 
 FILE, LINE = "file", "line"
 
 
 def column_names(corpus: Corpus) -> list[str]:
-    has_origins = corpus.origins(np.arange(min(len(corpus), 1))) is not None
-    return [*corpus.field_types, *([FILE, LINE] if has_origins else [])]
+    return list(dict.fromkeys([*corpus.field_types, *([FILE, LINE] if _has_origins(corpus) else [])]))
+
+
+def _has_origins(corpus: Corpus) -> bool:
+    """A view gives blank origins where its corpora have none."""
+    if isinstance(corpus, View):
+        return any(map(_has_origins, corpus.parents))
+    return corpus.origins(np.arange(min(len(corpus), 1))) is not None
 
 
 def read_column(corpus: Corpus, name: str, documents: Ints | None = None) -> pa.ChunkedArray:
-    """A column's values for these documents, or for all."""
+    """A column's values for these documents, or for all. Strings may be dictionary-encoded."""
+    if name in corpus.field_types:
+        return corpus.read_field(name, documents)
+    if name not in (names := column_names(corpus)):
+        known = f"Its columns are {', '.join(map(repr, names))}." if names else "It has no columns."
+        raise DataError(
+            f"{corpus} has no column {name!r}. {known} Keep a field with encode(columns=[...]), or use add_column."
+        )
+    origins = corpus.origins(np.arange(len(corpus)) if documents is None else documents)
+    assert origins is not None
+    if name == LINE:
+        lines = origins.places["line"].astype(np.int64)
+        return pa.chunked_array([pa.array(lines, mask=lines == 0)])
+    # A view may list one file several times, and a blank name is an unknown one.
+    files = pa.array([_printable(source) or None for source in origins.sources], STRING).dictionary_encode()
+    return pa.chunked_array([files.take(origins.places["source"].astype(np.int64))])
+
+
+def _printable(file: str) -> str:
+    """A file's name need not be UTF-8, and Arrow's strings must be."""
+    return file.encode(errors="backslashreplace").decode()
+
+
+def values_of(corpus: Corpus, documents: Ints) -> list[dict[str, Any]]:
+    """For each of a few documents, its fields by name."""
+    columns = {name: corpus.read_field(name, documents).to_pylist() for name in corpus.field_types}
+    return [{name: values[place] for name, values in columns.items()} for place in range(len(documents))]
+
+
+def check_name(name: object) -> None:
+    """Refuse a name that a field cannot have."""
+    if not isinstance(name, str) or not name.strip() or not name.isprintable():
+        raise DataError(f"A column cannot have the name {name!r}. Give a string of printable characters.")
     if name in (FILE, LINE):
-        origins = corpus.origins(np.arange(len(corpus)) if documents is None else documents)
-        if origins and name == LINE:
-            return pa.chunked_array([origins.places["line"].astype(np.int64)])
-        if origins:
-            numbers = origins.places["source"].astype(np.int32)
-            return pa.chunked_array([pa.DictionaryArray.from_arrays(numbers, pa.array(origins.sources, pa.string()))])
-    return corpus.read_field(name, documents)
+        raise DataError(f"The column {name!r} says where each document came from. Choose another name.")
 
 
-def to_numpy(values: pa.ChunkedArray) -> NDArray[Any]:
-    array: NDArray[Any] = values.to_numpy()
-    return array
+def add_column(corpus: Corpus, name: str, values: Any, overwrite: bool = False) -> None:
+    """What `Corpus.add_column` does."""
+    check_name(name)
+    stores = _whole_stores(corpus)
+    array = from_user(name, values)
+    if len(array) != len(corpus):
+        raise DataError(
+            f"The column {name!r} got {len(array):,} values for {len(corpus):,} documents. Give one for each document."
+            " Skipped records make a store shorter than its input: match them by column('file') and column('line')."
+        )
+    stores[0].write_field(stores, name, array, overwrite)
+
+
+def _whole_stores(corpus: Corpus) -> list[FieldKeeper]:
+    """The stores whose documents, end to end, are those of `corpus`."""
+    held = list(holders(corpus))
+    stores = [holder for holder in held if isinstance(holder, FieldKeeper)]
+    if len(stores) < len(held):
+        raise DataError(
+            f"{corpus} is not stored, so it cannot keep a column. Write a store with encode, and add the column to"
+            " that. To choose documents, select takes a mask without any column."
+        )
+    if not isinstance(corpus, View):
+        return stores
+    runs = corpus.runs
+    lengths = np.array([len(store) for store in stores])[runs.spans.corpus]
+    tokens = np.array([store.num_tokens for store in stores])[runs.spans.corpus]
+    if not len(runs.counts) or (runs.counts != lengths).any() or (runs.spans.lengths != tokens).any():
+        raise DataError(
+            f"{corpus} has only some of its store's documents, or has them in another order. Add the column to the"
+            " whole store, with None where there is no value, or first write this view as a store with lmdl.merge."
+        )
+    return [stores[number] for number in runs.spans.corpus.tolist()]

@@ -1,5 +1,6 @@
 """How a store keeps its side columns: each in a file of its own, with one value for each token or each document."""
 
+import itertools
 import re
 from collections.abc import Collection, Mapping
 from typing import Any, Literal, NamedTuple
@@ -15,6 +16,8 @@ Per = Literal["token", "document"]
 # The format fixes the files and the types of these. Any other column is described in `meta.json`.
 STANDARD = (ORIGINS, WEIGHTS, KINDS)
 _OTHER_SUFFIX = ".column"
+_INTEGER_TYPES = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_FIELD_TYPES = ("null", "bool", "string", "float32", "float64", *_INTEGER_TYPES)
 
 
 class StoredColumn(NamedTuple):
@@ -22,6 +25,43 @@ class StoredColumn(NamedTuple):
 
     per: Per
     dtype: np.dtype[Any]
+
+
+class StoredField(NamedTuple):
+    """A column that users see, as `meta.json` lists it under `fields`. Its values are in an Arrow file."""
+
+    file: str
+    type: str
+    batch_size: int  # The values in each of the file's record batches, but for the last.
+    documents_hash: str | None = None  # Beside another tool's tokens: of the documents that it was made for.
+    unfinished: bool = False  # It is being added to several stores, and may not have reached them all.
+
+    def described(self) -> dict[str, Any]:
+        return {key: value for key, value in self._asdict().items() if value}
+
+
+def stored_fields(described: Mapping[str, Mapping[str, Any]], files: Collection[str]) -> dict[str, StoredField]:
+    """The inverse of `StoredField.described`, by name. Raises ValueError or TypeError for what makes no sense."""
+    fields = {}
+    for name, description in described.items():
+        field = StoredField(**{key: value for key, value in description.items() if key in StoredField._fields})
+        has_file = field.file in files and is_field_file(field.file)
+        if not (has_file and field.type in _FIELD_TYPES and isinstance(field.batch_size, int) and field.batch_size > 0):
+            raise ValueError(f"the column {name!r} has no proper file, type or batch_size")
+        fields[name] = field
+    return fields
+
+
+def field_file(name: str, taken: Collection[str]) -> str:
+    """A name for a field's file that any file system takes, and that differs from those `taken` in more than case."""
+    stem = "column." + re.sub(r"[^A-Za-z0-9_.-]", "_", name)[:100]
+    names = itertools.chain([f"{stem}.arrow"], (f"{stem}.{number}.arrow" for number in itertools.count(2)))
+    lowered = {file.lower() for file in taken}
+    return next(file for file in names if file.lower() not in lowered)
+
+
+def is_field_file(file: str) -> bool:
+    return re.fullmatch(r"column\.[A-Za-z0-9_.-]+\.arrow", file) is not None
 
 
 def column_file(name: str) -> str:

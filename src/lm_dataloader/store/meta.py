@@ -11,7 +11,7 @@ from ..corpus.info import TokenizerInfo
 from ..errors import DataError
 from ..storage.paths import AnyPath, is_provided
 from ..util.checksum import checksum_of
-from .columns import StoredColumn, stored_columns
+from .columns import StoredColumn, stored_columns, stored_fields
 from .format import META, SOURCES, WEIGHT_DTYPES
 
 FORMAT_VERSION = 1
@@ -30,6 +30,7 @@ class Meta:
     weights: str | None = None  # The type of the loss weights, if it has them.
     format_version: int = FORMAT_VERSION
     columns: dict[str, dict[str, str]] = field(default_factory=dict)  # Those besides weights, kinds and origins.
+    fields: dict[str, dict[str, Any]] = field(default_factory=dict)  # Users' columns, each as a `StoredField`.
 
     @property
     def stored_columns(self) -> dict[str, StoredColumn]:
@@ -37,8 +38,9 @@ class Meta:
 
     def write(self, folder: Path) -> None:
         fields = json.loads(json.dumps(asdict(self)))  # As they will be read.
-        if not self.columns:
-            del fields["columns"]
+        for optional in ("columns", "fields"):
+            if not fields[optional]:
+                del fields[optional]
         fields["checksum"] = checksum_of(fields)
         (folder / META).write_text(json.dumps(fields, indent=1) + "\n", encoding="utf-8")
 
@@ -51,6 +53,7 @@ class Meta:
         if self.weights not in (None, *WEIGHT_DTYPES):
             raise ValueError(f"weights cannot be {self.weights!r}")
         stored_columns(self.checksums, self.weights, self.columns)  # Raises for a description that makes no sense.
+        stored_fields(self.fields, self.checksums)
         for name in [*self.checksums, self.tokenizer and self.tokenizer.file]:
             if name and not re.fullmatch(r"\w[\w.-]*", name):  # It would be read, or written by `merge`.
                 raise ValueError(f"{name!r} is not a file in the store")

@@ -23,6 +23,7 @@ from ..storage.urls import StorageOptions
 from ..util.cached import cached
 from ..util.ranges import Ints, Tokens
 from .columns import STANDARD, StoredColumn, column_file
+from .field_list import FieldList, WithFields
 from .files.local_or_remote import DataFile, on_disk, open_file
 from .format import IMAGE_INDEX, IMAGES, INDEX, META, SOURCES, SUFFIX, TOKENS
 from .images import StoredImages
@@ -46,7 +47,7 @@ def _open_index(file: DataFile, data: DataFile) -> Index:
     return RemoteIndex(file, data)
 
 
-class MMapIndexedDataset(ColumnCorpus):
+class MMapIndexedDataset(WithFields, ColumnCorpus):
     """The documents of one store: ours, or any Megatron `.bin` and `.idx`. Tokens are read only when asked for.
 
     `path` is then its folder or prefix, and `meta` is its `meta.json`, or None for another tool's store.
@@ -213,6 +214,11 @@ class MMapIndexedDataset(ColumnCorpus):
         if (places["source"] >= len(self._sources)).any():
             raise DataError(f"{self._origins.path} names a file that the store does not list. Copy the store again.")
         return Origins(self._sources, places)
+
+    def _find_fields(self) -> FieldList:
+        if self.meta:
+            return FieldList.of_store(self.path, self.meta)
+        return FieldList.beside(self._index_path.with_suffix(".bin"), self, [self._data, self._index.file])
 
     def tokenizer_file(self) -> tuple[str, bytes] | None:
         name = self.tokenizer and self.tokenizer.file

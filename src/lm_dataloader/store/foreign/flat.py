@@ -1,22 +1,19 @@
 """A corpus that is one run of tokens in a file, and a list of where its documents end."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ...corpus.base import Corpus
 from ...corpus.kinds import TEXT, Kinds
 from ...corpus.weights import Weights
 from ...errors import DataError
-from ...storage.mapped import MappedFile
 from ...storage.paths import AnyPath, RemotePath
 from ...util.cached import cached
 from ...util.ranges import Ints, Tokens
 from ...util.reports import log
+from ..field_list import FieldList, WithFields
 from ..files.local_or_remote import DataFile, on_disk
 
 _SCAN_TOKENS = 2**23
@@ -39,7 +36,7 @@ class TokenRun:
         return tokens - self.excess if self.excess else tokens
 
 
-class FlatCorpus(Corpus):
+class FlatCorpus(WithFields):
     """`ends()` gives where each of `documents` ends. It is not called before a boundary is needed."""
 
     def __init__(self, path: AnyPath, tokens: TokenRun, documents: int, ends: Callable[[], Ints]) -> None:
@@ -77,16 +74,19 @@ class FlatCorpus(Corpus):
     def read(self, starts: Ints, lengths: Ints) -> Tokens:
         return self._tokens.read(np.asarray(starts, np.int64), np.asarray(lengths, np.int64))
 
+    def _find_fields(self) -> FieldList:
+        return FieldList.beside(self.path, self, [self._tokens.file])
+
     def __repr__(self) -> str:
         return f"FlatCorpus({str(self.path)!r}, {len(self):,} documents, {self.num_tokens:,} tokens)"
 
 
-class Masked(Corpus):
+class Masked(WithFields):
     """A corpus with a file of one label for each token. Tokens labelled `untrained` have no loss."""
 
     weight_dtype = np.dtype(bool)
 
-    def __init__(self, corpus: Corpus, path: AnyPath, labels: TokenRun, untrained: int) -> None:
+    def __init__(self, corpus: WithFields, path: AnyPath, labels: TokenRun, untrained: int) -> None:
         if labels.size != corpus.num_tokens:
             raise DataError(
                 f"{labels.file.path} has {labels.size:,} labels, and {path} has {corpus.num_tokens:,} tokens."
@@ -110,6 +110,9 @@ class Masked(Corpus):
         trained: Weights = self._labels.read(starts, lengths) != self._untrained
         return trained
 
+    def _find_fields(self) -> FieldList:
+        return self._corpus.field_list
+
     def kinds(self, documents: Ints) -> Kinds:
         """Such files do not say, and taking text for a conversation could drop it."""
         return np.full(len(documents), TEXT, np.uint8)
@@ -124,23 +127,4 @@ def scan(tokens: TokenRun, separator: int, leading: bool) -> Ints:
     if not any(map(len, found[1:])):
         log.warning("%s has no token %d. Check eod_token.", tokens.file.path, separator)
     ends: Ints = np.unique(np.concatenate(found))[1:]
-    return ends
-
-
-def derived(source: DataFile, compute: Callable[[], Ints], *settings: object) -> Callable[[], Ints]:
-    """`compute`, but with its result kept in the cache for as long as `source` is unchanged."""
-    return partial(_from_cache, (str(source.path), source.stamp, settings), compute)
-
-
-def _from_cache(identity: object, compute: Callable[[], Ints]) -> Ints:
-    from ...storage.downloads import Downloads, NoRoom, key_of
-
-    cache, key = Downloads(), key_of(identity)
-    if pin := cache.find(key):
-        file = MappedFile(pin.path)
-        ends: Ints = file.array("<i8", file.size // 8)
-        return ends
-    ends = compute()
-    with suppress(NoRoom, OSError):
-        cache.obtain(key, ends.nbytes, "An index", ends.astype("<i8").tofile)
     return ends

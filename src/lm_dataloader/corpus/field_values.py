@@ -1,0 +1,153 @@
+"""The types that a field may have, and its values on their way into and out of Arrow.
+
+A field holds booleans, numbers or strings, and nulls. Its type, as `Corpus.field_types` gives it, is a `plain_type`.
+`Corpus.read_field` gives values of that type, except that strings may come dictionary-encoded.
+"""
+
+from collections.abc import Iterable, Mapping, Set
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from ..errors import DataError
+
+STRING = pa.large_string()
+_LARGEST_EXACT = 2**53  # A float64 holds every whole number up to this one.
+
+
+def plain_type(given: pa.DataType) -> pa.DataType | None:
+    """The type of a field that has such values, or None if a field cannot have them."""
+    if pa.types.is_dictionary(given):
+        return plain_type(given.value_type)
+    if given in (pa.string(), pa.large_string(), pa.string_view()):
+        return STRING
+    if given == pa.float16():  # Arrow computes little with these.
+        return pa.float32()
+    return given if _is_number(given) or given in (pa.bool_(), pa.null()) else None
+
+
+def _is_number(given: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(given) or pa.types.is_floating(given))
+
+
+def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
+    """The plain type for values of two plain types, or None where there is none, as for numbers and strings."""
+    if first == second or second == pa.null():
+        return first
+    if first == pa.null():
+        return second
+    if not (_is_number(first) and _is_number(second)):
+        return None
+    if pa.types.is_floating(first) or pa.types.is_floating(second):
+        return pa.float64()
+    return pa.uint64() if pa.uint64() in (first, second) else pa.int64()
+
+
+def type_name(given: pa.DataType) -> str:
+    """A plain type's name, for people and for `meta.json`."""
+    names = {STRING: "string", pa.float32(): "float32", pa.float64(): "float64"}
+    return names.get(given, str(given))
+
+
+def named_type(name: str) -> pa.DataType:
+    """The inverse of `type_name`."""
+    return STRING if name == "string" else pa.type_for_alias(name)
+
+
+def fits_float(values: pa.Array | pa.ChunkedArray) -> bool:
+    """Whether these whole numbers stay as they are in a float64."""
+    extremes = pc.min_max(values).as_py()
+    return all(abs(extreme or 0) <= _LARGEST_EXACT for extreme in extremes.values())
+
+
+def to_numpy(values: pa.ChunkedArray) -> NDArray[Any]:
+    """A new array of these values. No null passes for a value, and no number is rounded.
+
+    A null is None among strings, and NaN elsewhere: whole numbers and booleans with a null become floats, which `~`
+    and `select` refuse. Whole numbers that a float would round become objects instead, with None.
+    """
+    array: NDArray[Any]
+    if pa.types.is_dictionary(values.type) and plain_type(values.type) == STRING:
+        return _shared_strings(values)
+    if values.type == pa.null():
+        return np.full(len(values), np.nan)
+    if values.null_count and pa.types.is_integer(values.type) and not fits_float(values):
+        array = values.fill_null(0).to_numpy().astype(object)
+        array[values.is_null().to_numpy()] = None
+        return array
+    if values.null_count and (pa.types.is_integer(values.type) or values.type == pa.bool_()):
+        values = values.cast(pa.float64())
+    if values.num_chunks and _is_number(values.type):  # NumPy's memory is quicker to fill than Arrow's.
+        return np.concatenate([chunk.to_numpy(zero_copy_only=False) for chunk in values.chunks])
+    array = values.to_numpy()
+    return array if array.flags.writeable else array.copy()
+
+
+def _shared_strings(values: pa.ChunkedArray) -> NDArray[Any]:
+    """Each distinct string is made once."""
+    array = np.empty(len(values), object)
+    start, dictionary, strings = 0, None, array
+    for chunk in values.chunks:
+        if dictionary is None or not chunk.dictionary.equals(dictionary):
+            dictionary = chunk.dictionary
+            strings = np.array([*dictionary.to_pylist(), None], object)
+        indices = chunk.indices.cast(pa.int64()).fill_null(len(dictionary)).to_numpy()
+        array[start : start + len(chunk)] = strings[indices]
+        start += len(chunk)
+    return array
+
+
+def from_user(name: str, values: Any) -> pa.ChunkedArray:
+    """A list, or an array of NumPy, Arrow, pandas, Polars or PyTorch, as the values of a field."""
+    wanted = f"The column {name!r} takes one number, boolean, string or None for each document"
+    if isinstance(values, str | bytes | Mapping | Set) or not isinstance(values, Iterable):
+        raise DataError(f"{wanted}, in a list or an array. It got a {type(values).__name__}.")
+    if len(shape := getattr(values, "shape", [0])) != 1:
+        raise DataError(f"{wanted}, but the values have the shape {tuple(shape)}. Give one dimension.")
+    try:
+        array = _to_arrow(values)
+    except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
+        raise DataError(f"{wanted}, all of one type: {error}") from None
+    if plain_type(array.type) is None:
+        raise DataError(f"{wanted}, but the values are {array.type}. Convert them first.")
+    return array
+
+
+def _to_arrow(values: Any) -> pa.ChunkedArray:
+    if hasattr(values, "detach"):  # A tensor. NumPy has no bfloat16.
+        is_narrow_float = values.is_floating_point() and values.element_size() < 4
+        values = (values.float() if is_narrow_float else values).numpy(force=True)
+    if hasattr(values, "iloc"):  # pandas, whose NaN is a null.
+        _check_order(values.index)
+    elif hasattr(values, "__arrow_c_stream__"):
+        return pa.chunked_array(values)
+    elif isinstance(values, np.ndarray) and values.dtype != object:
+        values = values.astype(values.dtype.newbyteorder("="), copy=False) if not values.dtype.isnative else values
+    elif hasattr(values, "__dlpack__") and not isinstance(values, pa.Array | np.ndarray):
+        values = np.asarray(values)
+    elif not isinstance(values, pa.Array):
+        values = _from_list([value.item() if getattr(value, "ndim", None) == 0 else value for value in values])
+    array = values if isinstance(values, pa.Array) else pa.array(values)
+    return array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
+
+
+def _check_order(index: Any) -> None:
+    """A table that was sorted by a score no longer has the documents' order."""
+    if index.dtype.kind in "iu" and not index.is_monotonic_increasing and index.is_unique:
+        raise ValueError(
+            "the index of this Series is out of order. Use .sort_index() if it numbers the documents, and"
+            " .reset_index(drop=True) if the values are in the documents' order."
+        )
+
+
+def _from_list(values: list[Any]) -> pa.Array:
+    kinds = set(map(type, values))
+    if bool in kinds and kinds & {int, float}:  # Arrow would make numbers of some.
+        raise ValueError("these are both booleans and numbers.")
+    try:
+        return pa.array(values)
+    except OverflowError:  # As 64-bit hashes do.
+        return pa.array(values, pa.uint64())

@@ -1,0 +1,169 @@
+"""Which fields a store has. Ours list them in `meta.json`, and another tool's in a folder beside its tokens.
+
+Arrow is imported only once a field is used, since training needs none.
+"""
+
+import json
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import xxhash
+
+from ..corpus.base import Corpus
+from ..corpus.columns import FieldKeeper
+from ..errors import DataError
+from ..storage.paths import AnyPath, ending_in, is_provided
+from ..util.cached import cached
+from ..util.checksum import checksum_of
+from ..util.ranges import Ints
+from .columns import StoredField, stored_fields
+from .files.derived import derived
+from .files.local_or_remote import DataFile
+from .format import INDEX, META, TOKENS
+from .meta import Meta
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from .field_reader import FieldReader
+
+_FOREIGN_SUFFIX, _FOREIGN_LIST = ".columns", "columns.json"
+_HASH_STEP = 2**22
+
+
+class FieldList:
+    """The `fields` and `checksums` of a JSON file. On a disk, it is read again once it changes.
+
+    So a column that one process adds or replaces is seen by all that have the store open.
+    """
+
+    def __init__(self, path: AnyPath, meta: Meta | None, hash_documents: Callable[[], str | None]) -> None:
+        self.path, self.folder = path, path.parent
+        self.documents_hash = cache(hash_documents)
+        self.fields = stored_fields(meta.fields, meta.checksums) if meta else {}
+        self.checksums = meta.checksums if meta else {}
+        self.contents: dict[str, Any] = {}  # All that the file holds, once it has been read.
+        self._meta, self._is_replaced = meta, False
+        self._version: object = None
+        self._readers: dict[tuple[str, ...], FieldReader] = {}
+
+    @classmethod
+    def of_store(cls, folder: AnyPath, meta: Meta) -> Self:
+        return cls(folder / META, meta, lambda: None)
+
+    @classmethod
+    def beside(cls, tokens: AnyPath, corpus: Corpus, files: Sequence[DataFile]) -> Self:
+        """For another tool's corpus, which is in these `files`."""
+        return cls(ending_in(tokens, _FOREIGN_SUFFIX) / _FOREIGN_LIST, None, partial(_documents_hash, corpus, files))
+
+    def refresh(self) -> None:
+        if isinstance(self.path, Path):
+            status = self.path.stat() if self.path.exists() else None
+            version: object = (status.st_ino, status.st_size, status.st_ctime_ns) if status else "absent"
+        else:
+            version = None if self._meta else "read once"
+        if version != self._version:
+            self.read()
+            self._version = version
+
+    def read(self) -> None:
+        try:
+            contents = json.loads(self.path.read_bytes()) if is_provided(self.path) else {}
+            if "checksum" in contents and contents.pop("checksum") != checksum_of(contents):
+                raise ValueError("it does not match its checksum")
+            checksums = dict(contents.get("checksums", {}))
+            fields = stored_fields(contents.get("fields", {}), checksums)
+        except DataError:
+            raise
+        except (AttributeError, ValueError, TypeError, RecursionError) as error:
+            raise DataError(f"{self.path} is damaged ({error}). Restore it from a copy.") from None
+        opened = self._meta.checksums if self._meta else checksums
+        self._is_replaced = any(checksums.get(name) != opened.get(name) for name in (TOKENS, INDEX))
+        if not self._is_replaced:  # Another store's fields are of no use to this one's documents.
+            self.contents, self.fields, self.checksums = contents, fields, checksums
+            self._readers = {key: reader for key, reader in self._readers.items() if key in map(self._key, fields)}
+
+    def check_not_replaced(self) -> None:
+        if self._is_replaced:
+            raise DataError(f"{self.folder} was replaced or removed after it was opened. Open it again.")
+
+    def _key(self, name: str) -> tuple[str, ...]:
+        file = self.fields[name].file
+        return (file, *self.checksums[file])
+
+    def reader(self, name: str, count: int) -> "FieldReader":
+        """The reader of a field, if that is fit for use. `count` is the number of documents."""
+        from .field_reader import FieldReader
+
+        field, key = self.fields[name], self._key(name)
+        self._check_usable(name, field)
+        if (reader := self._readers.get(key)) is None:
+            self.check_not_replaced()
+            reader = FieldReader(self.folder / field.file, field, self.checksums[field.file], count)
+            self._readers[key] = reader
+        return reader
+
+    def _check_usable(self, name: str, field: StoredField) -> None:
+        if field.unfinished:
+            raise DataError(
+                f"The column {name!r} of {self.folder} is being added to several stores, or that was cut short."
+                " Wait for it, or call add_column again."
+            )
+        made_for, found = field.documents_hash or "", self.documents_hash() or ""
+        if not made_for.startswith(found):  # A remote file's hash is only the first part of a local one's.
+            raise DataError(
+                f"The column {name!r} in {self.folder} was made for other documents: the tokens were replaced, or are"
+                " opened with another dtype or eod_token. Add it again with overwrite=True, or remove that folder."
+            )
+
+
+def _documents_hash(corpus: Corpus, files: Sequence[DataFile]) -> str:
+    """The fingerprint and, on a disk, a hash of every token and boundary. A file's time changes when it is copied."""
+    if corpus.remote:
+        return corpus.fingerprint
+
+    def hash_all() -> Ints:
+        digest = xxhash.xxh3_64(corpus.sizes.data)
+        for start in range(0, corpus.num_tokens, _HASH_STEP):
+            digest.update(corpus.read(np.array([start]), np.array([min(_HASH_STEP, corpus.num_tokens - start)])).data)
+        return np.frombuffer(digest.digest(), "<i8")
+
+    whole = derived(files[0], hash_all, "documents", corpus.fingerprint, [file.stamp for file in files])()
+    return f"{corpus.fingerprint}-{whole.tobytes().hex()}"
+
+
+class WithFields(FieldKeeper):
+    """A corpus in files, with its fields."""
+
+    @abstractmethod
+    def _find_fields(self) -> FieldList: ...
+
+    @cached
+    def field_list(self) -> FieldList:
+        return self._find_fields()
+
+    @property
+    def field_types(self) -> Mapping[str, "pa.DataType"]:
+        self.field_list.refresh()
+        if not (fields := self.field_list.fields):
+            return {}
+        from ..corpus.field_values import named_type
+
+        return {name: named_type(field.type) for name, field in fields.items()}
+
+    def read_field(self, name: str, documents: Ints | None = None) -> "pa.ChunkedArray":
+        self.field_list.refresh()
+        if name not in self.field_list.fields:
+            return super().read_field(name, documents)
+        reader = self.field_list.reader(name, len(self))
+        return reader.read_all() if documents is None else reader.read(np.asarray(documents, np.int64))
+
+    @classmethod
+    def write_field(cls, corpora: Sequence[Self], name: str, values: "pa.ChunkedArray", overwrite: bool) -> None:
+        from .add_field import add_field
+
+        add_field(corpora, name, values, overwrite)

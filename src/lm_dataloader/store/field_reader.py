@@ -1,0 +1,107 @@
+"""Reads one field's Arrow file."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from ..corpus.field_values import named_type, plain_type
+from ..errors import DataError
+from ..storage.mapped import MappedFile
+from ..storage.paths import AnyPath, refuse_pointer
+from ..util.ranges import Ints, groups
+from . import meta
+from .columns import StoredField
+from .files.local_or_remote import DataFile, open_file
+
+_ON_THIS_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
+
+
+class FieldReader:
+    """A read of most of the file compares it with its checksums first. One of a few values reads only their batches."""
+
+    def __init__(self, path: AnyPath, field: StoredField, checksums: list[str], count: int) -> None:
+        if not path.exists():
+            raise DataError(f"{path} is missing. Copy the store again, or add the column again with overwrite=True.")
+        self._path, self._field, self._checksums, self._count = path, field, checksums, count
+        self._file = open_file(path, checksums)
+        self._num_batches = -(-count // field.batch_size)
+        self._is_checked = False
+
+    @contextmanager
+    def _reporting_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except DataError:
+            raise
+        except (ValueError, OSError, pa.ArrowException) as error:
+            if isinstance(error, OSError) and error.errno:  # The system's, and not Arrow's.
+                raise
+            refuse_pointer(self._path)
+            raise DataError(
+                f"{self._path} is damaged ({error}). Copy the store again, or add the column again with overwrite=True."
+            ) from None
+
+    def _open(self, whole: bool) -> pa.ipc.RecordBatchFileReader:
+        if whole and not self._is_checked:
+            data, step = memoryview(self._file.buffer()), meta.CHECKSUM_BYTES
+            found = [xxhash.xxh3_64_hexdigest(data[start : start + step]) for start in range(0, len(data), step)]
+            if found != self._checksums:
+                raise ValueError("it does not match its checksums")
+            self._is_checked = True
+        is_mapped = self._is_checked or isinstance(self._file, MappedFile)
+        source = pa.py_buffer(self._file.buffer()) if is_mapped else _Ranges(self._file)
+        reader = pa.ipc.open_file(source, options=_ON_THIS_THREAD)
+        types = list(map(plain_type, reader.schema.types))
+        if types != [named_type(self._field.type)] or reader.num_record_batches != self._num_batches:
+            raise ValueError(f"it does not have one {self._field.type} for each document")
+        return reader
+
+    def _batch(self, reader: pa.ipc.RecordBatchFileReader, number: int) -> pa.Array:
+        values = reader.get_batch(number).column(0)
+        if len(values) != min(self._field.batch_size, self._count - number * self._field.batch_size):
+            raise ValueError("it does not have one value for each document")
+        values.validate(full=not self._is_checked)
+        return values
+
+    def read_all(self) -> pa.ChunkedArray:
+        with self._reporting_damage():
+            reader = self._open(whole=True)
+            batches = [self._batch(reader, number) for number in range(self._num_batches)]
+            return pa.chunked_array(batches, reader.schema.types[0])
+
+    def read(self, documents: Ints) -> pa.ChunkedArray:
+        if len(documents) and not 0 <= documents.min() <= documents.max() < self._count:
+            raise IndexError(f"The corpus has only {self._count:,} documents.")
+        size = self._field.batch_size
+        by_batch = list(groups(documents // size)) if len(documents) else []
+        is_small = self._file.size <= meta.CHECKSUM_BYTES and isinstance(self._file, MappedFile)
+        with self._reporting_damage():
+            reader = self._open(whole=is_small or len(documents) > self._count // 100)
+            parts = [self._batch(reader, number).take(documents[chosen] - number * size) for number, chosen in by_batch]
+            values = pa.chunked_array(parts, reader.schema.types[0])
+        if len(parts) <= 1 or (documents[1:] >= documents[:-1]).all():
+            return values
+        places = np.empty(len(documents), np.int64)
+        places[np.concatenate([chosen for _, chosen in by_batch])] = np.arange(len(documents))
+        return values.take(places)
+
+
+class _Ranges(io.RawIOBase):
+    """A remote file for Arrow, which then fetches only what it needs."""
+
+    def __init__(self, file: DataFile) -> None:
+        self._file, self._position = file, 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._file.size}[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(self._file.size - self._position, 0)
+        start, size = self._position, left if size < 0 else min(size, left)
+        self._position += size
+        return self._file.gather(np.dtype(np.uint8), np.array([start]), np.array([size])).tobytes()

@@ -1,0 +1,255 @@
+"""Writes a store's fields, each as an Arrow file, in memory that does not grow with them.
+
+A field's type, and whether its strings are few enough for a dictionary, are known only at its end. So values are first
+appended to a scratch file as they come, and `complete` writes the Arrow file from that.
+"""
+
+import io
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..corpus.field_values import STRING, common_type, fits_float, named_type, plain_type, type_name
+from ..errors import DataError
+from ..storage.atomic import SCRATCH
+from .columns import StoredField, field_file
+from .growing import CheckedFile, GrowingFile
+
+BATCH_SIZE = 2**16
+_BATCH_BYTES = 2**28  # Very long strings get smaller batches.
+_DICTIONARY_SIZE, _DICTIONARY_BYTES = 2**16, 2**22  # A field with more distinct strings has no dictionary.
+_LENGTH_BYTES = 8  # In a scratch file, before each Arrow stream.
+
+
+class TypeChange(DataError):
+    """A value does not go with its field's earlier ones. `index` is its place among the values that were given."""
+
+    def __init__(self, message: str, index: int = 0) -> None:
+        super().__init__(message)
+        self.index = index
+
+
+class WrittenFields(NamedTuple):
+    """For `Meta`: its `fields`, and further `checksums`."""
+
+    fields: dict[str, dict[str, Any]]
+    checksums: dict[str, list[str]]
+
+
+@dataclass
+class _Progress:
+    """What is known of a field's values so far."""
+
+    type: str = "null"
+    count: int = 0
+    size: int = 0  # Of its scratch file.
+    fits_float: bool = True
+    has_negative: bool = False
+
+
+class FieldWriter:
+    """Takes the fields of a store's documents in order. The files do not depend on how they were cut into batches.
+
+        writer = FieldWriter(folder, saved.get("fields"))
+        writer.append({"quality": pa.array([0.5, None])})  # For each batch: a value for each *finished* document.
+        writer.sync()                                      # For a checkpoint, and then:
+        saved["fields"] = writer.state()
+        written = writer.complete(documents)
+        Meta(..., checksums=checksums | written.checksums, fields=written.fields)
+        writer.close()
+
+    Args:
+        folder: The store's folder while it is written. The scratch files go in its `SCRATCH`.
+        saved: Any `state()` from before the last `sync()`, to go on from there. `scratch_sizes` says what that needs.
+    """
+
+    def __init__(self, folder: Path, saved: Iterable[Mapping[str, Any]] | None = None) -> None:
+        self._folder = folder
+        self._progress: dict[str, _Progress] = {}
+        self._scratch: dict[str, GrowingFile] = {}
+        for entry in saved or ():
+            self._begin(entry["name"], _Progress(**entry["progress"]))
+
+    def _begin(self, name: str, progress: _Progress) -> None:
+        (self._folder / SCRATCH).mkdir(exist_ok=True)
+        self._scratch[name] = GrowingFile(self._folder / _scratch_name(len(self._scratch)), progress.size)
+        self._progress[name] = progress
+
+    def append(self, fields: Mapping[str, pa.Array | pa.ChunkedArray]) -> None:
+        """Add values of any type that has a `plain_type`. Raises `TypeChange`, for which the caller knows the place."""
+        for name, values in fields.items():
+            if name not in self._progress:
+                self._begin(name, _Progress())
+            for chunk in values.chunks if isinstance(values, pa.ChunkedArray) else [values]:
+                self._widen(name, chunk, values)
+                self._write_scratch(name, chunk)
+
+    def _widen(self, name: str, values: pa.Array, given: pa.Array | pa.ChunkedArray) -> None:
+        """Give the field a type that holds `values` too, which are some of those `given`."""
+        progress, own = self._progress[name], plain_type(values.type)
+        before = named_type(progress.type)
+        if values.null_count == len(values) and (own is None or before != pa.null()):
+            return
+        if own is not None and pa.types.is_integer(own):
+            numbers = values.cast(own)
+            progress.fits_float &= fits_float(numbers)
+            progress.has_negative |= (pc.min(numbers).as_py() or 0) < 0
+        common = None if own is None else common_type(before, own)
+        rounds = common == pa.float64() and not progress.fits_float
+        if common is None or rounds or (common == pa.uint64() and progress.has_negative):
+            reason = ", and no type holds both exactly" if common is not None else ""
+            raise TypeChange(
+                f"The column {name!r} has {type_name(own or values.type)} values after {progress.type} ones{reason}."
+                " Give it one type, or leave it out.",
+                pc.index(given.is_valid(), True).as_py(),
+            )
+        progress.type = type_name(common)
+
+    def _write_scratch(self, name: str, values: pa.Array) -> None:
+        file, progress = self._scratch[name], self._progress[name]
+        for start in range(0, len(values), BATCH_SIZE):
+            part = values[start : start + BATCH_SIZE]
+            part = pa.nulls(len(part)) if part.null_count == len(part) else part.cast(plain_type(part.type))
+            batch, sink = pa.record_batch([part], names=[""]), pa.BufferOutputStream()
+            with pa.ipc.new_stream(sink, batch.schema) as stream:
+                stream.write_batch(batch)
+            data = sink.getvalue()
+            file.write(data.size.to_bytes(_LENGTH_BYTES, "little"))
+            file.write(memoryview(data))
+        progress.count += len(values)
+        progress.size = file.size
+
+    def state(self) -> list[dict[str, Any]]:
+        """How far the writing has come, as a little plain data."""
+        return [{"name": name, "progress": asdict(progress)} for name, progress in self._progress.items()]
+
+    def scratch_sizes(self) -> dict[str, int]:
+        """The files that `state()` counts on, by their paths from the folder, and the least size of each."""
+        return {_scratch_name(number): file.size for number, file in enumerate(self._scratch.values())}
+
+    def sync(self) -> None:
+        for file in self._scratch.values():
+            file.sync()
+
+    def close(self) -> None:
+        for file in self._scratch.values():
+            file.close()
+
+    def complete(self, documents: int) -> WrittenFields:
+        """Write the Arrow files. The scratch files stay, so this can be done again after a kill."""
+        self.close()
+        written = WrittenFields({}, {})
+        for name, progress in self._progress.items():
+            if progress.count != documents:
+                raise ValueError(f"The column {name!r} has {progress.count:,} values for {documents:,} documents.")
+            path = self._folder / field_file(name, written.checksums)
+            values = _Scratch(self._scratch[name].path)
+            field, written.checksums[path.name] = write_field(path, name, named_type(progress.type), values)
+            written.fields[name] = field.described()
+        return written
+
+
+def _scratch_name(number: int) -> str:
+    return f"{SCRATCH}/field-{number}"
+
+
+@dataclass
+class _Scratch:
+    """The arrays in a scratch file, as often as they are asked for."""
+
+    path: Path
+
+    def __iter__(self) -> Iterator[pa.Array]:
+        with self.path.open("rb") as file:
+            while length := int.from_bytes(file.read(_LENGTH_BYTES), "little"):
+                yield pa.ipc.open_stream(file.read(length)).read_next_batch().column(0)
+
+
+def write_field(
+    path: Path, name: str, value_type: pa.DataType, arrays: Iterable[pa.Array]
+) -> tuple[StoredField, list[str]]:
+    """Write a field's file, and return its description and checksums. Strings are read twice from `arrays`."""
+    size, dictionary = _survey_strings(arrays) if value_type == STRING else (BATCH_SIZE, None)
+    schema = pa.schema([(name, value_type if dictionary is None else pa.dictionary(pa.int32(), STRING))])
+    with closing(CheckedFile(path)) as file:
+        with pa.ipc.new_file(_Sink(file), schema) as writer:
+            for values in _even_batches(arrays, value_type, size):
+                if dictionary is None:
+                    values = _canonical(values)
+                else:
+                    indices = _canonical(pc.index_in(values, dictionary, skip_nulls=True))
+                    values = pa.DictionaryArray.from_arrays(indices, dictionary, safe=False)
+                writer.write_batch(pa.record_batch([values], schema=schema))
+        file.sync()
+        return StoredField(path.name, type_name(value_type), size), file.checksums()
+
+
+def _survey_strings(arrays: Iterable[pa.Array]) -> tuple[int, pa.Array | None]:
+    """The size of a batch; and the distinct strings in order, if they are few and repeat."""
+    longest, count, distinct = 1, 0, pa.array([], STRING)
+    for values in _even_batches(arrays, STRING, BATCH_SIZE, _BATCH_BYTES):
+        longest = max(longest, pc.max(pc.binary_length(values)).as_py() or 0)
+        count += len(values)
+        if distinct is not None:
+            distinct = pa.concat_arrays([distinct, values.unique().drop_null()]).unique()
+            if (
+                len(distinct) > _DICTIONARY_SIZE
+                or (pc.sum(pc.binary_length(distinct)).as_py() or 0) > _DICTIONARY_BYTES
+            ):
+                distinct = None
+    size = max(min(BATCH_SIZE, _BATCH_BYTES // longest), 1)
+    return size, None if distinct is None or not 0 < len(distinct) <= count // 2 else distinct.sort()
+
+
+def _even_batches(
+    arrays: Iterable[pa.Array], value_type: pa.DataType, size: int, most_bytes: float = np.inf
+) -> Iterator[pa.Array]:
+    """The values in arrays of `size`, or fewer at the end and once they exceed `most_bytes`."""
+    held: list[pa.Array] = []
+    count = held_bytes = 0
+    for array in arrays:
+        while len(array):
+            part, array = array[: size - count].cast(value_type), array[size - count :]
+            held.append(part)
+            count, held_bytes = count + len(part), held_bytes + part.nbytes
+            if count == size or held_bytes > most_bytes:
+                yield pa.concat_arrays(held)
+                held, count, held_bytes = [], 0, 0
+    if held:
+        yield pa.concat_arrays(held)
+
+
+def _canonical(values: pa.Array) -> pa.Array:
+    """The same values, with zeros wherever Arrow allows any bytes: under nulls, and after the last bit."""
+    if values.type == pa.null():
+        return values
+    is_valid = values.is_valid().to_numpy(zero_copy_only=False)
+    validity = pa.py_buffer(np.packbits(is_valid, bitorder="little")) if values.null_count else None
+    if values.type == STRING:
+        buffers = values.take(np.arange(len(values))).buffers()[1:]
+    elif values.type == pa.bool_():
+        flags = values.fill_null(False).to_numpy(zero_copy_only=False)
+        buffers = [pa.py_buffer(np.packbits(flags, bitorder="little"))]
+    else:
+        buffers = [pa.py_buffer(values.fill_null(0).to_numpy())]
+    return pa.Array.from_buffers(values.type, len(values), [validity, *buffers], values.null_count)
+
+
+class _Sink(io.RawIOBase):
+    """Hands what Arrow writes to a file that keeps checksums."""
+
+    def __init__(self, file: CheckedFile) -> None:
+        self._file = file
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._file.append(np.frombuffer(data, np.uint8))
+        return len(data)
