@@ -203,6 +203,24 @@ class Corpus(Uncached, ABC):
 
         return to_numpy(read_column(self, name))
 
+    def add_column(self, name: str, values: Any, *, overwrite: bool = False) -> None:
+        """Add a column to a store, whole or not at all. No token is rewritten.
+
+        Args:
+            name: The column's name.
+            values: A number, boolean, string or None for each document, in a list or any library's array.
+            overwrite: Whether to replace a column that has this name.
+
+        Example:
+            >>> store = lmdl.open_corpus("code.lmd")
+            >>> store.add_column("short", store.sizes < 14)
+            >>> int(lmdl.open_corpus("code.lmd").column("short").sum())
+            10
+        """
+        from .fields import add_column
+
+        add_column(self, name, values, overwrite)
+
     @property
     def has_images(self) -> bool:
         return self.tokenizer is not None and self.tokenizer.images is not None

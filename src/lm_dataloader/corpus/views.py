@@ -1,8 +1,8 @@
 """Corpora made of parts of others, with nothing copied."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -15,6 +15,9 @@ from .columns import ColumnCorpus, common_columns
 from .images import Images
 from .info import ORIGIN, Origins
 from .tokenizers import widest_tokenizer
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
 class Runs(NamedTuple):
@@ -117,6 +120,24 @@ class View(ColumnCorpus):
         for number, chosen in groups(self.runs.spans.corpus[run]):
             values[chosen] = self.runs.spans.corpora[number].read_document_column(name, theirs[chosen])
         return values
+
+    @property
+    def field_types(self) -> Mapping[str, "pa.DataType"]:
+        from .joined_fields import joined_types
+
+        return joined_types(holders(self))
+
+    def read_field(self, name: str, documents: Ints | None = None) -> "pa.ChunkedArray":
+        from .joined_fields import read_joined
+
+        if name not in self.field_types:
+            return super().read_field(name, documents)
+        if documents is None:
+            holder, theirs = held_documents(self)
+        else:
+            run, theirs = self._find(np.asarray(documents, np.int64))
+            holder = self.runs.spans.corpus[run]
+        return read_joined(holders(self), name, holder, theirs, warn=documents is None)
 
     def origins(self, documents: Ints) -> Origins:
         run, theirs = self._find(np.asarray(documents, np.int64))

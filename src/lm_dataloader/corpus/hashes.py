@@ -1,0 +1,71 @@
+"""A 64-bit hash of each whole document's ids.
+
+It is the same on every machine and for every type of token. Held-out sets rely on the values, so they can never change.
+Loss weights and images are no part of it.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from ..order import keyed_hash
+from ..util.ranges import Ints, Tokens, bounds, groups, windows
+from .base import Corpus
+
+Hashes = NDArray[np.uint64]
+
+_SHORT = 128  # Below this many tokens, a call for each document would cost more than the hashing.
+_FACTORS: Hashes = keyed_hash(0, np.arange(_SHORT, dtype=np.uint64)) | 1
+_ID = np.dtype("<u4")
+_TOKENS_AT_ONCE = 2**21
+_DOCUMENTS_AT_ONCE = 2**17
+
+
+def document_hashes(corpus: Corpus) -> Hashes:
+    """The hash of every document. Beside the result, memory does not grow with the corpus or with a document."""
+    hashes = np.empty(len(corpus), np.uint64)
+    first = 0
+    for batch in hash_batches(corpus):
+        hashes[first : first + len(batch)] = batch
+        first += len(batch)
+    return hashes
+
+
+def hash_batches(corpus: Corpus) -> Iterator[Hashes]:
+    """The same, in order, for some documents at a time."""
+    for block in range(0, len(corpus), _DOCUMENTS_AT_ONCE):
+        offsets = corpus.offsets(np.arange(block, min(block + _DOCUMENTS_AT_ONCE, len(corpus)) + 1))
+        while len(offsets) > 1:
+            count = int(offsets.searchsorted(offsets[0] + _TOKENS_AT_ONCE, "right")) - 1
+            if count:
+                tokens = corpus.read(offsets[:1], offsets[count : count + 1] - offsets[0])
+                yield hash_documents(tokens, np.diff(offsets[: count + 1]))
+            else:
+                yield np.array([_hash_in_pieces(corpus, int(offsets[0]), int(offsets[1]))], np.uint64)
+            offsets = offsets[max(count, 1) :]
+
+
+def hash_documents(tokens: Tokens, sizes: Ints) -> Hashes:
+    """The hashes of whole documents that lie end to end in `tokens`."""
+    ids, edges = np.ascontiguousarray(tokens, _ID), bounds(sizes)
+    hashes = np.empty(len(sizes), np.uint64)
+    for size, chosen in groups(np.minimum(sizes, _SHORT)):
+        if size < _SHORT:  # Each place in a document has a random factor.
+            sums = np.einsum("ij,j->i", windows(ids, size)[edges[chosen]], _FACTORS[:size])
+            hashes[chosen] = keyed_hash(keyed_hash(0, size), sums)
+        else:
+            data: Any = ids.data
+            ranges = zip(edges[chosen].tolist(), edges[chosen + 1].tolist(), strict=True)
+            hashes[chosen] = [xxhash.xxh3_64_intdigest(data[start:end]) for start, end in ranges]
+    return hashes
+
+
+def _hash_in_pieces(corpus: Corpus, start: int, end: int) -> int:
+    digest = xxhash.xxh3_64()
+    for piece in range(start, end, _TOKENS_AT_ONCE):
+        tokens = corpus.read(np.array([piece]), np.array([min(end - piece, _TOKENS_AT_ONCE)]))
+        digest.update(np.ascontiguousarray(tokens, _ID).data)
+    return digest.intdigest()
