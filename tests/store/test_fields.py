@@ -1,14 +1,28 @@
 """Columns in a store: their files, their values in NumPy, and adding them later."""
 
+import errno
+import itertools
 import json
+import os
 import pickle
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pytest
+from servers import FileServer
+from stores import write_megatron
+from texts import write_jsonl
 
 import lm_dataloader as lmdl
+from lm_dataloader.cli.main import main
 from lm_dataloader.corpus.fields import add_column
+from lm_dataloader.corpus.views import holders
 from lm_dataloader.store import fields
 from lm_dataloader.store.fields import FieldWriter, TypeChange
 
@@ -95,3 +109,217 @@ def test_no_null_passes_for_a_value(store):
     assert np.isnan(store.column("nothing")).all()
     with pytest.raises(lmdl.DataError, match=r"no column 'scor'.*'score', 'flag'"):
         store.column("scor")
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        list,
+        iter,
+        np.array,
+        lambda values: np.array(values, object),
+        lambda values: list(np.array(values)),
+        pa.array,
+        lambda values: pa.chunked_array([values[:7], [], values[7:]]),
+        lambda values: pa.array(values).dictionary_encode(),
+        lambda values: pytest.importorskip("pandas").Series(values),
+        lambda values: pytest.importorskip("pandas").Series(values, dtype="category"),
+    ],
+)
+def test_values_come_in_any_container(store, convert):
+    given = {"b": [0.5, 2.0] * 25, "c": [True, False] * 25, "d": ["x", "é"] * 25}
+    for name, values in given.items():
+        add_column(store, name, convert(values))
+        assert store.column(name).tolist() == values
+
+
+def test_awkward_values_are_kept_exactly(store):
+    hashes = [2**63 + number for number in range(COUNT)]
+    masked = np.ma.masked_equal(np.arange(COUNT), 3)
+    for values in (hashes, masked, np.arange(COUNT, dtype=">i4"), np.arange(2 * COUNT, dtype="f2")[::2]):
+        add_column(store, "x", values, overwrite=True)
+        assert store.read_field("x").to_pylist() == (values if values is hashes else values.tolist())
+    assert len(list(store.path.glob("*.arrow"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "message"),
+    [
+        ("x", range(COUNT + 1), "51 values for 50 documents"),
+        ("x", np.zeros((COUNT, 2)), "shape"),
+        ("x", "a" * COUNT, "got a str"),
+        ("x", dict.fromkeys(range(COUNT), 1), "got a dict"),
+        ("x", [1, "a"] * 25, "one type"),
+        ("x", [0.5, True] * 25, "booleans and numbers"),
+        ("x", [0.5, 2**60 + 1] * 25, "one type"),
+        ("x", [[1]] * COUNT, "list"),
+        ("taken", range(COUNT), "overwrite=True"),
+        ("line", range(COUNT), "another name"),
+        ("", range(COUNT), "name"),
+        ("a\x1b", range(COUNT), "name"),
+    ],
+)
+def test_bad_input_changes_nothing(store, name, values, message):
+    add_column(store, "taken", [1] * COUNT)
+    before = {file.name: file.read_bytes() for file in store.path.iterdir()}
+    with pytest.raises(lmdl.DataError, match=message):
+        add_column(store, name, values)
+    assert {file.name: file.read_bytes() for file in store.path.iterdir()} == before
+
+
+def test_a_sorted_series_is_refused(store):
+    series = pytest.importorskip("pandas").Series(np.arange(COUNT)).sort_values(ascending=False)
+    with pytest.raises(lmdl.DataError, match="sort_index"):
+        add_column(store, "x", series)
+
+
+def test_odd_names_get_files_of_their_own(store):
+    names = ["Score", "score", "../up", "a/b", "a_b", "品質", "x" * 400, "weights", "meta.json"]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda name: add_column(lmdl.open_corpus(store.path), name, [name] * COUNT), names))
+    assert [store.column(name)[0] for name in names] == names
+    assert len({file.name.lower() for file in store.path.glob("*.arrow")}) == len(names)
+    assert os.listdir(store.path.parent) == ["web.lmd"]
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_failure_at_any_step_never_shows_half_a_column(tmp_path, monkeypatch, count):
+    for number in range(count):
+        make_store(tmp_path / f"{number}.lmd", 5, word=str(number))
+    corpus, replace = lmdl.open_corpus(tmp_path), Path.replace
+    for allowed in itertools.count():
+        add_column(corpus, "x", [1] * len(corpus), overwrite=True)
+        calls = itertools.count()
+
+        def fail(source, target, calls=calls, allowed=allowed):
+            if next(calls) == allowed:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return replace(source, target)
+
+        with monkeypatch.context() as patch, suppress(OSError):
+            patch.setattr(Path, "replace", fail)
+            expected = 1
+            add_column(corpus, "x", [2] * len(corpus), overwrite=True)
+            expected = 2
+        for opened in (corpus, lmdl.open_corpus(tmp_path)):
+            assert [store.column("x").tolist() for store in holders(opened)] == [[expected] * 5] * count
+        if next(calls) <= allowed:
+            break
+    assert allowed == {1: 2, 3: 9}[count]
+    assert len(list(tmp_path.rglob("*.arrow"))) == count
+
+
+def test_a_run_goes_on_and_encode_keeps_or_drops_columns(tmp_path):
+    write_jsonl(source := tmp_path / "a.jsonl", [f"text {number}" for number in range(COUNT)])
+    store = lmdl.encode(source, tmp_path / "a", tokenizer="bytes")
+    loader = lmdl.Loader(lmdl.LMDataset(store, 8), 2, tensors="np")
+    batches = iter(loader)
+    next(batches)
+    state = loader.state_dict()
+    add_column(store, "x", range(COUNT))
+    again = lmdl.encode(source, tmp_path / "a", tokenizer="bytes")
+    assert again.column("x").tolist() == list(range(COUNT))
+    resumed = lmdl.Loader(lmdl.LMDataset(again, 8), 2, tensors="np")
+    resumed.load_state_dict(state)
+    assert next(iter(resumed))["input_ids"].tolist() == next(batches)["input_ids"].tolist()
+
+    other = make_store(tmp_path / "a", word="other", overwrite=True)
+    assert other.column_names == ["file", "line"]
+    add_column(other, "x", [7] * COUNT)
+    for use in (lambda: store.column("x"), lambda: add_column(store, "y", range(COUNT))):
+        with pytest.raises(lmdl.DataError, match="replaced"):
+            use()
+
+
+def test_corpora_that_cannot_keep_a_column_say_what_to_do(store, tmp_path):
+    write_jsonl(tmp_path / "a.jsonl", ["a", "b"])
+    raw = lmdl.open_corpus(tmp_path / "a.jsonl", tokenizer="bytes")
+    cached = lmdl.open_corpus(iter(["a", "b"]), tokenizer="bytes")
+    twice = lmdl.open_corpus([store.path, store.path])
+    cases = [(store.select([0]), "merge"), (store.shuffle(), "merge"), (raw, "encode"), (cached, "encode")]
+    for corpus, remedy in [*cases, (twice, "twice")]:
+        with pytest.raises(lmdl.DataError, match=remedy):
+            add_column(corpus, "x", range(len(corpus)))
+
+
+def test_another_tools_tokens_are_recognized_after_a_copy_but_not_a_change(tmp_path):
+    (first := tmp_path / "first").mkdir()
+    tokens = np.arange(100_000, dtype=np.uint16).reshape(1000, 100)
+    np.save(first / "a.npy", tokens)
+    write_megatron(first / "b", [3] * 5)
+    corpus = lmdl.open_corpus(first)
+    assert corpus.column_names == []
+    add_column(corpus, "x", range(1005))
+    copy = shutil.copytree(first, tmp_path / "copy", copy_function=shutil.copy)
+    with FileServer(copy) as server:
+        assert lmdl.open_corpus(f"{server.url}/b.idx").column("x").tolist() == list(range(1000, 1005))
+    assert lmdl.open_corpus(copy / "a.npy").column("x").tolist() == list(range(1000))
+    tokens[1, 99] = 0  # No fingerprint samples this one.
+    np.save(copy / "a.npy", tokens)
+    changed = lmdl.open_corpus(copy / "a.npy")
+    with pytest.raises(lmdl.DataError, match="made for other documents"):
+        changed.column("x")
+    assert main(["verify", str(copy)]) == 1
+    add_column(changed, "x", [0] * 1000, overwrite=True)
+    assert main(["verify", str(copy)]) == 0
+
+
+def test_a_remote_store_fetches_only_what_is_asked_for(tmp_path, monkeypatch):
+    monkeypatch.setattr(fields, "BATCH_SIZE", 100)
+    store = make_store(tmp_path / "a.lmd", 5000)
+    values = {"url": [f"page/{number}" for number in range(5000)], "lang": ["en", "fr"] * 2500}
+    for name in values:
+        add_column(store, name, values[name])
+    with FileServer(tmp_path) as server:
+        remote = lmdl.open_corpus(f"{server.url}/a.lmd")
+        for name, expected in values.items():
+            assert remote.read_field(name, np.array([4001, 2])).to_pylist() == [expected[4001], expected[2]]
+            assert 0 < server.sent(f"{name}.arrow") < (store.path / f"column.{name}.arrow").stat().st_size / 4
+            assert remote.column(name).tolist() == expected
+        with pytest.raises(lmdl.DataError, match="Download the store"):
+            add_column(remote, "x", range(5000))
+
+
+@pytest.mark.parametrize("change", [lambda data: data.replace(b"page/17", b"page/71"), lambda data: data[:-9], None])
+def test_damage_is_refused_and_stops_no_training(store, capsys, change):
+    add_column(store, "url", COLUMNS["url"])
+    file = store.path / "column.url.arrow"
+    file.write_bytes(change(file.read_bytes())) if change else file.unlink()
+    opened = lmdl.open_corpus(store.path)
+    with pytest.raises(lmdl.DataError, match=r"column\.url\.arrow"):
+        opened.column("url")
+    assert "text 0" in repr(lmdl.Loader(lmdl.LMDataset(opened, 8, shuffle=False), 2, tensors="np").explain(0))
+    assert main(["verify", str(store.path)]) == 1
+    assert capsys.readouterr().out.count("column.url.arrow") == 1
+
+
+def test_info_the_inspector_and_explain_show_columns(store, capsys):
+    add_column(store, "note", [f"[red]\x1b[2J{number}" for number in range(COUNT)])
+    add_column(store, "score", np.arange(COUNT) / 4)
+    for command in (["info"], ["inspect", "--document", "3"], ["inspect", "--row", "0"]):
+        assert main([*command, str(store.path)]) == 0
+    shown = capsys.readouterr().out
+    assert "note (string), score (float64)" in shown and "\x1b" not in shown
+    assert shown.count(r"note='[red]\x1b[2J3' · score=0.75") == 2
+    spans = lmdl.Loader(lmdl.LMDataset(store, 16), 4, tensors="np").explain(0)
+    assert [span.values["score"] for span in spans] == [span.document / 4 for span in spans]
+    assert "score=" in repr(spans) and "\x1b" not in repr(spans)
+
+
+def test_a_kill_among_several_stores_adds_the_column_to_none(tmp_path):
+    for number in range(3):
+        make_store(tmp_path / f"{number}.lmd", 5, word=str(number))
+    code = f"""
+import os, lm_dataloader as lmdl
+from lm_dataloader.corpus.fields import add_column
+from lm_dataloader.store import add_field
+commit = add_field._commit
+add_field._commit = lambda part, *rest: os._exit(9) if part.folder.name == "2.lmd" else commit(part, *rest)
+add_column(lmdl.open_corpus({str(tmp_path)!r}), "x", range(15))
+"""
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 9
+    corpus = lmdl.open_corpus(tmp_path)
+    assert corpus.column_names == ["file", "line"]
+    add_column(corpus, "y", range(15))
+    assert lmdl.open_corpus(tmp_path).column("y").tolist() == list(range(15))
+    assert {file.name for file in tmp_path.rglob("*column*")} == {"column.y.arrow"}

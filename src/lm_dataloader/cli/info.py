@@ -46,9 +46,16 @@ def facts(corpus: "Corpus", sizes: "Ints") -> dict[str, Any]:
         "shortest": int(sizes.min()) if len(sizes) else 0,
         "longest": int(sizes.max(initial=0)),
         "tokenizer": corpus.tokenizer and asdict(corpus.tokenizer),
+        "columns": _column_types(corpus),
         "format_version": meta and meta.format_version,
         "encoding": meta.encoding if meta else {},
     }
+
+
+def _column_types(corpus: "Corpus") -> dict[str, str]:
+    from ..corpus.field_values import type_name
+
+    return {name: type_name(value_type) for name, value_type in corpus.field_types.items()}
 
 
 def describe(corpus: "Corpus", sizes: "Ints | None" = None) -> dict[str, object]:
@@ -63,6 +70,7 @@ def describe(corpus: "Corpus", sizes: "Ints | None" = None) -> dict[str, object]
         "documents": known["documents"],
         "tokens": f"{known['tokens']:,} ({known['dtype']})",
         "lengths": f"{known['shortest']:,} to {known['longest']:,}{sampled}, mean {mean:,.0f}",
+        "columns": ", ".join(f"{name} ({kind})" for name, kind in known["columns"].items()) or None,
         "tokenizer": tokenizer.get("name", "not recorded"),
         "vocabulary": tokenizer.get("vocab_size"),
         "end token": tokenizer.get("eod_token") and str(tokenizer["eod_token"]),

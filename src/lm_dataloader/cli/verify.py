@@ -1,4 +1,4 @@
-"""Check a store's index, ids and checksums, and name the damaged documents."""
+"""Check a store's index, ids, columns and checksums, and name the damaged documents."""
 
 import argparse
 import json
@@ -96,6 +96,7 @@ def _report(
     args: argparse.Namespace,
 ) -> dict[str, Any]:
     """`first` is the corpus's number for the store's first document."""
+    from ..store.field_list import WithFields
     from ..store.verify import Damage, find_damage
 
     found, compared = find_damage(store, vocab_size) + side_damage, 0
@@ -108,6 +109,7 @@ def _report(
     return {
         "store": str(getattr(store, "path", store)),
         "has_checksums": bool(getattr(store, "meta", None)),
+        "columns": len(store.field_list.fields) if isinstance(store, WithFields) else 0,
         "vocab_size": vocab_size,
         "compared": compared,
         "damage": [{"problem": damage.problem, "documents": _runs(damage, first)} for damage in found],
@@ -125,6 +127,8 @@ def _runs(damage: "Damage", first: int) -> list[tuple[int, int]]:
 def _print(store: "Corpus", report: dict[str, Any]) -> None:
     checks = ["index", "id range" if report["vocab_size"] else "no id range (give --tokenizer)"]
     checks += ["checksums" if report["has_checksums"] else "no checksums (it has none)"]
+    if columns := report["columns"]:
+        checks.append(f"{columns:,} column{'s' if columns > 1 else ''}")
     if report["compared"]:
         checks.append(f"{report['compared']:,} documents against the source")
     verdict = "DAMAGED" if report["damage"] else "ok"

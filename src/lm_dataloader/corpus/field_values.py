@@ -113,6 +113,8 @@ def from_user(name: str, values: Any) -> pa.ChunkedArray:
         raise DataError(f"{wanted}, all of one type: {error}") from None
     if plain_type(array.type) is None:
         raise DataError(f"{wanted}, but the values are {array.type}. Convert them first.")
+    if pa.types.is_dictionary(array.type):  # Arrow cannot decode Polars' dictionaries as they are.
+        return array.cast(pa.dictionary(pa.int64(), plain_type(array.type)))
     return array
 
 
@@ -122,6 +124,8 @@ def _to_arrow(values: Any) -> pa.ChunkedArray:
         values = (values.float() if is_narrow_float else values).numpy(force=True)
     if hasattr(values, "iloc"):  # pandas, whose NaN is a null.
         _check_order(values.index)
+    elif hasattr(values, "isna"):  # Its arrays and indexes, which Arrow knows too.
+        pass
     elif hasattr(values, "__arrow_c_stream__"):
         return pa.chunked_array(values)
     elif isinstance(values, np.ndarray) and values.dtype != object:

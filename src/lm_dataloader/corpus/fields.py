@@ -51,12 +51,6 @@ def _printable(file: str) -> str:
     return file.encode(errors="backslashreplace").decode()
 
 
-def values_of(corpus: Corpus, documents: Ints) -> list[dict[str, Any]]:
-    """For each of a few documents, its fields by name."""
-    columns = {name: corpus.read_field(name, documents).to_pylist() for name in corpus.field_types}
-    return [{name: values[place] for name, values in columns.items()} for place in range(len(documents))]
-
-
 def check_name(name: object) -> None:
     """Refuse a name that a field cannot have."""
     if not isinstance(name, str) or not name.strip() or not name.isprintable():

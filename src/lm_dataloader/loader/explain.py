@@ -3,16 +3,18 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from ..corpus.base import Corpus
 from ..encoding.decoding import given_decoder, own_decoder
 from ..errors import positive
 from ..rows.loadable import FILLER, Loadable
-from ..rows.provenance import HasTokenizerFile, Piece, origins_of, pieces_at
+from ..rows.provenance import HasTokenizerFile, Piece, fields_of, origins_of, pieces_at, shown_fields
 from ..tokenize.decode import Decoder
 from ..tokenize.source import TokenizerSource
+from ..util.cached import cached
 from ..util.ranges import Ints, Tokens
 from .cursor import Cursor
 from .phases import UNKNOWN_LENGTH
@@ -20,6 +22,8 @@ from .progress import Progress
 from .report import shown_name, table
 
 _SHOWN_SPANS, _SHOWN_TOKENS = 200, 12
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,12 @@ class Span:
     column: int
     _read: Callable[[], Tokens] = field(repr=False, compare=False)
     _decoder: Callable[[], Decoder] = field(repr=False, compare=False)
+    _values: Callable[[], dict[str, Any]] = field(repr=False, compare=False)
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """The document's value in each of its corpus's columns, by name."""
+        return self._values()
 
     @property
     def ids(self) -> Tokens:
@@ -54,14 +64,16 @@ class Explanation(list[Span]):
     """The spans of a step, in order. It prints as a table."""
 
     def __repr__(self) -> str:
-        lines = []
+        lines, header = [], ["rank", "batch", "row", "source", "document", "tokens", "from", "text"]
         for span in self[:_SHOWN_SPANS]:
             ids, origin = span.ids.tolist(), span.file and f"{span.file}:{span.line}"
             text = span._decoder().text(ids[:_SHOWN_TOKENS]) + ("..." if len(ids) > _SHOWN_TOKENS else "")
             place = span.rank, span.batch, span.row, span.source, span.document
             lines.append([*place, f"{span.start}:{span.end}", origin, f"(excluded) {text}" if span.excluded else text])
+        if any(values := [" ".join(shown_fields(span._values)) for span in self[:_SHOWN_SPANS]]):
+            header, lines = [*header, "values"], [[*line, shown] for line, shown in zip(lines, values, strict=True)]
         more = f"\n... and {len(self) - _SHOWN_SPANS:,} more spans" if len(self) > _SHOWN_SPANS else ""
-        return table(["rank", "batch", "row", "source", "document", "tokens", "from", "text"], lines) + more
+        return table(header, lines) + more
 
 
 class _RowPlace(NamedTuple):
@@ -99,7 +111,8 @@ class History(NamedTuple):
         positions, places = self._rows(step, rank, world_size)
         given = None if tokenizer is None else given_decoder(tokenizer, self.dataset.tokenizer)
         pieces = pieces_at(self.dataset, positions)
-        origins, spans = _origins(pieces), Explanation()
+        origins, spans = _by_document(pieces, origins_of), Explanation()
+        all_values = _StepValues(pieces)
         for piece in pieces:
             file, line = origins.get((piece.source, piece.document), (None, None))
             place = places[piece.row]
@@ -117,6 +130,7 @@ class History(NamedTuple):
                 column=piece.column,
                 _read=partial(_read, piece),
                 _decoder=partial(_decoder, given, piece.decoded_by),
+                _values=partial(all_values.of, piece),
             )
             spans.append(span)
         return spans
@@ -173,17 +187,31 @@ class History(NamedTuple):
         return phase.step_at(first) + steps if steps < phase.steps_for(epoch_end - first) else None
 
 
-def _origins(pieces: list[Piece]) -> dict[tuple[str, int], tuple[str | None, int | None]]:
-    """The file and line of each numbered document, by source and number. Each corpus is asked once."""
+def _by_document(pieces: list[Piece], read: Callable[[Corpus, Ints], list[T]]) -> dict[tuple[str, int], T]:
+    """What `read` gives for each numbered document, by source and number. Each corpus is asked once."""
     by_source: dict[str, list[Piece]] = {}
     for piece in pieces:
         if piece.is_numbered:
             by_source.setdefault(piece.source, []).append(piece)
     found = {}
     for source, own in by_source.items():
-        origins = origins_of(own[0].corpus, np.array([piece.document for piece in own]))
-        found.update({(source, piece.document): origin for piece, origin in zip(own, origins, strict=True)})
+        results = read(own[0].corpus, np.array([piece.document for piece in own]))
+        found.update({(source, piece.document): result for piece, result in zip(own, results, strict=True)})
     return found
+
+
+@dataclass
+class _StepValues:
+    """The columns' values for a step's documents, all read when the first is asked for."""
+
+    pieces: list[Piece]
+
+    @cached
+    def _all(self) -> dict[tuple[str, int], dict[str, Any]]:
+        return _by_document(self.pieces, fields_of)
+
+    def of(self, piece: Piece) -> dict[str, Any]:
+        return dict(self._all.get((piece.source, piece.document), {}))
 
 
 def _read(piece: Piece) -> Tokens:

@@ -1,15 +1,19 @@
 """The records in which a dataset says where its rows are from, and helpers that make them. None reads a token."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
 from ..corpus.base import Corpus
+from ..errors import DataError
 from ..util.ranges import Ints, bounds, expand, groups
 from .plan import Plan
 
 if TYPE_CHECKING:
     from .loadable import Loadable
+
+_SHOWN_CHARACTERS = 80
 
 
 class HasTokenizerFile(Protocol):
@@ -101,3 +105,23 @@ def origins_of(corpus: Corpus, documents: Ints) -> list[tuple[str | None, int | 
         return [(None, None)] * len(documents)
     named = ((origins.sources[source], line) for source, line in origins.places.tolist())
     return [(file, line) if file else (None, None) for file, line in named]
+
+
+def fields_of(corpus: Corpus, documents: Ints) -> list[dict[str, Any]]:
+    """The values of each of a few documents, by column."""
+    columns = {name: corpus.read_field(name, documents).to_pylist() for name in corpus.field_types}
+    return [{name: values[place] for name, values in columns.items()} for place in range(len(documents))]
+
+
+def shown_fields(read: Callable[[], dict[str, Any]]) -> list[str]:
+    """A document's values as `name=value`, cut short. A column that cannot be read does not hide the document."""
+    try:
+        return [f"{name}={_shown_value(value)}" for name, value in read().items()]
+    except DataError as error:
+        return [str(error)]
+
+
+def _shown_value(value: object) -> str:
+    if isinstance(value, str) and len(value) > _SHOWN_CHARACTERS:
+        return f"{value[:_SHOWN_CHARACTERS]!r}..."
+    return f"{value:.7g}" if isinstance(value, float) else repr(value)

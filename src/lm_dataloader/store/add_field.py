@@ -1,12 +1,14 @@
 """Adds a field to stores that are finished.
 
 The new file is written in full under a hidden name. The field then appears, or changes, at one rename: that of the list
-of fields. Several stores have a list each, so all first list it as unfinished, which nothing reads.
+of fields. Several stores have a list each, so each first lists it as *pending*, with the path of one marker file.
+Readers take a pending field if that file exists, so making it adds the field to all of the stores at once.
 """
 
 import json
 import os
 import shutil
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -20,7 +22,7 @@ from ..storage import atomic
 from ..storage.cache import cache_folder
 from ..util.checksum import checksum_of
 from .columns import StoredField, field_file, is_field_file
-from .field_list import FieldList, WithFields
+from .field_list import FieldList, WithFields, with_field
 from .fields import write_field
 from .growing import GrowingFile
 
@@ -48,9 +50,10 @@ def add_field(stores: Sequence[WithFields], name: str, values: pa.ChunkedArray, 
         for store, folder in zip(stores, folders, strict=True):
             additions.append(_stage(store.field_list, folder, name, values[start : start + len(store)]))
             start += len(store)
-        for unfinished in (True, False) if len(additions) > 1 else (False,):
-            for addition in additions:
-                _commit(addition, name, unfinished)
+        if len(additions) == 1:
+            _commit(additions[0], name)
+        else:
+            _commit_together(additions, name)
 
 
 def _writable_folder(target: FieldList) -> Path:
@@ -60,7 +63,7 @@ def _writable_folder(target: FieldList) -> Path:
             f" upload the column's file, and {target.path.name} after it."
         )
     folder = target.folder.resolve()
-    if folder.is_relative_to(cache_folder("uploads").parent.resolve()):
+    if any(folder.is_relative_to(cache_folder(kind).resolve()) for kind in ("raw", "scratch")):
         raise DataError(f"{folder} is in the cache, which may drop it. Write a store with encode, and add to that.")
     if not os.access(folder if folder.exists() else folder.parent, os.W_OK):
         raise DataError(f"{folder} cannot be written. Copy the store to a folder that can, and add the column there.")
@@ -86,7 +89,7 @@ def _check_free(targets: Sequence[FieldList], name: str, overwrite: bool) -> Non
         target.read()
         target.check_not_replaced()
     taken = [target for target in targets if name in target.fields]
-    if taken and not overwrite and not any(target.fields[name].unfinished for target in taken):
+    if taken and not overwrite:
         raise DataError(f"{taken[0].folder} has a column {name!r}. Choose another name, or pass overwrite=True.")
 
 
@@ -97,24 +100,37 @@ def _stage(target: FieldList, folder: Path, name: str, values: pa.ChunkedArray) 
     return _Addition(target, folder, field._replace(documents_hash=target.documents_hash()), checksums)
 
 
-def _commit(addition: _Addition, name: str, unfinished: bool) -> None:
-    """List the field, and remove the files that are listed no longer."""
-    target, folder, field = addition.target, addition.folder, addition.field._replace(unfinished=unfinished)
+def _commit_together(additions: Sequence[_Addition], name: str) -> None:
+    marker = additions[0].folder / f"added-{uuid.uuid4().hex}"
+    for addition in additions:
+        _commit(addition, name, marker)
+    with closing(GrowingFile(marker)) as file:
+        file.sync()
+    with suppress(OSError):  # The field is there by now. This only tidies up.
+        for addition in additions:
+            _commit(addition, name)
+        marker.unlink()
+
+
+def _commit(addition: _Addition, name: str, marker: Path | None = None) -> None:
+    """List the field, as pending if there is a `marker`, and remove the files that are listed no longer."""
+    target, folder, field = addition.target, addition.folder, addition.field
     with atomic.locked(folder):  # The lock of a job that writes this store anew.
         target.read()
         target.check_not_replaced()
-        old_file = target.fields[name].file if name in target.fields else None
-        checksums = {file: pieces for file, pieces in target.checksums.items() if file != old_file}
-        checksums[field.file] = addition.checksums
-        fields = target.contents.get("fields", {}) | {name: field.described()}
-        contents = target.contents | {"checksums": checksums, "fields": fields}
+        if marker:
+            way = Path(os.path.relpath(marker, folder)).as_posix()
+            pending = {"name": name, "field": field.described(), "checksums": addition.checksums, "marker": way}
+            contents = target.contents | {"pending": pending}
+        else:
+            contents = with_field(target.contents, name, field.described(), addition.checksums)
         with closing(GrowingFile(folder / _STAGING / target.path.name)) as new_list:
             new_list.write(json.dumps(contents | {"checksum": checksum_of(contents)}, indent=1).encode() + b"\n")
             new_list.sync()
-        if field.file != old_file:
+        if field.file not in target.checksums:
             (folder / _STAGING / field.file).replace(folder / field.file)
         new_list.path.replace(folder / target.path.name)
         target.read()
-        for file in set(filter(is_field_file, os.listdir(folder))) - set(checksums):
+        for file in set(filter(is_field_file, os.listdir(folder))) - {*target.checksums, field.file}:
             with suppress(PermissionError):  # Windows keeps a file that is mapped. The next addition removes it.
                 (folder / file).unlink()

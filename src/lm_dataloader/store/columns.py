@@ -34,7 +34,6 @@ class StoredField(NamedTuple):
     type: str
     batch_size: int  # The values in each of the file's record batches, but for the last.
     documents_hash: str | None = None  # Beside another tool's tokens: of the documents that it was made for.
-    unfinished: bool = False  # It is being added to several stores, and may not have reached them all.
 
     def described(self) -> dict[str, Any]:
         return {key: value for key, value in self._asdict().items() if value}

@@ -1,6 +1,6 @@
 """Which fields a store has. Ours list them in `meta.json`, and another tool's in a folder beside its tokens.
 
-Arrow is imported only once a field is used, since training needs none.
+Nothing is read until a field is asked for, since training needs none.
 """
 
 import json
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
     from .field_reader import FieldReader
 
-_FOREIGN_SUFFIX, _FOREIGN_LIST = ".columns", "columns.json"
+_FOREIGN_SUFFIX, _FOREIGN_LIST = ".lmd-columns", "columns.json"
 _HASH_STEP = 2**22
 
 
@@ -49,6 +49,7 @@ class FieldList:
         self.contents: dict[str, Any] = {}  # All that the file holds, once it has been read.
         self._meta, self._is_replaced = meta, False
         self._version: object = None
+        self._has_pending = False
         self._readers: dict[tuple[str, ...], FieldReader] = {}
 
     @classmethod
@@ -56,30 +57,49 @@ class FieldList:
         return cls(folder / META, meta, lambda: None)
 
     @classmethod
-    def beside(cls, tokens: AnyPath, corpus: Corpus, files: Sequence[DataFile]) -> Self:
-        """For another tool's corpus, which is in these `files`."""
-        return cls(ending_in(tokens, _FOREIGN_SUFFIX) / _FOREIGN_LIST, None, partial(_documents_hash, corpus, files))
+    def beside(cls, tokens: AnyPath, corpus: Corpus, file: DataFile) -> Self:
+        """For another tool's corpus, whose tokens are in `file`."""
+        return cls(ending_in(tokens, _FOREIGN_SUFFIX) / _FOREIGN_LIST, None, partial(_documents_hash, corpus, file))
 
     def refresh(self) -> None:
         if isinstance(self.path, Path):
             status = self.path.stat() if self.path.exists() else None
             version: object = (status.st_ino, status.st_size, status.st_ctime_ns) if status else "absent"
         else:
-            version = None if self._meta else "read once"
-        if version != self._version:
+            version = None if self._meta and not self._meta.pending else "read once"
+        if version != self._version or self._has_pending:
             self.read()
             self._version = version
 
+    def _load(self) -> dict[str, Any]:
+        contents: dict[str, Any] = json.loads(self.path.read_bytes()) if is_provided(self.path) else {}
+        if "checksum" in contents and contents.pop("checksum") != checksum_of(contents):
+            raise ValueError("it does not match its checksum")
+        return contents
+
+    def _load_settled(self) -> dict[str, Any]:
+        """The file's contents, in which a pending field has been added or left out. See `add_field`."""
+        contents = self._load()
+        self._has_pending = "pending" in contents
+        if not self._has_pending:
+            return contents
+        pending, marker = contents["pending"], self.folder.resolve()
+        for step in pending["marker"].split("/"):
+            marker = marker.parent if step == ".." else marker / step
+        is_added = is_provided(marker)
+        if self._load() != contents:  # The addition ended just now, and may have taken its marker away.
+            return self._load_settled()
+        del contents["pending"]
+        return with_field(contents, pending["name"], pending["field"], pending["checksums"]) if is_added else contents
+
     def read(self) -> None:
         try:
-            contents = json.loads(self.path.read_bytes()) if is_provided(self.path) else {}
-            if "checksum" in contents and contents.pop("checksum") != checksum_of(contents):
-                raise ValueError("it does not match its checksum")
+            contents = self._load_settled()
             checksums = dict(contents.get("checksums", {}))
             fields = stored_fields(contents.get("fields", {}), checksums)
         except DataError:
             raise
-        except (AttributeError, ValueError, TypeError, RecursionError) as error:
+        except (AttributeError, KeyError, ValueError, TypeError, RecursionError) as error:
             raise DataError(f"{self.path} is damaged ({error}). Restore it from a copy.") from None
         opened = self._meta.checksums if self._meta else checksums
         self._is_replaced = any(checksums.get(name) != opened.get(name) for name in (TOKENS, INDEX))
@@ -100,19 +120,14 @@ class FieldList:
         from .field_reader import FieldReader
 
         field, key = self.fields[name], self._key(name)
-        self._check_usable(name, field)
+        self._check_documents(name, field)
         if (reader := self._readers.get(key)) is None:
             self.check_not_replaced()
             reader = FieldReader(self.folder / field.file, field, self.checksums[field.file], count)
             self._readers[key] = reader
         return reader
 
-    def _check_usable(self, name: str, field: StoredField) -> None:
-        if field.unfinished:
-            raise DataError(
-                f"The column {name!r} of {self.folder} is being added to several stores, or that was cut short."
-                " Wait for it, or call add_column again."
-            )
+    def _check_documents(self, name: str, field: StoredField) -> None:
         made_for, found = field.documents_hash or "", self.documents_hash() or ""
         if not made_for.startswith(found):  # A remote file's hash is only the first part of a local one's.
             raise DataError(
@@ -121,19 +136,28 @@ class FieldList:
             )
 
 
-def _documents_hash(corpus: Corpus, files: Sequence[DataFile]) -> str:
+def with_field(contents: dict[str, Any], name: str, field: dict[str, Any], checksums: list[str]) -> dict[str, Any]:
+    """A list's contents with one more field, or with this one in the place of its namesake."""
+    fields = contents.get("fields", {})
+    old_file = fields[name]["file"] if name in fields else None
+    others = {file: pieces for file, pieces in contents.get("checksums", {}).items() if file != old_file}
+    return contents | {"checksums": others | {field["file"]: checksums}, "fields": fields | {name: field}}
+
+
+def _documents_hash(corpus: Corpus, file: DataFile) -> str:
     """The fingerprint and, on a disk, a hash of every token and boundary. A file's time changes when it is copied."""
     if corpus.remote:
         return corpus.fingerprint
 
-    def hash_all() -> Ints:
-        digest = xxhash.xxh3_64(corpus.sizes.data)
+    def hash_tokens() -> Ints:
+        digest = xxhash.xxh3_64()
         for start in range(0, corpus.num_tokens, _HASH_STEP):
             digest.update(corpus.read(np.array([start]), np.array([min(_HASH_STEP, corpus.num_tokens - start)])).data)
         return np.frombuffer(digest.digest(), "<i8")
 
-    whole = derived(files[0], hash_all, "documents", corpus.fingerprint, [file.stamp for file in files])()
-    return f"{corpus.fingerprint}-{whole.tobytes().hex()}"
+    whole = xxhash.xxh3_64(derived(file, hash_tokens, "hash", corpus.fingerprint)().tobytes())
+    whole.update(corpus.sizes.data)
+    return f"{corpus.fingerprint}-{whole.hexdigest()}"
 
 
 class WithFields(FieldKeeper):

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from ..corpus.field_values import named_type, plain_type
+from ..corpus.field_values import STRING, named_type, plain_type
 from ..errors import DataError
 from ..storage.mapped import MappedFile
 from ..storage.paths import AnyPath, refuse_pointer
@@ -64,7 +64,21 @@ class FieldReader:
         values = reader.get_batch(number).column(0)
         if len(values) != min(self._field.batch_size, self._count - number * self._field.batch_size):
             raise ValueError("it does not have one value for each document")
-        values.validate(full=not self._is_checked)
+        values.validate()
+        return values
+
+    def _take(self, batch: pa.Array, places: Ints) -> pa.Array:
+        """Arrow trusts what it reads, so the part of an unchecked file that it is led to is checked here."""
+        if self._is_checked:
+            return batch.take(places)
+        if batch.type == STRING:
+            _, offsets, text = batch.buffers()
+            edges = np.frombuffer(offsets, np.int64, len(batch) + 1)
+            starts, ends = edges[places], edges[places + 1]
+            if ((starts < 0) | (starts > ends) | (ends > (text.size if text else 0))).any():
+                raise ValueError("a string lies outside the file")
+        values = batch.take(places)
+        values.validate(full=True)
         return values
 
     def read_all(self) -> pa.ChunkedArray:
@@ -77,11 +91,17 @@ class FieldReader:
         if len(documents) and not 0 <= documents.min() <= documents.max() < self._count:
             raise IndexError(f"The corpus has only {self._count:,} documents.")
         size = self._field.batch_size
-        by_batch = list(groups(documents // size)) if len(documents) else []
-        is_small = self._file.size <= meta.CHECKSUM_BYTES and isinstance(self._file, MappedFile)
+        by_batch = list(groups(documents // size))
+        if isinstance(self._file, MappedFile):
+            whole = self._file.size <= meta.CHECKSUM_BYTES or len(documents) > self._count // 100
+        else:  # A server sends whole batches.
+            whole = len(by_batch) > self._num_batches // 2
         with self._reporting_damage():
-            reader = self._open(whole=is_small or len(documents) > self._count // 100)
-            parts = [self._batch(reader, number).take(documents[chosen] - number * size) for number, chosen in by_batch]
+            reader = self._open(whole)
+            parts = [
+                self._take(self._batch(reader, number), documents[chosen] - number * size)
+                for number, chosen in by_batch
+            ]
             values = pa.chunked_array(parts, reader.schema.types[0])
         if len(parts) <= 1 or (documents[1:] >= documents[:-1]).all():
             return values
@@ -95,6 +115,12 @@ class _Ranges(io.RawIOBase):
 
     def __init__(self, file: DataFile) -> None:
         self._file, self._position = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._file.size}[whence]

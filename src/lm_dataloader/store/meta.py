@@ -31,6 +31,7 @@ class Meta:
     format_version: int = FORMAT_VERSION
     columns: dict[str, dict[str, str]] = field(default_factory=dict)  # Those besides weights, kinds and origins.
     fields: dict[str, dict[str, Any]] = field(default_factory=dict)  # Users' columns, each as a `StoredField`.
+    pending: dict[str, Any] = field(default_factory=dict)  # A field that is being added to several stores at once.
 
     @property
     def stored_columns(self) -> dict[str, StoredColumn]:
@@ -38,7 +39,7 @@ class Meta:
 
     def write(self, folder: Path) -> None:
         fields = json.loads(json.dumps(asdict(self)))  # As they will be read.
-        for optional in ("columns", "fields"):
+        for optional in ("columns", "fields", "pending"):
             if not fields[optional]:
                 del fields[optional]
         fields["checksum"] = checksum_of(fields)

@@ -218,7 +218,7 @@ class MMapIndexedDataset(WithFields, ColumnCorpus):
     def _find_fields(self) -> FieldList:
         if self.meta:
             return FieldList.of_store(self.path, self.meta)
-        return FieldList.beside(self._index_path.with_suffix(".bin"), self, [self._data, self._index.file])
+        return FieldList.beside(self._index_path.with_suffix(".bin"), self, self._data)
 
     def tokenizer_file(self) -> tuple[str, bytes] | None:
         name = self.tokenizer and self.tokenizer.file

@@ -1,6 +1,6 @@
 """Reads a corpus through, and says which of its documents are damaged."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from ..tokenize.decode import stored_decoder
 from ..util.parallel import cpu_count, in_order
 from ..util.ranges import Ints
 from .columns import StoredColumn, column_file
+from .field_list import WithFields
 from .files.local_or_remote import DataFile, open_file
 from .format import IMAGE_INDEX, IMAGES, SOURCES, TOKENS
 from .images import IMAGE
@@ -43,6 +44,8 @@ def find_damage(corpus: Corpus, vocab_size: int | None) -> list[Damage]:
     found = []
     if isinstance(corpus, MMapIndexedDataset):
         found += [damage for name in checksums for damage in _check_file(corpus, name, checksums[name], vocab_size)]
+    if isinstance(corpus, WithFields):
+        found += _check_fields(corpus, checksums, found)
     if TOKENS not in checksums:
         step = CHECKSUM_BYTES // corpus.dtype.itemsize
         tasks = (partial(_check_run, corpus, start, step, vocab_size) for start in range(0, corpus.num_tokens, step))
@@ -74,6 +77,22 @@ def check_side_files(corpus: Corpus) -> list[Damage]:
         except Exception:  # Each library fails in its own way.
             found.append(Damage(f"{name} is damaged"))
     return found
+
+
+def _check_fields(store: WithFields, checked: Collection[str], found: list[Damage]) -> list[Damage]:
+    """See that each field can be read. The files that are `checked` were compared with their checksums already."""
+    try:
+        store.field_list.refresh()
+    except DataError as error:
+        return [Damage(str(error))]
+    damaged, problems = {damage.problem.partition(" ")[0] for damage in found}, []
+    for name, field in store.field_list.fields.items():
+        try:
+            if field.file not in damaged:
+                store.read_field(name, _NONE if field.file in checked else None)
+        except DataError as error:
+            problems.append(Damage(str(error)))
+    return problems
 
 
 def _check_file(store: MMapIndexedDataset, name: str, checksums: list[str], vocab_size: int | None) -> Iterator[Damage]:

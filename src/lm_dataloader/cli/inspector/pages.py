@@ -81,7 +81,10 @@ def document(subject: Subject, number: int, look: Look, start: int = 0, most: in
     facts += [f"{size:,} tokens" if length == size else f"tokens {start:,} to {start + length:,} of {size:,}"]
     if corpus.weight_dtype is not None:
         facts.append(f"{np.count_nonzero(weights):,} trained")
-    return Page(" · ".join(facts + _origin(corpus, number)), styled(subject.decoder, ids, weights, look))
+    text = styled(subject.decoder, ids, weights, look)
+    if values := _values(corpus, number):  # Above the text, since a title has only one line.
+        text = Text.assemble((f"── {' · '.join(values)}\n", _HEADING), text)
+    return Page(" · ".join(facts + _origin(corpus, number)), text)
 
 
 def _whole_characters(subject: Subject, ids: list[int], cut: int) -> int:
@@ -102,7 +105,8 @@ def row(subject: Subject, number: int, look: Look) -> Page:
     text = Text()
     for piece in pieces_at(dataset, position):
         facts = [f"document {piece.document:,}", f"tokens {piece.start:,} to {piece.end:,}"]
-        text.append(f"── {' · '.join(facts + _origin(piece.corpus, piece.document))}\n", _HEADING)
+        facts += _origin(piece.corpus, piece.document) + _values(piece.corpus, piece.document)
+        text.append(f"── {' · '.join(facts)}\n", _HEADING)
         columns = slice(piece.column, piece.column + piece.end - piece.start)
         text.append(styled(subject.decoder, ids[columns], weights[columns].tolist(), look)).append("\n")
     if padding := len(ids) - length:
@@ -113,6 +117,12 @@ def row(subject: Subject, number: int, look: Look) -> Page:
         facts.append(subject.mode)
     facts += [f"{trained:,} trained, {length - 1 - trained:,} masked, {padding:,} padded"]
     return Page(" · ".join(facts), text)
+
+
+def _values(corpus: Corpus, number: int) -> list[str]:
+    from ...rows.provenance import fields_of, shown_fields
+
+    return list(map(printable, shown_fields(lambda: fields_of(corpus, np.array([number]))[0])))
 
 
 def _origin(corpus: Corpus, number: int) -> list[str]:

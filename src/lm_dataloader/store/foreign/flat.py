@@ -75,7 +75,7 @@ class FlatCorpus(WithFields):
         return self._tokens.read(np.asarray(starts, np.int64), np.asarray(lengths, np.int64))
 
     def _find_fields(self) -> FieldList:
-        return FieldList.beside(self.path, self, [self._tokens.file])
+        return FieldList.beside(self.path, self, self._tokens.file)
 
     def __repr__(self) -> str:
         return f"FlatCorpus({str(self.path)!r}, {len(self):,} documents, {self.num_tokens:,} tokens)"
