@@ -21,7 +21,6 @@ from texts import write_jsonl
 
 import lm_dataloader as lmdl
 from lm_dataloader.cli.main import main
-from lm_dataloader.corpus.fields import add_column
 from lm_dataloader.corpus.views import holders
 from lm_dataloader.store import fields
 from lm_dataloader.store.fields import FieldWriter, TypeChange
@@ -83,10 +82,20 @@ def test_a_change_of_type_is_refused_with_its_place(tmp_path, first, later):
     assert caught.value.index == 2
 
 
+def test_nulls_have_no_type_and_a_large_number_is_placed(tmp_path):
+    writer = FieldWriter(tmp_path)
+    writer.append({"x": pa.array([None], pa.string())})
+    writer.append({"x": pa.array([0.5])})
+    with pytest.raises(TypeChange) as caught:
+        writer.append({"x": pa.array([1, None, 2**60])})
+    writer.close()
+    assert caught.value.index == 2
+
+
 def test_added_columns_read_back_in_any_order(store):
     identity, pickled = store.identity, pickle.dumps(store)
     for name, values in COLUMNS.items():
-        add_column(store, name, values)
+        store.add_column(name, values)
     chosen = np.random.default_rng(0).integers(0, COUNT, 80)
     for opened in (store, lmdl.open_corpus(store.path), pickle.loads(pickled)):
         assert opened.column_names == [*COLUMNS, "file", "line"]
@@ -99,7 +108,7 @@ def test_added_columns_read_back_in_any_order(store):
 
 def test_no_null_passes_for_a_value(store):
     for name, values in COLUMNS.items():
-        add_column(store, name, values)
+        store.add_column(name, values)
     assert (store.column("score") >= 0).tolist() == [value is not None for value in COLUMNS["score"]]
     assert (store.column("flag") == 0).tolist() == [value is False for value in COLUMNS["flag"]]
     with pytest.raises(TypeError):
@@ -129,7 +138,7 @@ def test_no_null_passes_for_a_value(store):
 def test_values_come_in_any_container(store, convert):
     given = {"b": [0.5, 2.0] * 25, "c": [True, False] * 25, "d": ["x", "é"] * 25}
     for name, values in given.items():
-        add_column(store, name, convert(values))
+        store.add_column(name, convert(values))
         assert store.column(name).tolist() == values
 
 
@@ -137,7 +146,7 @@ def test_awkward_values_are_kept_exactly(store):
     hashes = [2**63 + number for number in range(COUNT)]
     masked = np.ma.masked_equal(np.arange(COUNT), 3)
     for values in (hashes, masked, np.arange(COUNT, dtype=">i4"), np.arange(2 * COUNT, dtype="f2")[::2]):
-        add_column(store, "x", values, overwrite=True)
+        store.add_column("x", values, overwrite=True)
         assert store.read_field("x").to_pylist() == (values if values is hashes else values.tolist())
     assert len(list(store.path.glob("*.arrow"))) == 1
 
@@ -160,23 +169,23 @@ def test_awkward_values_are_kept_exactly(store):
     ],
 )
 def test_bad_input_changes_nothing(store, name, values, message):
-    add_column(store, "taken", [1] * COUNT)
+    store.add_column("taken", [1] * COUNT)
     before = {file.name: file.read_bytes() for file in store.path.iterdir()}
     with pytest.raises(lmdl.DataError, match=message):
-        add_column(store, name, values)
+        store.add_column(name, values)
     assert {file.name: file.read_bytes() for file in store.path.iterdir()} == before
 
 
 def test_a_sorted_series_is_refused(store):
     series = pytest.importorskip("pandas").Series(np.arange(COUNT)).sort_values(ascending=False)
     with pytest.raises(lmdl.DataError, match="sort_index"):
-        add_column(store, "x", series)
+        store.add_column("x", series)
 
 
 def test_odd_names_get_files_of_their_own(store):
     names = ["Score", "score", "../up", "a/b", "a_b", "品質", "x" * 400, "weights", "meta.json"]
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda name: add_column(lmdl.open_corpus(store.path), name, [name] * COUNT), names))
+        list(pool.map(lambda name: lmdl.open_corpus(store.path).add_column(name, [name] * COUNT), names))
     assert [store.column(name)[0] for name in names] == names
     assert len({file.name.lower() for file in store.path.glob("*.arrow")}) == len(names)
     assert os.listdir(store.path.parent) == ["web.lmd"]
@@ -188,7 +197,7 @@ def test_a_failure_at_any_step_never_shows_half_a_column(tmp_path, monkeypatch, 
         make_store(tmp_path / f"{number}.lmd", 5, word=str(number))
     corpus, replace = lmdl.open_corpus(tmp_path), Path.replace
     for allowed in itertools.count():
-        add_column(corpus, "x", [1] * len(corpus), overwrite=True)
+        corpus.add_column("x", [1] * len(corpus), overwrite=True)
         calls = itertools.count()
 
         def fail(source, target, calls=calls, allowed=allowed):
@@ -199,7 +208,7 @@ def test_a_failure_at_any_step_never_shows_half_a_column(tmp_path, monkeypatch, 
         with monkeypatch.context() as patch, suppress(OSError):
             patch.setattr(Path, "replace", fail)
             expected = 1
-            add_column(corpus, "x", [2] * len(corpus), overwrite=True)
+            corpus.add_column("x", [2] * len(corpus), overwrite=True)
             expected = 2
         for opened in (corpus, lmdl.open_corpus(tmp_path)):
             assert [store.column("x").tolist() for store in holders(opened)] == [[expected] * 5] * count
@@ -216,7 +225,7 @@ def test_a_run_goes_on_and_encode_keeps_or_drops_columns(tmp_path):
     batches = iter(loader)
     next(batches)
     state = loader.state_dict()
-    add_column(store, "x", range(COUNT))
+    store.add_column("x", range(COUNT))
     again = lmdl.encode(source, tmp_path / "a", tokenizer="bytes")
     assert again.column("x").tolist() == list(range(COUNT))
     resumed = lmdl.Loader(lmdl.LMDataset(again, 8), 2, tensors="np")
@@ -225,8 +234,8 @@ def test_a_run_goes_on_and_encode_keeps_or_drops_columns(tmp_path):
 
     other = make_store(tmp_path / "a", word="other", overwrite=True)
     assert other.column_names == ["file", "line"]
-    add_column(other, "x", [7] * COUNT)
-    for use in (lambda: store.column("x"), lambda: add_column(store, "y", range(COUNT))):
+    other.add_column("x", [7] * COUNT)
+    for use in (lambda: store.column("x"), lambda: store.add_column("y", range(COUNT))):
         with pytest.raises(lmdl.DataError, match="replaced"):
             use()
 
@@ -239,7 +248,7 @@ def test_corpora_that_cannot_keep_a_column_say_what_to_do(store, tmp_path):
     cases = [(store.select([0]), "merge"), (store.shuffle(), "merge"), (raw, "encode"), (cached, "encode")]
     for corpus, remedy in [*cases, (twice, "twice")]:
         with pytest.raises(lmdl.DataError, match=remedy):
-            add_column(corpus, "x", range(len(corpus)))
+            corpus.add_column("x", range(len(corpus)))
 
 
 def test_another_tools_tokens_are_recognized_after_a_copy_but_not_a_change(tmp_path):
@@ -249,7 +258,7 @@ def test_another_tools_tokens_are_recognized_after_a_copy_but_not_a_change(tmp_p
     write_megatron(first / "b", [3] * 5)
     corpus = lmdl.open_corpus(first)
     assert corpus.column_names == []
-    add_column(corpus, "x", range(1005))
+    corpus.add_column("x", range(1005))
     copy = shutil.copytree(first, tmp_path / "copy", copy_function=shutil.copy)
     with FileServer(copy) as server:
         assert lmdl.open_corpus(f"{server.url}/b.idx").column("x").tolist() == list(range(1000, 1005))
@@ -260,7 +269,7 @@ def test_another_tools_tokens_are_recognized_after_a_copy_but_not_a_change(tmp_p
     with pytest.raises(lmdl.DataError, match="made for other documents"):
         changed.column("x")
     assert main(["verify", str(copy)]) == 1
-    add_column(changed, "x", [0] * 1000, overwrite=True)
+    changed.add_column("x", [0] * 1000, overwrite=True)
     assert main(["verify", str(copy)]) == 0
 
 
@@ -269,7 +278,7 @@ def test_a_remote_store_fetches_only_what_is_asked_for(tmp_path, monkeypatch):
     store = make_store(tmp_path / "a.lmd", 5000)
     values = {"url": [f"page/{number}" for number in range(5000)], "lang": ["en", "fr"] * 2500}
     for name in values:
-        add_column(store, name, values[name])
+        store.add_column(name, values[name])
     with FileServer(tmp_path) as server:
         remote = lmdl.open_corpus(f"{server.url}/a.lmd")
         for name, expected in values.items():
@@ -277,12 +286,12 @@ def test_a_remote_store_fetches_only_what_is_asked_for(tmp_path, monkeypatch):
             assert 0 < server.sent(f"{name}.arrow") < (store.path / f"column.{name}.arrow").stat().st_size / 4
             assert remote.column(name).tolist() == expected
         with pytest.raises(lmdl.DataError, match="Download the store"):
-            add_column(remote, "x", range(5000))
+            remote.add_column("x", range(5000))
 
 
 @pytest.mark.parametrize("change", [lambda data: data.replace(b"page/17", b"page/71"), lambda data: data[:-9], None])
 def test_damage_is_refused_and_stops_no_training(store, capsys, change):
-    add_column(store, "url", COLUMNS["url"])
+    store.add_column("url", COLUMNS["url"])
     file = store.path / "column.url.arrow"
     file.write_bytes(change(file.read_bytes())) if change else file.unlink()
     opened = lmdl.open_corpus(store.path)
@@ -294,8 +303,8 @@ def test_damage_is_refused_and_stops_no_training(store, capsys, change):
 
 
 def test_info_the_inspector_and_explain_show_columns(store, capsys):
-    add_column(store, "note", [f"[red]\x1b[2J{number}" for number in range(COUNT)])
-    add_column(store, "score", np.arange(COUNT) / 4)
+    store.add_column("note", [f"[red]\x1b[2J{number}" for number in range(COUNT)])
+    store.add_column("score", np.arange(COUNT) / 4)
     for command in (["info"], ["inspect", "--document", "3"], ["inspect", "--row", "0"]):
         assert main([*command, str(store.path)]) == 0
     shown = capsys.readouterr().out
@@ -311,15 +320,14 @@ def test_a_kill_among_several_stores_adds_the_column_to_none(tmp_path):
         make_store(tmp_path / f"{number}.lmd", 5, word=str(number))
     code = f"""
 import os, lm_dataloader as lmdl
-from lm_dataloader.corpus.fields import add_column
 from lm_dataloader.store import add_field
 commit = add_field._commit
 add_field._commit = lambda part, *rest: os._exit(9) if part.folder.name == "2.lmd" else commit(part, *rest)
-add_column(lmdl.open_corpus({str(tmp_path)!r}), "x", range(15))
+lmdl.open_corpus({str(tmp_path)!r}).add_column("x", range(15))
 """
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 9
     corpus = lmdl.open_corpus(tmp_path)
     assert corpus.column_names == ["file", "line"]
-    add_column(corpus, "y", range(15))
+    corpus.add_column("y", range(15))
     assert lmdl.open_corpus(tmp_path).column("y").tolist() == list(range(15))
     assert {file.name for file in tmp_path.rglob("*column*")} == {"column.y.arrow"}

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ..errors import DataError
 
 STRING = pa.large_string()
-_LARGEST_EXACT = 2**53  # A float64 holds every whole number up to this one.
+LARGEST_EXACT = 2**53  # A float64 holds every whole number up to this one.
 
 
 def plain_type(given: pa.DataType) -> pa.DataType | None:
@@ -60,7 +60,7 @@ def named_type(name: str) -> pa.DataType:
 def fits_float(values: pa.Array | pa.ChunkedArray) -> bool:
     """Whether these whole numbers stay as they are in a float64."""
     extremes = pc.min_max(values).as_py()
-    return all(abs(extreme or 0) <= _LARGEST_EXACT for extreme in extremes.values())
+    return all(abs(extreme or 0) <= LARGEST_EXACT for extreme in extremes.values())
 
 
 def to_numpy(values: pa.ChunkedArray) -> NDArray[Any]:

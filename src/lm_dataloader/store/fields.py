@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..corpus.field_values import STRING, common_type, fits_float, named_type, plain_type, type_name
+from ..corpus.field_values import LARGEST_EXACT, STRING, common_type, fits_float, named_type, plain_type, type_name
 from ..errors import DataError
 from ..storage.atomic import SCRATCH
 from .columns import StoredField, field_file
@@ -94,7 +94,7 @@ class FieldWriter:
         """Give the field a type that holds `values` too, which are some of those `given`."""
         progress, own = self._progress[name], plain_type(values.type)
         before = named_type(progress.type)
-        if values.null_count == len(values) and (own is None or before != pa.null()):
+        if values.null_count == len(values):  # Files give nulls whatever type they like.
             return
         if own is not None and pa.types.is_integer(own):
             numbers = values.cast(own)
@@ -103,11 +103,13 @@ class FieldWriter:
         common = None if own is None else common_type(before, own)
         rounds = common == pa.float64() and not progress.fits_float
         if common is None or rounds or (common == pa.uint64() and progress.has_negative):
+            too_large = rounds and own is not None and pa.types.is_integer(own)
+            is_wrong = [abs(value or 0) > LARGEST_EXACT for value in given.to_pylist()] if too_large else None
             reason = ", and no type holds both exactly" if common is not None else ""
             raise TypeChange(
                 f"The column {name!r} has {type_name(own or values.type)} values after {progress.type} ones{reason}."
                 " Give it one type, or leave it out.",
-                pc.index(given.is_valid(), True).as_py(),
+                (is_wrong or given.is_valid().to_pylist()).index(True),
             )
         progress.type = type_name(common)
 
