@@ -66,6 +66,7 @@ class KnownFields:
     """What is known of fields besides those that the layouts read."""
 
     ignored: frozenset[str] = frozenset()  # The user's `ignore_fields`.
+    kept: frozenset[str] = frozenset()  # The user's `columns`: metadata, unless a layout reads them.
     template_variables: frozenset[str] = frozenset()
     template_keys: frozenset[str] = frozenset()  # What the template looks up in a message.
     remedy: str = ""  # For a reader that has no `ignore_fields`.
@@ -78,6 +79,14 @@ class KnownFields:
                 note_metadata(name, skip_log)
         return {name: value for name, value in values.items() if name not in self.ignored}
 
+    def _without_kept(self, name: str, value: Any) -> Any:
+        if name in self.kept:
+            return None
+        if not (isinstance(value, Mapping) and any(one.startswith(f"{name}.") for one in self.kept)):
+            return value
+        inner = {key: self._without_kept(f"{name}.{key}", one) for key, one in value.items()}
+        return {key: one for key, one in inner.items() if one is not None} or None
+
     def account(
         self, unused: Iterable[tuple[Any, Any]], holder: Holder, skip_log: SkipLog, sample: Sample = ()
     ) -> None:
@@ -87,7 +96,13 @@ class KnownFields:
             if is_empty(value):
                 continue
             name = str(key)
-            if name not in self.ignored and (meaning := meaning_of(name, value, holder, sample)):
+            if self.kept and holder == "row":
+                value = self._without_kept(name, value)
+            if (
+                name not in self.ignored
+                and not is_empty(value)
+                and (meaning := meaning_of(name, value, holder, sample))
+            ):
                 refused[name[:60]] = meaning
             else:
                 note_metadata(name, skip_log)

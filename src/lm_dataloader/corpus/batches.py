@@ -1,6 +1,7 @@
 """Reads a corpus as batches of documents, and compares a batch with a corpus."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -8,6 +9,9 @@ from ..util.ranges import Ints
 from .base import Corpus
 from .documents import KINDS, ORIGINS, ColumnValues, DocumentBatch, documents_between
 from .info import ORIGIN, Origins
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 _BATCH_TOKENS = 2**21
 _BATCH_DOCUMENTS = 2**18
@@ -21,6 +25,7 @@ def read_batches(corpus: Corpus) -> Iterator[DocumentBatch]:
         origins = corpus.origins(documents) or Origins([""], np.zeros(len(documents), ORIGIN))
         columns = {name: corpus.read_document_column(name, documents) for name in corpus.document_columns}
         columns[ORIGINS] = origins.places
+        fields = {name: _field(corpus, name, documents) for name in corpus.field_types}
         begin, end = int(offsets[0]), int(offsets[-1])
         for start in range(begin, end, _BATCH_TOKENS) or [begin]:  # Documents with no tokens are a batch too.
             stop = min(start + _BATCH_TOKENS, end)
@@ -34,6 +39,7 @@ def read_batches(corpus: Corpus) -> Iterator[DocumentBatch]:
                 sources=origins.sources,
                 continued=covered.continued,
                 unfinished=covered.unfinished,
+                fields={name: values[covered.first : covered.end] for name, values in fields.items()},
             )
 
 
@@ -41,6 +47,7 @@ def holds_batch(corpus: Corpus, batch: DocumentBatch, start: int, first: int) ->
     """Whether `corpus` has this batch from its token `start` and its document `first` on.
 
     Origins are not compared, since files may be moved. Nor are kinds where the corpus can only guess them.
+    The corpus may have more fields than the batch.
     """
     stop, documents = start + len(batch.tokens), first + np.arange(batch.num_finished)
     if stop > corpus.num_tokens or first + len(batch) > len(corpus):
@@ -58,7 +65,36 @@ def holds_batch(corpus: Corpus, batch: DocumentBatch, start: int, first: int) ->
             {name: batch.document_columns[name][: len(documents)] for name in batch.document_columns.keys() - ignored},
         )
         and corpus.read_images(*span).same_as(batch.images)
+        and all(_has_field(corpus, name, documents, values[: len(documents)]) for name, values in batch.fields.items())
     )
+
+
+def _field(corpus: Corpus, name: str, documents: Ints) -> "pa.Array":
+    return corpus.read_field(name, documents).cast(corpus.field_types[name]).combine_chunks()
+
+
+def _has_field(corpus: Corpus, name: str, documents: Ints, values: "pa.Array") -> bool:
+    """The corpus may have a wider type than `values`, as floats for whole numbers."""
+    import pyarrow as pa
+
+    from ..records.fields import CSV_TEXT
+    from .field_values import STRING, common_type, plain_type
+
+    if name not in corpus.field_types:
+        return False
+    stored = _field(corpus, name, documents)
+    if values.null_count == len(values):
+        return bool(stored.null_count == len(stored))
+    if values.type != CSV_TEXT and common_type(plain_type(values.type), stored.type) != stored.type:
+        return False
+    try:
+        values = (values.cast(STRING) if values.type == CSV_TEXT else values).cast(stored.type)
+    except pa.ArrowException:
+        return False
+    if pa.types.is_floating(stored.type):  # To Arrow, NaN differs from itself.
+        ours, theirs = (array.to_numpy(zero_copy_only=False) for array in (stored, values))
+        return stored.is_null().equals(values.is_null()) and np.array_equal(ours, theirs, equal_nan=True)
+    return bool(stored.equals(values))
 
 
 def _same(ours: ColumnValues, theirs: ColumnValues) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -11,6 +11,9 @@ from ..util.ragged import Ragged
 from ..util.ranges import Ints, Tokens, bounds
 from .images import NO_IMAGES, Images, combined
 from .info import Origins
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 # The columns that the library itself reads.
 WEIGHTS = "weights"  # For each token, how much predicting it counts in the loss.
@@ -27,6 +30,7 @@ class DocumentBatch:
     `sizes` add up to the number of tokens. A token column has a value for each token, and a document column has one
     for each of `sizes`. A long document may come in parts, over several batches: `unfinished` says that the last
     document goes on in the next batch, which is then `continued`. Its last part's document columns are what count.
+    So are its `fields`: those kept from each document's record. One that a batch lacks is null there.
 
     >>> batch = DocumentBatch(np.arange(5), np.array([2, 3]), document_columns={"score": np.array([0.1, 0.9])})
     >>> batch.take(np.array([1, 0])).tokens.tolist()
@@ -46,6 +50,7 @@ class DocumentBatch:
     sources: Sequence[str] = ()  # The file names that the column of origins points into.
     continued: bool = False
     unfinished: bool = False
+    fields: Mapping[str, "pa.Array"] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for columns, count in ((self.token_columns, len(self.tokens)), (self.document_columns, len(self.sizes))):
@@ -111,6 +116,7 @@ class DocumentBatch:
             sources=self.sources,
             continued=bool(self.continued and len(documents) and documents[0] == 0),
             unfinished=bool(self.unfinished and len(documents) and documents[-1] == len(self) - 1),
+            fields={name: values.take(documents) for name, values in self.fields.items()},
         )
 
     def slice(self, start: int, stop: int) -> "DocumentBatch":
@@ -125,6 +131,7 @@ class DocumentBatch:
             sources=self.sources,
             continued=covered.continued or (self.continued and covered.first == 0 < covered.end),
             unfinished=covered.unfinished or (self.unfinished and covered.first < covered.end == len(self)),
+            fields={name: values[covered.first : covered.end] for name, values in self.fields.items()},
         )
 
     @staticmethod
@@ -151,7 +158,20 @@ class DocumentBatch:
             sources=sources,
             continued=filled[0].continued,
             unfinished=filled[-1].unfinished,
+            fields=_joined_fields(filled, later_parts - 1),
         )
+
+
+def _joined_fields(batches: Sequence[DocumentBatch], dropped: Ints) -> dict[str, "pa.Array"]:
+    """The batches' fields end to end, without the values at the `dropped` places."""
+    if not (names := dict.fromkeys(name for batch in batches for name in batch.fields)):
+        return {}
+    import pyarrow as pa
+
+    tables = [pa.table({name: batch.fields.get(name, pa.nulls(len(batch))) for name in names}) for batch in batches]
+    table = pa.concat_tables(tables, promote_options="permissive")
+    table = table.take(np.delete(np.arange(len(table)), dropped))
+    return {name: table[name].combine_chunks() for name in names}
 
 
 def _with_common_sources(batches: Sequence[DocumentBatch]) -> tuple[list[DocumentBatch], list[str]]:

@@ -18,6 +18,9 @@ from ..errors import DataError
 from ..images.processor import find_processor
 from ..records import chunk as chunks
 from ..records.chunk import IDS, TEXT, Chunk
+from ..records.fields import FieldReader
+from ..records.json import JsonChunk, key_type
+from ..records.objects import ObjectChunk
 from ..records.skip_log import SkipLog
 from ..storage.urls import StorageOptions
 from ..store.format import token_dtype
@@ -46,6 +49,7 @@ class EncodedRecords(NamedTuple):
     batch: DocumentBatch
     records: Ints  # For each document, its record's place in the chunk. One record may give several, or none.
     skip_log: SkipLog
+    unit: str = "line"  # What the origins count.
 
 
 class Encoder:
@@ -67,6 +71,7 @@ class Encoder:
         self.tokenizer: Tokenizer | None = None
         self.key = options.json_key
         self.cleaner = Cleaner(options)
+        self._fields = FieldReader(options.columns) if options.columns else None
         self.samples: SampleEncoder | None = None
         self.prefix: tuple[int, ...] = ()
         self.suffix: tuple[int, ...] = ()
@@ -139,7 +144,8 @@ class Encoder:
     @property
     def keys(self) -> list[str] | None:
         """The fields to read from each record. None: all of them."""
-        return None if self.samples or self.key != self.options.json_key else [self.key]
+        used = [self.key, *(self.options.columns or ())]
+        return None if self.samples or self.key != self.options.json_key else list(dict.fromkeys(used))
 
     def settings_hash(self, dated: bool = True, ignoring: Collection[str] = ()) -> str | None:
         """A hash of all that decides the ids besides the input, or None for a callable: its code may have changed.
@@ -221,13 +227,8 @@ class Encoder:
             return EncodedRecords(DocumentBatch.empty(self.dtype), np.empty(0, np.int64), part.skip_log)
         tokens = Ragged.of([ids], self.dtype).wrap(() if begun else self.prefix, self.suffix if part.last else ())
         batch = DocumentBatch(tokens.ids, tokens.sizes, continued=begun, unfinished=not part.last)
-        return self._with_record_columns(batch, part.record, np.zeros(1, np.int64), part.skip_log)
-
-    def _with_record_columns(
-        self, batch: DocumentBatch, chunk: Chunk, records: Ints, skip_log: SkipLog
-    ) -> EncodedRecords:
-        """Add the columns that come from each document's record. Every document passes through here."""
-        return EncodedRecords(batch.with_origins(_origins(chunk, records)), records, skip_log)
+        fields = self._fields if part.last else None  # The last part's are what count.
+        return _with_record_columns(batch, part.record, np.zeros(1, np.int64), part.skip_log, fields)
 
     def encode_part(self, document_part: DocumentPart) -> Ragged:
         """Each piece's own ids."""
@@ -236,22 +237,29 @@ class Encoder:
         ids, sizes = self.tokenizer.encode_pieces(text_array(texts), skips)
         return Ragged(self._accepted(ids, document_part.record, document_part.skip_log), sizes)
 
-    def encode(self, chunk: Chunk) -> EncodedRecords:
-        skip_log = SkipLog(self.options.skip_bad)
+    def encode(self, chunk: Chunk, with_fields: bool = True) -> EncodedRecords:
+        skip_log, fields = SkipLog(self.options.skip_bad), self._fields if with_fields else None
         if self.samples and self.tokenizer:
+            # A hook may change the records that it is given.
+            as_read = chunk.copy() if fields and self.options.read_hook and isinstance(chunk, ObjectChunk) else chunk
             with _collecting_rarely() if self._tune_gc else nullcontext():
                 batch, records = self.samples.encode(chunk, self.tokenizer, skip_log)
             ids = self._accepted(batch.tokens, chunk, skip_log, records, batch.sizes)
-            return self._with_record_columns(replace(batch, tokens=ids), chunk, records, skip_log)
+            return _with_record_columns(replace(batch, tokens=ids), as_read, records, skip_log, fields)
         if self.key != self.options.json_key:
             refuse_masks(chunk)
-        values = chunk.column(self.key, TEXT if self.tokenizer else IDS, skip_log)
+        kind, parsed = TEXT if self.tokenizer else IDS, None
+        if fields and isinstance(chunk, JsonChunk):
+            parsed = fields.parse(chunk, also=key_type(self.key, kind))
+            values = chunk.column(self.key, kind, skip_log, parsed)
+        else:
+            values = chunk.column(self.key, kind, skip_log)
         records, encoded = self.encode_values(self.cleaner.column(values, skip_log), chunk, skip_log)
         if empty := len(values) - values.null_count - len(records):
             skip_log.counts["empty_documents_skipped"] += empty
         if len(kept := long_enough(encoded.sizes, self.options, skip_log)) < len(records):
             records, encoded = records[kept], encoded.take(kept)
-        return self._with_record_columns(DocumentBatch(encoded.ids, encoded.sizes), chunk, records, skip_log)
+        return _with_record_columns(DocumentBatch(encoded.ids, encoded.sizes), chunk, records, skip_log, fields, parsed)
 
     def encode_values(self, values: pa.Array, chunk: Chunk, skip_log: SkipLog) -> tuple[NDArray[np.int64], Ragged]:
         """The values that have any tokens, and their documents."""
@@ -307,6 +315,20 @@ def _collecting_rarely() -> Iterator[None]:
     finally:
         if raised:
             gc.set_threshold(*usual)
+
+
+def _with_record_columns(
+    batch: DocumentBatch,
+    chunk: Chunk,
+    records: Ints,
+    skip_log: SkipLog,
+    fields: FieldReader | None,
+    parsed: pa.Table | None = None,
+) -> EncodedRecords:
+    """Add the columns that come from each document's record. Every document passes through here."""
+    if fields:
+        batch = replace(batch, fields=fields.read(chunk, records, skip_log, parsed))
+    return EncodedRecords(batch.with_origins(_origins(chunk, records)), records, skip_log, chunk.unit)
 
 
 def _origins(chunk: Chunk, records: NDArray[np.int64]) -> Origins:

@@ -16,6 +16,7 @@ from ..records.files import File, find_files
 from ..records.objects import object_chunks
 from ..records.options import Reading
 from ..records.read import Reader
+from ..records.skip_log import SkipLog
 from ..storage.urls import StorageOptions
 from ..tables.stream import IterableDataset
 from ..tables.table import Dataset
@@ -95,6 +96,13 @@ class Input:
             return ascii(self._source.identity())
         return self._source.fingerprint if isinstance(self._source, Dataset) else None
 
+    def first_record(self) -> Any:
+        """For a message. None if the input cannot be read again."""
+        if not self.repeatable:
+            return None
+        records = (record for chunk in self.chunks(None, 1) for record in chunk.objects(SkipLog(skip_bad=True)))
+        return next(filter(None, records), None)
+
     def chunks(self, keys: list[str] | None, workers: int) -> Iterable[Chunk]:
         source = self._source
         if self.files:
@@ -111,4 +119,4 @@ class Input:
         elif hasattr(source, "__arrow_c_stream__") and hasattr(source, "columns"):
             batches = pa.RecordBatchReader.from_stream(source)
             return batch_chunks("<table>", batches.schema, batches, keys)
-        return object_chunks(source, keys[0] if keys else None)
+        return object_chunks(source, keys)

@@ -4,8 +4,11 @@ import time
 from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
+
+import pyarrow as pa
 
 from ..corpus.batches import holds_batch
 from ..errors import DataError
@@ -19,6 +22,7 @@ from ..store.writer import StoreWriter, read_checkpoint
 from ..tokenize.cuts import UncuttableError
 from ..tokenize.engines.checked import EngineMismatch
 from ..util.reports import log
+from .absent_columns import absent_columns
 from .encoder import EncodedRecords, Encoder
 from .inputs import Input
 from .job_reader import JobPosition, JobReader
@@ -30,6 +34,7 @@ from .resume import CannotResume, CheckpointingWriter, resumed_position, usable_
 # The time between checkpoints follows what the last one cost, so that they take about 1% on any disk.
 _LEAST_SECONDS, _MOST_SECONDS, _WORK_PER_CHECKPOINT = 0.5, 60.0, 100
 _QUICKLY_READ_BYTES = 2**28
+_DOCUMENTS_BEFORE_WARNING = 100_000  # Of a column that none of them has. Later files may, so the error waits.
 
 
 def is_bad_input(error: BaseException) -> bool:
@@ -123,6 +128,7 @@ class Job:
         return checkpoint
 
     def _fill(self, writer: StoreWriter, shards: list[Shard]) -> None:
+        writer.fields.keep(self.encoder.options.columns or ())
         reader = self._reader(shards, resumed_position(writer))
         checkpointing, can_resume = CheckpointingWriter(writer, self.encoder, reader), self.identity() is not None
         due = time.monotonic() + _LEAST_SECONDS
@@ -136,7 +142,10 @@ class Job:
                     raise
                 if result is None:
                     break
+                before = writer.documents
                 checkpointing.add(result.documents, result.file, result.position)
+                if writer.fields.absent and before < _DOCUMENTS_BEFORE_WARNING <= writer.documents:
+                    log.warning("No record so far has the fields %s. Check columns (--columns).", writer.fields.absent)
                 self.new_tokens += len(result.documents.batch.tokens)
                 if can_resume and writer.tokens and time.monotonic() >= due:
                     cost = checkpointing.checkpoint()
@@ -147,10 +156,15 @@ class Job:
             writer.skip(stray, None, "not a data file, by its name.")
         if not (writer.documents or self.may_be_empty):
             raise no_documents(counts, checkpointing.first_problem)
+        absent = writer.fields.absent
+        if absent and not self.may_be_empty:
+            raise absent_columns(absent, self.source)
         if definition := self.encoder.tokenizer_file:
             writer.add_file(*definition)
         writer.tokenizer = self.encoder.info
         writer.encoding = self.facts() | {"input_bytes": reader.bytes_read, "counts": dict(sorted(counts.items()))}
+        if absent:  # Other parts may have them.
+            writer.encoding["absent_columns"] = absent
 
     def _keep_work(self, checkpointing: CheckpointingWriter, error: Exception) -> None:
         with suppress(OSError):  # The error to show is the first one.
@@ -208,6 +222,8 @@ class Job:
         """Return if the store that is there is the one that this job would write."""
         store = self.output.open()
         meta, identity = store.meta, self.identity()
+        if lacking := [name for name in self.encoder.options.columns or () if name not in store.field_types]:
+            raise self.refusal(f"no column {lacking[0]!r}")
         if meta and identity and meta.encoding.get("identity") == identity:
             return
         if meta is None or meta.tokenizer is None or meta.tokenizer.fingerprint != self.encoder.info.fingerprint:
@@ -219,6 +235,8 @@ class Job:
         with closing(self._documents(self._reader(self.shards(), JobPosition()))) as results:
             for result in results:
                 batch = result.documents.batch
+                nulls = dict.fromkeys(self.encoder.options.columns or (), pa.nulls(len(batch)))
+                batch = replace(batch, fields={**nulls, **batch.fields})
                 if not holds_batch(store, batch, tokens, count):
                     raise self.refusal("other input or options")
                 tokens, count = tokens + len(batch.tokens), count + batch.num_finished

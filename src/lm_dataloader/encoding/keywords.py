@@ -71,6 +71,8 @@ class _SharedOptions(TypedDict, total=False):
     truncate_keep: Literal["end", "start"]
     truncate_floor: int
 
+    columns: Sequence[str] | None
+
 
 class EncodeOptions(_SharedOptions, total=False):
     """The `**options` of `encode` and `LMStream`: every field of `Options`."""
@@ -109,6 +111,7 @@ ADVICE = {
         " key field column",
         "The field or column that holds the text is `json_key`.",
     ),
+    **_each("keep_columns keep_fields metadata_keys", "The fields to keep beside the tokens are `columns`."),
     **_each(
         "tokenizer_name tokenizer_path tokenizer_name_or_path tokenizer_model tokenizer_type vocab_file"
         " processing_class model model_name",

@@ -41,7 +41,7 @@ def merge_datasets(
 ) -> MMapIndexedDataset:
     """Write the documents of any corpora, in order, as one store, and open it.
 
-    Weights, origins and images are kept. If the store is already there with these documents, it is returned as it is.
+    Columns, weights and images are kept. If the store is already there with these documents, it is returned as it is.
 
     Args:
         datasets: Paths or URLs of stores, corpora such as views, or a list of these. They must share a tokenizer.
@@ -147,6 +147,7 @@ def _fill(writer: StoreWriter, corpus: Corpus, facts: dict[str, Any]) -> None:
     writer.encoding = _inherited(corpus) | facts
     if corpus.num_tokens:
         writer.add_sources([""])  # A merged store lists the name for an unknown file first.
+    writer.fields.keep(list(corpus.field_types))
     batches = read_batches(corpus)
     # One thread reads ahead, so the batches are asked for one at a time and in order.
     with closing(in_order(repeat(partial(next, batches, None)), workers=1)) as read_ahead:
@@ -169,10 +170,15 @@ def _inherited(corpus: Corpus) -> dict[str, Any]:
     """How the documents were made, if all were made alike, and whether any is only a part of what was made."""
     stores = list(holders(corpus))
     ways = [{key: value for key, value in first_encoding(store).items() if key in _ENCODING_KEYS} for store in stores]
-    if not (ways and ways[0]) or any(way != ways[0] for way in ways):
+    if not (ways and ways[0]) or any(_without_columns(way) != _without_columns(ways[0]) for way in ways):
         return {}
     cut = any(encoding_facts(store).get("cut") for store in stores) or _cuts_documents(corpus)
     return {"whole": ways[0], "cut": cut}
+
+
+def _without_columns(way: dict[str, Any]) -> dict[str, Any]:
+    """They have no bearing on the tokens."""
+    return way | {"options": {name: value for name, value in way.get("options", {}).items() if name != "columns"}}
 
 
 def _cuts_documents(corpus: Corpus) -> bool:

@@ -71,10 +71,7 @@ class ChatOptions:
             raise DataError("Give messages_key, or prompt_key with completion_key, but not both kinds.")
         if self.chat_template is not None:
             object.__setattr__(self, "chat_template", os.fspath(self.chat_template))
-        given = self.ignore_fields or ()
-        names = [name.strip() for name in given.split(",")] if isinstance(given, str) else given
-        if not isinstance(names, list | tuple | set | frozenset) or not all(isinstance(name, str) for name in names):
-            raise DataError(f"ignore_fields is {given!r:.60}, but must be a list of names.")
+        names = _names("ignore_fields", self.ignore_fields)
         object.__setattr__(self, "ignore_fields", tuple(sorted(set(names))) or None)
 
 
@@ -135,9 +132,31 @@ class EditingOptions:
             raise DataError(f"read_hook is {self.read_hook!r:.60}, but must be a function of a record.")
 
 
+@dataclass(frozen=True, kw_only=True)
+class ColumnOptions:
+    """Which fields of each record are kept beside its tokens."""
+
+    columns: Sequence[str] | None = option(
+        None,
+        "fields to keep beside the tokens, with commas between them; nested as in meta.domain",
+        metavar="NAMES",
+        must_match_state=False,
+        must_match_store=False,
+    )
+
+    def __post_init__(self) -> None:
+        names = _names("columns", self.columns)
+        if names:
+            from ..corpus.fields import check_name
+
+            for name in names:
+                check_name(name)
+        object.__setattr__(self, "columns", tuple(dict.fromkeys(names)) or None)
+
+
 # A dataclass takes the fields of its last base first. Their order is that of `meta.json`, and a part of some hashes.
 @dataclass(frozen=True, kw_only=True)
-class Options(EditingOptions, ImageOptions, ChatOptions, TextOptions, Reading):
+class Options(ColumnOptions, EditingOptions, ImageOptions, ChatOptions, TextOptions, Reading):
     """All the groups in one flat record. What takes one group, such as a `Reading`, takes this too."""
 
     @property
@@ -150,6 +169,8 @@ class Options(EditingOptions, ImageOptions, ChatOptions, TextOptions, Reading):
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         if self.ignore_fields:
             values["ignore_fields"] = list(self.ignore_fields)
+        if columns := values.pop("columns"):  # Left out otherwise, so that stores from before this option match.
+            values["columns"] = list(columns)
         if self.chat_template:
             values["chat_template"] = shown(self.chat_template)
         if self.read_hook:
@@ -166,6 +187,7 @@ class Options(EditingOptions, ImageOptions, ChatOptions, TextOptions, Reading):
         ChatOptions.__post_init__(self)
         ImageOptions.__post_init__(self)
         EditingOptions.__post_init__(self)
+        ColumnOptions.__post_init__(self)
         if self.fine_tuning:
             self._check_fine_tuning()
         else:
@@ -210,7 +232,18 @@ def option_groups() -> dict[str, tuple["Field[Any]", ...]]:
         "Chats and prompts": fields(ChatOptions),
         "Images": fields(ImageOptions),
         "Editing documents": fields(EditingOptions),
+        "Keeping columns": fields(ColumnOptions),
     }
+
+
+def _names(option_name: str, given: object) -> list[str]:
+    """A list of names, or one string with commas between them."""
+    if given is None or (isinstance(given, str) and not given):
+        return []
+    names = [name.strip() for name in given.split(",")] if isinstance(given, str) else given
+    if not isinstance(names, list | tuple | set | frozenset) or not all(isinstance(name, str) for name in names):
+        raise DataError(f"{option_name} is {given!r:.60}, but must be a list of names.")
+    return sorted(names) if isinstance(names, set | frozenset) else list(names)
 
 
 def _check_choice(name: str, value: object, choices: Sequence[object]) -> None:

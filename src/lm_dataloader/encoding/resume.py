@@ -126,7 +126,7 @@ class CheckpointingWriter:
             self._group_start = self._file_start = self._snapshot()
         elif file != self._file:
             self._file_start = self._snapshot()
-        self._writer.append(documents.batch)
+        self._writer.append(documents.batch, documents.unit)
         self.counts += documents.skip_log.counts
         # A chunk's problems are found kind by kind, and a resumed run cuts other chunks.
         files = {name: number for number, name in enumerate(documents.batch.sources)}

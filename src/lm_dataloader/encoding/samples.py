@@ -58,6 +58,7 @@ class SampleEncoder:
         self.sample_tokenizer = SampleTokenizer(reference, options.chat_template, suffix, storage_options)
         fields = KnownFields(
             ignored=frozenset(options.ignore_fields or ()),
+            kept=frozenset(options.columns or ()),
             template_variables=frozenset(
                 name for template in self.sample_tokenizer.templates for name in template.variables
             ),

@@ -1,6 +1,6 @@
 """Raw files as a corpus: the very documents that `encode` would store, tokenized when they are read."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ..corpus.columns import ColumnCorpus
 from ..corpus.documents import KINDS, WEIGHTS, DocumentBatch
+from ..corpus.field_values import named_type
 from ..corpus.images import NO_IMAGES, Images, combined
 from ..corpus.info import ORIGIN, Origins
 from ..encoding.encoder import Encoder
@@ -18,6 +19,8 @@ from ..errors import DataError
 from ..records.chunk import between
 from ..records.files import File
 from ..storage.mapped import MappedFile
+from ..store.columns import stored_fields
+from ..store.field_reader import FieldReader
 from ..util.parallel import in_order
 from ..util.ranges import Ints, Tokens, bounds, copy_ranges, gather, groups, overlaps
 from .units import (
@@ -62,6 +65,13 @@ class RawCorpus(ColumnCorpus):
         self._index = {path.name: MappedFile(path) for path in index.glob("*.bin")}
         for file in self._index.values():
             file.buffer()  # So that a later count, after the files have changed, does not mix with this one.
+        self._fields = stored_fields(summary.get("fields", {}), summary.get("checksums", {}))
+        self._field_readers = {
+            name: FieldReader(index / field.file, field, summary["checksums"][field.file], len(self))
+            for name, field in self._fields.items()
+        }
+        for reader in self._field_readers.values():
+            reader.read(np.zeros(1, np.int64))  # Maps its file, for the same reason.
 
     def _array(self, name: str, dtype: Any = "<i8") -> NDArray[Any]:
         return np.frombuffer(self._index[name].buffer(), dtype)
@@ -90,6 +100,15 @@ class RawCorpus(ColumnCorpus):
         if name == KINDS:
             return np.asarray(self._first_units(documents)["document_kind"], np.uint8)
         return self._array(column_values(name), self._document_columns[name])[documents]
+
+    @property
+    def field_types(self) -> Mapping[str, pa.DataType]:
+        return {name: named_type(field.type) for name, field in self._fields.items()}
+
+    def read_field(self, name: str, documents: Ints | None = None) -> pa.ChunkedArray:
+        if (reader := self._field_readers.get(name)) is None:
+            return super().read_field(name, documents)
+        return reader.read_all() if documents is None else reader.read(np.asarray(documents, np.int64))
 
     def origins(self, documents: Ints) -> Origins:
         units = self._first_units(documents)
@@ -186,7 +205,7 @@ class RawCorpus(ColumnCorpus):
         files = [self._files[number].path for number in used.tolist()]
         lines = records["line"].astype(np.int64)
         made = self._encoder.encode(
-            as_chunk(self._bytes(records), is_json, files=files, file_numbers=numbers, lines=lines)
+            as_chunk(self._bytes(records), is_json, files=files, file_numbers=numbers, lines=lines), with_fields=False
         )
         if not self._encoder.samples:  # Only a chat gives several documents.
             return made.batch

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -14,6 +15,7 @@ import pyarrow as pa
 
 from ..corpus.documents import KINDS, ORIGINS, WEIGHTS, DocumentBatch
 from ..corpus.weights import has_fractions
+from ..encoding.absent_columns import absent_columns
 from ..encoding.encoder import Encoder
 from ..encoding.inputs import Input
 from ..encoding.long_documents import DocumentPart
@@ -22,7 +24,9 @@ from ..errors import DataError
 from ..records.chunk import ByteChunk, Chunk
 from ..records.json import JsonChunk
 from ..records.skip_log import SkipLog
+from ..storage.atomic import SCRATCH
 from ..storage.mapped import MappedFile
+from ..store.kept_fields import KeptFields
 from ..tokenize.cuts import FINE_BYTES
 from ..util.parallel import in_order
 from ..util.ragged import Ragged
@@ -80,10 +84,15 @@ def count(source: Input, encoder: Encoder, workers: int, folder: Path) -> None:
     counts += Counter(stray_files_skipped=len(source.strays))
     if not index.documents:
         raise no_documents(counts)
+    if index.fields.absent:
+        raise absent_columns(index.fields.absent, source)
+    written = index.fields.complete(index.documents)
+    if written.fields:
+        shutil.rmtree(folder / SCRATCH)
     if index.documents == index.units:
         (folder / DOCUMENTS).unlink()
     summary = {"version": source.version(), "fractions": index.fractions, "counts": dict(sorted(counts.items()))}
-    (folder / SUMMARY).write_text(json.dumps(summary | index.other_columns))
+    (folder / SUMMARY).write_text(json.dumps(summary | index.other_columns | written._asdict()))
 
 
 class _Counter:
@@ -172,6 +181,9 @@ class _IndexWriter:
         self.documents = self.units = self.tokens = self._kept = 0
         self.fractions = False  # Whether any loss weight is neither 0 nor 1.
         self.other_columns: dict[str, dict[str, str]] = {}  # The types of those besides weights, kinds and origins.
+        self.fields = KeptFields(folder)
+        stack.callback(self.fields.writer.close)
+        self.fields.keep(encoder.options.columns or ())
 
     def _open(self, name: str) -> BinaryIO:
         if name not in self._files:
@@ -203,6 +215,7 @@ class _IndexWriter:
 
     def _add_columns(self, batch: DocumentBatch) -> None:
         """Document columns are kept. Token columns are made again with the tokens, so only their types are."""
+        self.fields.append(batch)
         if WEIGHTS in batch.token_columns:
             self.fractions |= has_fractions(batch.token_columns[WEIGHTS])
         others = batch.without(WEIGHTS, KINDS, ORIGINS)

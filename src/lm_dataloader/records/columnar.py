@@ -15,7 +15,7 @@ from ..errors import DataError
 from ..util.parallel import in_order
 from . import chunk
 from .chunk import TEXT, Chunk, Fault, SeekPoint, missing_key, wrong_type
-from .objects import ObjectChunk
+from .objects import ObjectChunk, is_used
 from .skip_log import SkipLog
 from .values import to_records
 
@@ -112,8 +112,8 @@ def _chunks(
     try:
         for group, batch in batches:
             if keys is not None:
-                used = {*keys, *(key.partition(".")[0] for key in keys)}
-                batch = batch.select([number for number, name in enumerate(batch.schema.names) if name in used] or [0])
+                used = [number for number, name in enumerate(batch.schema.names) if is_used(name, keys)]
+                batch = batch.select(used or [0])
             if check:  # An Arrow file is read as it lies, and a wrong offset would reach outside it.
                 batch.validate(full=True)
             step = max(1, len(batch) * chunk.CHUNK_BYTES // max(1, batch.nbytes))
@@ -195,6 +195,9 @@ def _open_parquet(source: BinaryIO | pa.NativeFile, footer: Any = None) -> Any:
 def _row_group(file: Any, number: int, keys: Keys) -> Batches:
     group = file.metadata.row_group(number)
     rows = min(2**14, max(1, group.num_rows * chunk.CHUNK_BYTES // max(1, group.total_byte_size)))
+    if keys is not None and any("." in key for key in keys):  # Parquet can pick fields from structs alone.
+        whole = [field.name for field in file.schema_arrow if isinstance(field.type, pa.JsonType | pa.MapType)]
+        keys = [*keys, *(name for name in whole if is_used(name, keys))]
     for later, batch in enumerate(file.iter_batches(rows, [number], keys, use_threads=False)):
         yield None if later else number, batch if batch.num_columns else pa.record_batch({"": pa.nulls(len(batch))})
 

@@ -48,6 +48,10 @@ class CsvChunk(ByteChunk):
             return pa.nulls(len(self.lines), kind)
         return self._texts([self.names.index(key)], TEXT, skip_log)[0]
 
+    def cells(self, names: list[str]) -> list[pa.Array]:
+        """These columns as text, with a null for a cell that cannot be read."""
+        return self._texts([self.names.index(name) for name in names], TEXT, SkipLog(skip_bad=True))
+
     def table(self, skip_log: SkipLog) -> pa.RecordBatch:
         """Every field as text: only the whole of a column shows whether it holds numbers."""
         names = [name or f"Unnamed: {number}" for number, name in enumerate(self.names)]  # As pandas has it.

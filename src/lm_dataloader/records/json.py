@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ from .values import Block, Record, is_shallow, to_batch
 
 _OPENING = re.compile(rb"\s*(?:(\[)|(\{[ \t\r]*\n)|\{[^\n]*\n|[^\s{])")
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 _MAX_PARSED_BYTES = 2**31 - 2  # Arrow's parser counts in int32.
 
 
@@ -28,8 +29,9 @@ _MAX_PARSED_BYTES = 2**31 - 2  # Arrow's parser counts in int32.
 class JsonChunk(ByteChunk):
     """Between its records there is only white space."""
 
-    def column(self, key: str, kind: pa.DataType, skip_log: SkipLog) -> pa.Array:
-        values = self._parse_with_arrow(key, kind)
+    def column(self, key: str, kind: pa.DataType, skip_log: SkipLog, parsed: pa.Table | None = None) -> pa.Array:
+        """`parsed` saves a pass, if the key was parsed along with others."""
+        values = self._values_in(self.parsed(key_type(key, kind)) if parsed is None else parsed, key, kind)
         if values is None:
             return pa.array([self._parse(record, key, kind, skip_log) for record in range(len(self.lines))], kind)
         if values.null_count:  # Arrow does not tell a missing key from a null.
@@ -50,23 +52,42 @@ class JsonChunk(ByteChunk):
                 records.append(None)
         return records
 
-    def _parse_with_arrow(self, key: str, kind: pa.DataType) -> pa.Array | None:
-        """None where a row needs a closer look: it is bad, or has what only Python writes, such as NaN."""
-        top, *path = key.split(".")
-        # Arrow parses no large lists. The schema keeps dates and numbers in strings from being retyped.
-        field_type = pa.list_(kind.value_type) if pa.types.is_large_list(kind) else kind
-        for name in reversed(path):
-            field_type = pa.struct({name: field_type})
+    def lenient_object(self, record: int) -> Any:
+        """One record, or None if it is not JSON. Bytes that are not UTF-8 become surrogates."""
         try:
-            table = self._read(pa.schema({top: field_type}))
-            values = table[top].chunk(0) if table[top].num_chunks == 1 else table[top].combine_chunks()
-            values = (pc.struct_field(values, path) if path else values).cast(kind)
-            values.validate(full=True)
+            return _loads(self._bytes_of(record).decode(errors="surrogateescape"))
+        except BadRecord:
+            return None
+
+    def has_bad_bytes(self, record: int, text: str) -> bool:
+        """Whether a string from `lenient_object` stands for bytes that are not UTF-8."""
+        if text.isascii() or not _ESCAPED_BYTE.search(text):
+            return False
+        data = self._bytes_of(record)
+        return data.decode(errors="ignore").encode() != data
+
+    def _bytes_of(self, record: int) -> bytes:
+        return bytes(self.data[self.starts[record] : self.ends[record]])
+
+    def parsed(self, types: Mapping[tuple[str, ...], pa.DataType]) -> pa.Table | None:
+        """The values at these paths of keys. Giving their types keeps dates in strings from being retyped.
+
+        None where a row needs a closer look: it is bad, has another type, or has what only Python writes.
+        """
+        try:
+            table = self._read(pa.schema(_nested(types)))
+            table.validate(full=True)
         except pa.ArrowException:
             return None
-        if pa.types.is_large_list(kind) and values.values.null_count:
+        return table if len(table) == len(self.lines) else None
+
+    def _values_in(self, table: pa.Table | None, key: str, kind: pa.DataType) -> pa.Array | None:
+        if table is None:
             return None
-        return values if len(values) == len(self.lines) else None
+        top, *path = key.split(".")
+        values = table[top].chunk(0) if table[top].num_chunks == 1 else table[top].combine_chunks()
+        values = (pc.struct_field(values, path) if path else values).cast(kind)
+        return None if pa.types.is_large_list(kind) and values.values.null_count else values
 
     def _read(self, schema: pa.Schema | None) -> pa.Table:
         if not len(self.lines) or (np.frombuffer(self.data, np.uint8)[self.starts] == ord("n")).any():
@@ -115,7 +136,7 @@ class JsonChunk(ByteChunk):
         return records
 
     def _parse(self, record: int, key: str, kind: pa.DataType, skip_log: SkipLog) -> Any:
-        data = bytes(self.data[self.starts[record] : self.ends[record]])
+        data = self._bytes_of(record)
         try:
             try:
                 return value_of(_loads(data.decode()), key, kind, skip_log)
@@ -128,6 +149,21 @@ class JsonChunk(ByteChunk):
         except BadRecord as error:
             self.bad(record, str(error), skip_log)
             return None
+
+
+def key_type(key: str, kind: pa.DataType) -> dict[tuple[str, ...], pa.DataType]:
+    """What `JsonChunk.parsed` needs to read a key as TEXT or IDS. Arrow parses no large lists."""
+    return {tuple(key.split(".")): pa.list_(kind.value_type) if pa.types.is_large_list(kind) else kind}
+
+
+def _nested(types: Mapping[tuple[str, ...], pa.DataType]) -> dict[str, pa.DataType]:
+    """The fields of a struct that has these types at these paths."""
+    fields = {path[0]: kind for path, kind in types.items() if len(path) == 1}
+    for key in dict.fromkeys(path[0] for path in types if len(path) > 1):
+        if key in fields:
+            raise pa.ArrowInvalid(f"{key!r} cannot be both a value and an object")
+        fields[key] = pa.struct(_nested({path[1:]: kind for path, kind in types.items() if path[0] == key}))
+    return fields
 
 
 def _without_times(kind: pa.DataType) -> pa.DataType:

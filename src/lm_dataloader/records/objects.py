@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -103,6 +103,14 @@ class ObjectChunk(Chunk):
     def objects(self, skip_log: SkipLog) -> list[Any]:
         return [{} if record is None else record for record in self.records]
 
+    def copy(self) -> "ObjectChunk":
+        return replace(self, records=_snapshot(self.records))
+
+
+def is_used(name: str, keys: Sequence[str]) -> bool:
+    """Whether a field at the top of a record is one of `keys`, or may hold one."""
+    return any(key == name or key.startswith(f"{name}.") for key in keys)
+
 
 def _snapshot(value: Any) -> Any:
     """A copy, since a generator may reuse its lists, dicts and arrays. pandas gives lists as arrays."""
@@ -115,13 +123,18 @@ def _snapshot(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray) else value.clone() if hasattr(value, "clone") else value
 
 
-def object_chunks(records: Iterable[Any], key: str | None) -> Iterator[Chunk]:
-    """Strings or dicts from any iterable. With no `key`, every field is kept."""
+def object_chunks(records: Iterable[Any], keys: Sequence[str] | None) -> Iterator[Chunk]:
+    """Strings or dicts from any iterable. The first of `keys` holds the text. With none, every field is kept."""
+    key = keys[0] if keys else None
     held: list[Any] = []
     size, first = 0, 1
     for record in records:
         if key is None:
             size += _WHOLE_RECORD_BYTES
+        elif isinstance(record, Mapping) and keys and len(keys) > 1:
+            with suppress(BadRecord, TypeError):
+                size += len(find_field(record, key))
+                record = {name: value for name, value in record.items() if is_used(str(name), keys)}
         elif isinstance(record, Mapping):
             # Keep only the field in use: the rest may be large.
             with suppress(BadRecord):

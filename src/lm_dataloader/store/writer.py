@@ -43,6 +43,7 @@ from .format import (
 )
 from .growing import CheckedFile, GrowingFile
 from .images import IMAGE
+from .kept_fields import KeptFields
 from .meta import Meta
 from .parts import parse_part
 
@@ -94,13 +95,21 @@ class StoreWriter:
             self._open(name, sizes.get(name, 0), checksums.get(name, ()))
         self._sizes = stack.enter_context(closing(GrowingFile(folder / _SIZES, sizes.get(_SIZES, 0))))
         self._skipped = stack.enter_context(closing(GrowingFile(folder / SKIPPED, sizes.get(SKIPPED, 0))))
+        self.fields = KeptFields(folder, saved.get("fields"))
+        stack.callback(self.fields.writer.close)
 
     def _open(self, name: str, size: int = 0, checksums: Sequence[str] = ()) -> None:
         self._files[name] = self._stack.enter_context(closing(CheckedFile(self.folder / name, size, checksums)))
 
-    def append(self, batch: DocumentBatch) -> None:
-        """Add a batch. Every batch that has documents must have the same columns, apart from origins."""
+    def append(self, batch: DocumentBatch, unit: str = "line") -> None:
+        """Add a batch. Every batch that has documents must have the same columns, apart from origins.
+
+        Its fields must have been named to `fields.keep`. `unit` is what its origins count, for a message.
+        """
         self._check_follows(batch)
+        if self._reserve and batch.fields:  # They are written twice: as they come, and as Arrow files.
+            self._reserve(2 * sum(values.nbytes for values in batch.fields.values()))
+        self.fields.append(batch, unit)
         if self._reserve:
             self._reserve(len(batch.tokens) * self.dtype.itemsize + batch.num_finished * _DOCUMENT_BYTES)
         for name, values in batch.token_columns.items():
@@ -165,7 +174,9 @@ class StoreWriter:
             "sequences": self._sequences,
             **describe_columns(self._columns),
             "source_count": len(self._sources),
-            "sizes": {name: file.size for name, file in self._growing_files().items()},
+            "sizes": {name: file.size for name, file in self._growing_files().items()}
+            | self.fields.writer.scratch_sizes(),
+            "fields": self.fields.state(),
         }
 
     def checkpoint(self, **job: Any) -> None:
@@ -173,6 +184,7 @@ class StoreWriter:
         for file in self._growing_files().values():
             if file.size:
                 file.sync()
+        self.fields.writer.sync()
         checksums = {name: file.whole_pieces for name, file in self._files.items()}
         saved = self.state() | {"job": job, "sources": list(self._sources), "checksums": checksums}
         _write_checkpoint(self._path, saved)
@@ -242,8 +254,9 @@ class StoreWriter:
             self._skipped.path.unlink()
         self._write_index()
         (self.folder / SOURCES).write_text(json.dumps(list(self._sources), indent=0) + "\n", encoding="utf-8")
-        checksums = {name: file.checksums() for name, file in self._files.items()}
-        columns = describe_columns(self._columns)
+        written = self.fields.complete(self.documents)
+        checksums = {name: file.checksums() for name, file in self._files.items()} | written.checksums
+        columns = describe_columns(self._columns) | {"fields": written.fields}
         Meta(self.documents, self.tokens, checksums, self.tokenizer, self.encoding, **columns).write(self.folder)
         self._stack.close()
         atomic.mark_finished(self._path)

@@ -97,6 +97,8 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
     ) -> None:
         super().__init__(NEWEST)
         settings = options_from("LMStream", options, own_keywords=inspect.signature(LMStream).parameters)
+        if settings.columns:
+            raise DataError("LMStream keeps no columns. Leave columns out, or pass it to encode or open_corpus.")
         if shuffle not in (True, False):
             raise ValueError(f"shuffle={shuffle!r} is not True or False. With True, a stream is shuffled in blocks.")
         self._shuffle, self._seed = bool(shuffle), operator.index(seed)

@@ -18,6 +18,7 @@ _PATTERNS = {
     "float64": f"{_WHOLE % 14}|{_FRACTION}",
     "bool": "true|True|TRUE|false|False|FALSE",
 }
+TYPES = list(_PATTERNS)
 _NO_TEXT = pa.scalar(None, pa.string())
 
 
@@ -26,14 +27,15 @@ def column_types(batches: Iterable[pa.RecordBatch], declared: Mapping[str, str])
     possible: dict[str, list[str]] = {}
     for batch in batches:
         for name, column in zip(batch.schema.names, batch.columns, strict=True):
-            kinds = possible.get(name, list(_PATTERNS))
+            kinds = possible.get(name, TYPES)
             if kinds and name != "text" and len(filled := column.filter(pc.not_equal(column, ""))):
-                possible[name] = _fitting(filled, kinds)
+                possible[name] = fitting_types(filled, kinds)
     found = {name: kinds[0] for name, kinds in possible.items() if kinds} | dict(declared)
     return {name: kind for name, kind in found.items() if kind != "string"}
 
 
-def _fitting(texts: pa.Array, kinds: list[str]) -> list[str]:
+def fitting_types(texts: pa.Array, kinds: list[str]) -> list[str]:
+    """Those of `kinds` that hold all of these cells, of which there is at least one."""
     kinds = [kind for kind in kinds if re.fullmatch(_PATTERNS[kind], texts[0].as_py())]
     if "float64" in kinds and _are_counts(texts):
         return kinds

@@ -17,8 +17,10 @@ from ...storage.urls import StorageOptions, is_url
 from ...store.find import open_stores
 from ...store.format import store_path
 from ...store.parts import part_name
+from ...store.reader import encoding_facts
 from ...util.extras import require
 from ...util.reports import log, report_counts
+from ..absent_columns import absent_columns
 from ..encoder import Encoder
 from ..inputs import Input
 from ..job import is_bad_input
@@ -60,7 +62,13 @@ def encode_on_ray(
     report_counts(str(folder.path), counts)
     if not folder.names() >= {part_name(number, count) for number in range(count)}:
         raise DataError(f"Workers wrote parts that are not in {folder.path}. Write to storage that all nodes share.")
-    return concatenate(open_stores(as_path(str(folder.path), storage_options)))
+    stores = open_stores(as_path(str(folder.path), storage_options))
+    absent_in_each = [encoding_facts(store).get("absent_columns", ()) for store in stores]
+    if absent := [name for name in encoder.options.columns or () if all(name in own for own in absent_in_each)]:
+        raise absent_columns(absent, source)
+    corpus = concatenate(stores)
+    _ = corpus.field_types  # Raises if two parts gave a column different types.
+    return corpus
 
 
 def _count_so_far(folder: Output) -> int | None:

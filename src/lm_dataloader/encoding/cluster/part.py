@@ -7,9 +7,10 @@ from typing import Any
 from ...records.shards import Shard
 from ...store.format import INDEX
 from ...store.parts import parse_part, part_name
-from ...store.reader import MMapIndexedDataset
+from ...store.reader import MMapIndexedDataset, encoding_facts
 from ...store.writer import check_replaceable
 from ...util.checksum import digest_of
+from ...util.reports import log
 from ..encoder import Encoder
 from ..inputs import Input
 from ..job import Job
@@ -118,4 +119,7 @@ def encode_shard(
     number, count = shard
     check_divisible(source)
     make_room(folder, count, overwrite)
-    return PartJob(plan(source, encoder, count)[number], encoder, folder, workers, progress).run(overwrite)
+    store = PartJob(plan(source, encoder, count)[number], encoder, folder, workers, progress).run(overwrite)
+    if len(store) and (absent := encoding_facts(store).get("absent_columns")):
+        log.warning("No record of this part has the fields %s, so they are null. Check columns (--columns).", absent)
+    return store

@@ -1,0 +1,231 @@
+"""`columns=` keeps each record's own values beside its documents."""
+
+import csv
+import json
+import zipfile
+from itertools import count
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from inputs import contents
+
+import lm_dataloader as lmdl
+from lm_dataloader.chat.sample import Region
+from lm_dataloader.cli.main import main
+from lm_dataloader.store.writer import StoreWriter
+
+NAMES = ["score", "meta.domain", "ok", "a.b", "id"]
+RECORDS = [
+    {
+        "text": "" if number % 7 == 3 else f"document {number}",
+        "score": None if number < 40 else number if number < 90 else number / 4,
+        "meta": None if number % 11 == 0 else {"domain": ["2024-01-01", "007", "é"][number % 3]},
+        "ok": None if number % 5 == 0 else number % 2 == 0,
+        "a.b": -number,
+        "id": 2**53 + number,
+    }
+    for number in range(150)
+]
+FLAT = [
+    {name: record[name] for name in record if name != "meta"} | {"meta.domain": (record["meta"] or {}).get("domain")}
+    for record in RECORDS
+]
+EXPECTED = {name: [record[name] for record in FLAT if record["text"]] for name in NAMES}
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch, tmp_path):
+    monkeypatch.setattr("lm_dataloader.records.chunk.CHUNK_BYTES", 2000)
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)
+    monkeypatch.chdir(tmp_path)
+
+
+def jsonl(records, name="a.jsonl"):
+    with open(name, "w", encoding="utf-8") as file:
+        file.writelines(json.dumps(record) + "\n" for record in records)
+    return name
+
+
+def as_csv(records, name="a.csv", encoding="utf-8"):
+    with open(name, "w", encoding=encoding, newline="") as file:
+        csv.writer(file).writerows([records[0], *(record.values() for record in records)])
+    return name
+
+
+def parquet(table):
+    pq.write_table(table, "a.parquet", row_group_size=40)
+    return "a.parquet"
+
+
+def source_of(kind):
+    table = pa.Table.from_pylist(RECORDS)
+    if kind == "json":
+        with open("a.json", "w", encoding="utf-8") as file:
+            json.dump(RECORDS, file, indent=1)
+        return "a.json"
+    if kind == "arrow":
+        with pa.ipc.new_file("a.arrow", table.schema) as writer:
+            writer.write_table(table, 40)
+        return "a.arrow"
+    if kind == "zip":
+        with zipfile.ZipFile("a.zip", "w") as archive:
+            archive.write(as_csv(FLAT))
+        return "a.zip"
+    return {
+        "jsonl": lambda: jsonl(RECORDS),
+        "csv": lambda: as_csv(FLAT, encoding="utf-8-sig"),
+        "csv first": lambda: [as_csv(FLAT[:70]), jsonl(RECORDS[70:])],
+        "csv last": lambda: [jsonl(RECORDS[:70]), as_csv(FLAT[70:])],
+        "parquet": lambda: parquet(table),
+        "table": lambda: table,
+        "dicts": lambda: iter(RECORDS),
+        "dataset": lambda: lmdl.load_dataset("json", data_files=jsonl(RECORDS), split="train"),
+    }[kind]()
+
+
+def encode(source, columns=NAMES, out="a.lmd", **options):
+    return lmdl.encode(source, out, **{"tokenizer": "bytes"} | options, columns=columns)
+
+
+def values(corpus):
+    return {name: corpus.read_field(name).to_pylist() for name in corpus.field_types}
+
+
+@pytest.mark.parametrize(
+    "kind", ["jsonl", "json", "csv", "csv first", "csv last", "parquet", "arrow", "zip", "table", "dicts", "dataset"]
+)
+def test_every_format_gives_the_same_values(kind):
+    store = encode(source_of(kind))
+    assert values(store) == EXPECTED
+    assert list(store.field_types.values()) == [pa.float64(), pa.large_string(), pa.bool_(), pa.int64(), pa.int64()]
+    assert store.fingerprint == encode(source_of(kind), None, "plain.lmd").fingerprint
+    assert values(encode(source_of(kind))) == EXPECTED  # Compared with the input, and found to be current.
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet"])
+def test_a_job_that_is_stopped_again_and_again_writes_the_same_bytes(kind, monkeypatch):
+    monkeypatch.setattr("lm_dataloader.encoding.job._LEAST_SECONDS", 0)
+    monkeypatch.setattr("lm_dataloader.encoding.job._MOST_SECONDS", 0)
+    source = source_of(kind)
+    whole = encode(source, out="whole.lmd")
+    append, calls = StoreWriter.append, count()
+
+    def failing(*arguments):
+        append(*arguments)
+        if next(calls) % 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(StoreWriter, "append", failing)
+    for stops in range(100):
+        try:
+            assert contents(encode(source).path) == contents(whole.path)
+            assert stops > 1
+            return
+        except KeyboardInterrupt:
+            continue
+    pytest.fail("The job never ended.")
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+def test_parts_that_saw_only_nulls_or_whole_numbers_join(kind):
+    source = source_of(kind)
+    for number in range(5):
+        encode(source, shard=(number, 5))
+    assert values(lmdl.open_corpus("a.lmd")) == EXPECTED
+    assert values(lmdl.merge_datasets("a.lmd", "merged.lmd")) == EXPECTED
+
+
+def test_split_carries_kept_and_added_columns():
+    main(["encode", jsonl(RECORDS), "-o", "a.lmd", "--tokenizer", "bytes", "--columns", "a.b,meta.domain"])
+    store = lmdl.open_corpus("a.lmd")
+    store.add_column("later", store.column("line") * 2)
+    main(["split", "a.lmd", "train.lmd=0.7", "val.lmd=0.3"])
+    for part in map(lmdl.open_corpus, ["train.lmd", "val.lmd"]):
+        lines = part.column("line").tolist()
+        assert values(part) == {
+            "a.b": [1 - line for line in lines],
+            "meta.domain": [FLAT[line - 1]["meta.domain"] for line in lines],
+            "later": [2 * line for line in lines],
+        }
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_long_documents_and_bad_rows(raw, short_is_long):
+    records = [{"text": "word " * (3000 if number % 2 else 2), "n": number} for number in range(6)]
+    source = jsonl([*records[:3], {"text": 5, "n": "bad"}, *records[3:]])
+    options = {"tokenizer": "bytes", "skip_bad": True, "columns": ["n"]}
+    corpus = lmdl.open_corpus(source, **options) if raw else encode(source, **options)
+    assert values(corpus) == {"n": list(range(6))}
+    assert corpus.read_field("n", np.array([4, 1])).to_pylist() == [4, 1]
+    assert len(corpus[1]) == 15_001
+
+
+def test_a_kept_field_of_a_chat_is_no_unknown_one():
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yo"}]
+    rows = [{"messages": messages[:size], "label": 0, "meta": {"weight": size}} for size in (2, 1, 2)]
+    options = {"messages_key": "messages", "chat_template": "chatml"}
+    store = encode(jsonl(rows), ["label", "meta.weight"], **options)
+    assert values(store) == {"label": [0, 0], "meta.weight": [2, 2]}
+    with pytest.raises(lmdl.DataError, match="nothing would use: 'meta'"):
+        encode(jsonl(rows), ["label"], "b.lmd", **options)
+
+
+def test_hooks_and_given_ids():
+    def hook(record):
+        return [Region(str(record.pop("n")), 1.0)]
+
+    assert values(encode(iter([{"n": np.int32(4)}, {"n": 5}]), ["n"], read_hook=hook)) == {"n": [4, 5]}
+    source = jsonl([{"input_ids": [1], "n": 2**64 - 1}, {"input_ids": [], "n": 1}, {"input_ids": [2], "n": 2}])
+    assert values(encode(source, ["n"], "b.lmd", tokenizer=None)) == {"n": [2**64 - 1, 2]}
+
+
+@pytest.mark.parametrize("place", [1, 300])
+@pytest.mark.parametrize(("usual", "odd"), [(1, "1"), (0.5, True), ("a", 1), (1, [1]), (1, {"x": 1}), (0.5, 2**53 + 1)])
+def test_a_value_of_another_type_is_an_error_with_its_line(usual, odd, place):
+    source = jsonl([{"text": "a", "n": odd if number == place else usual} for number in range(400)])
+    with pytest.raises(lmdl.DataError, match=rf"a\.jsonl, line {place + 1}: .*'n'"):
+        encode(source, ["n"], skip_bad=True)
+
+
+def test_a_csv_column_is_typed_by_all_of_its_cells():
+    codes = [*map(str, range(10_000, 10_600)), "00501"]
+    assert values(encode(as_csv([{"text": "a", "Zip": code} for code in codes]), ["zip"])) == {"zip": codes}
+
+
+def test_maps_and_categories_in_parquet():
+    tags = pa.array([[("lang", "en")], []], pa.map_(pa.string(), pa.string()))
+    table = pa.table({"text": ["a", "b"], "tags": tags, "site": pa.array(["x", None]).dictionary_encode()})
+    assert values(encode(parquet(table), ["tags.lang", "site"])) == {"tags.lang": ["en", None], "site": ["x", None]}
+
+
+def test_what_cannot_be_kept_is_refused(tmp_path):
+    source = jsonl([{"text": "a", "score": 1, "empty": None}])
+    with pytest.raises(lmdl.DataError, match=r"No record has the field 'scor'.*'text', 'score'"):
+        encode(source, ["scor"])
+    with pytest.raises(lmdl.DataError, match="No record has the field 'scor'"):
+        lmdl.open_corpus(source, tokenizer="bytes", columns=["scor"])
+    with pytest.raises(lmdl.DataError, match="where each document came from"):
+        encode(source, ["line"])
+    with pytest.raises(lmdl.DataError, match="LMStream keeps no columns"):
+        lmdl.LMStream(source, 8, tokenizer="bytes", columns=["score"])
+    (tmp_path / "a.txt").write_text("Hi")
+    with pytest.raises(lmdl.DataError, match="plain text, which has no fields"):
+        encode("a.txt", ["score"])
+    assert values(encode(source, ["empty"])) == {"empty": [None]}
+
+
+def test_a_store_with_other_columns_is_not_current():
+    encode(jsonl([{"text": "a", "n": 1, "m": 2}]), ["n"])
+    with pytest.raises(lmdl.DataError, match="no column 'm'"):
+        encode("a.jsonl", ["n", "m"])
+    assert values(encode("a.jsonl", None)) == {"n": [1]}
+    for changed in ({"n": 2}, {"n": "1"}, {"n": True}, {}):
+        with pytest.raises(lmdl.DataError, match="other input or options"):
+            encode(jsonl([{"text": "a"} | changed]), ["n"])
+
+
+def test_remote_output(bucket):
+    store = encode(jsonl(RECORDS), out=f"{bucket.url}/a.lmd", storage_options=bucket.options)
+    assert values(store) == EXPECTED
