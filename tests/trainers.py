@@ -86,6 +86,21 @@ def loss_alone(model, chats, **options):
         return cross_entropy(*scores_alone(model, chats), **options).item()
 
 
+def blend_of(chats, weights=None):
+    parts = {"x": chats.select(range(10)), "y": chats.select(range(10, len(chats)))}
+    return lmdl.BlendableDataset({name: lmdl.LMDataset(part, LENGTH) for name, part in parts.items()}, weights)
+
+
+def losses_by_source(model, chats, **options):
+    """What a trainer should log for one pass over `blend_of(chats)`."""
+    expected = {}
+    for name, numbers in (("x", range(10)), ("y", range(10, len(chats)))):
+        logits, targets = scores_alone(model, chats, numbers)
+        expected[f"source/{name}_loss"] = cross_entropy(logits, targets, **options).item()
+        expected[f"source/{name}_targets"] = len(targets)
+    return expected
+
+
 def train_alone(model, chats, steps, loss_function=cross_entropy):
     """Plain gradient descent. Each step is a list of items, whose first characters say which chats they hold."""
     optimizer, losses = torch.optim.SGD(model.parameters(), RATE), []
@@ -128,4 +143,12 @@ if __name__ == "__main__":
         if trainer.is_world_process_zero():
             (folder / f"{kind}.json").write_text(json.dumps(before))
         trainer.accelerator.wait_for_everyone()
+
+        blend = blend_of(lmdl.open_corpus(folder / "chats"))
+        settings = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": len(blend), "max_steps": 1}
+        trainer = make_trainer(kind, make_model(), folder / "blend", blend, settings)
+        before = trainer.evaluate(blend)
+        trainer.train()
+        if trainer.is_world_process_zero():
+            (folder / f"{kind}-blend.json").write_text(json.dumps(before | trainer.state.log_history[0]))
     time.sleep(1)  # Gloo's threads abort the process if Python shuts down while they tidy up.

@@ -22,6 +22,7 @@ from trainers import (
     in_steps,
     logged,
     loss_alone,
+    losses_by_source,
     make_model,
     make_trainer,
     scores_alone,
@@ -295,7 +296,10 @@ def test_a_lora_run_on_two_processes_resumes_on_one(chats, dataset):
         metrics = json.loads((folder / f"{kind}.json").read_text())
         assert metrics["eval_loss"] == pytest.approx(first_loss, rel=1e-5)
         assert metrics["eval_rows"] == len(dataset)
-        assert metrics["eval_targets"] == sum((item["labels"] != -100).sum() for item in dataset)
+        assert metrics["eval_targets"] == sum((item["shift_labels"] != -100).sum() for item in dataset)
+        by_source = json.loads((folder / f"{kind}-blend.json").read_text())
+        for name, value in losses_by_source(make_model(), chats).items():
+            assert [by_source[name], by_source[f"eval_{name}"]] == pytest.approx([value, value], rel=1e-4)
         trainer = make_trainer(kind, with_lora(make_model()), folder / kind, dataset, ONE_EPOCH | {"max_steps": 6})
         trainer.train(resume_from_checkpoint=True)
         assert logged(trainer) == pytest.approx(losses, rel=1e-4)

@@ -1,9 +1,11 @@
 """From rows that have been read to the batches that a training loop gets."""
 
+import sys
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ..errors import positive
 from ..rows.base import RowDataset
+from ..rows.batch import HasSources
 from ..rows.formats import Convert, Format, check_isolation
 from ..rows.models.families import check_family
 from ..rows.rows import Rows
@@ -34,6 +36,7 @@ class TokenBatches:
         convert: Convert,
         trim_to_multiple: int | None,
     ) -> None:
+        dataset.check_alone()
         self._format = dataset.formatter(format)
         check_isolation(format, isolate_documents, dataset.isolated)
         dataset.check_alignment(isolate_documents)
@@ -62,10 +65,14 @@ class TokenBatches:
                 "These batches pack several documents in a row, which not every model keeps apart."
                 " Pass model= to the Loader, which then checks that yours does."
             )
-        register_with_jax()  # JAX may be imported at any time.
+        if "jax" in sys.modules:  # It may be imported at any time.
+            register_with_jax()
         if self._trim_to_multiple:
             rows = rows.trimmed(self._trim_to_multiple)
-        return self._format(rows, self._padded, self._convert)
+        batch = self._format(rows, self._padded, self._convert)
+        if isinstance(batch, HasSources):  # A user's own format may give anything.
+            batch._read = (rows.read_sources, rows.first_in_read, len(rows.lengths))
+        return batch
 
 
 def trim_multiple(pad_to: int | str | None, pad_to_multiple_of: int) -> int | None:

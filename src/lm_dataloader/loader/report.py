@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+from ..rows.batch import UNNAMED
+
 
 def shown_name(source: str) -> str:
     """A source that is in no blend has no name of its own."""
-    return source or "dataset"
+    return source or UNNAMED
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:

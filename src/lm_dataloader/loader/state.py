@@ -85,9 +85,14 @@ def load_state(state: Mapping[str, Any], dataset: Loadable[Any, Any]) -> tuple[C
                 " run's parts, pass version=1 to each call of split."
             )
         more = f"; and {len(changes) - _SHOWN:,} more" if len(changes) > _SHOWN else ""
+        about_caps = (
+            " Where max_passes caps a source, the weights follow from the budget, the caps and the whole schedule."
+            if dataset.capped_sources()
+            else ""
+        )
         raise DataError(
             f"The state is from other data: {'; '.join(changes[:_SHOWN])}{more}. Restore what differs."
-            f" To change a blend, keep its past and add to its schedule at row {row} or later."
+            f" To change a blend, keep its past and add to its schedule at row {row} or later.{about_caps}"
         )
     streams = dataset.streams(row)
     begun = [name for name, (_, own) in streams.items() if own]

@@ -32,7 +32,10 @@ def summarize(feed: Feed) -> dict[str, Any]:
     total = {key: sum(line[key] for line in sources.values()) for key in _COUNTS}
     total["rows"] += filler
     total["padded"] += filler * seq_length
-    return {"steps": steps, "seq_length": seq_length, "sources": sources, "filler_rows": filler, "total": total}
+    summary = {"steps": steps, "seq_length": seq_length, "sources": sources, "filler_rows": filler, "total": total}
+    if capped := dataset.capped_sources():
+        summary["capped"] = {shown_name(name): cap._asdict() for name, cap in capped.items()}
+    return summary
 
 
 def summary_table(summary: dict[str, Any]) -> str:
@@ -45,7 +48,11 @@ def summary_table(summary: dict[str, Any]) -> str:
         lines.append(["(filler)", None, None, filler, 0, 0, filler * seq_length, 0, 0])
     lines.append(["total", 100.0, None, *(total[key] for key in _COUNTS)])
     header = ["source", "share %", "passes", "rows", "trained", "masked", "padded", "dropped a pass", "rows dropped"]
-    return (
+    text = (
         f"{table(header, lines)}\nSteps in an epoch: {summary['steps']:,}. Trained + masked + padded ="
         f" {total['rows']:,} rows of {seq_length:,} = {total['rows'] * seq_length:,} tokens."
     )
+    if "capped" in summary:
+        caps = [[name, cap["wanted_rows"], cap["rows"]] for name, cap in summary["capped"].items()]
+        text += "\n\n" + table(["capped by max_passes", "rows by weight", "rows"], caps)
+    return text

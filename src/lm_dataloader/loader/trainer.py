@@ -24,7 +24,7 @@ class Trainer(LoaderMixin):
 
     It takes the stock class's arguments. It trains in the dataset's own order, resumes at the next row on any number
     of GPUs, checks that the model keeps packed documents apart, and reports an `eval_loss` that weighs each target
-    alike. A setting that it cannot honour is an error.
+    alike. With a blend, it also logs each source's loss. A setting that it cannot honour is an error.
 
     Example:
         >>> from tiny import tiny_model

@@ -68,6 +68,17 @@ class RowDataset(Uncached, Loadable[Plan, Rows]):
         """The same rows in another order, which depends on `salt`."""
         raise NotImplementedError
 
+    def rows_in_a_pass(self) -> int | None:
+        """The rows that it gives before it repeats any, if that is known."""
+        return len(self) if self.sized else None
+
+    def padding_share(self) -> float:
+        """The part of its rows that is padding, as far as that is known ahead."""
+        return 0.0
+
+    def check_alone(self) -> None:
+        """Raise if this dataset is of use only as a source of a blend."""
+
     def tokenizer_file(self) -> tuple[str, bytes] | None:
         """As on a corpus."""
         return None
@@ -178,6 +189,7 @@ class RowDataset(Uncached, Loadable[Plan, Rows]):
     def _items(self, positions: Ints) -> list[Any]:
         if not len(positions):
             return []
+        self.check_alone()
         patch_trainer_in_time()
         are_arrays = self._format is None and not self.padded and self.weight_dtype is None
         if are_arrays and not self._finisher_groups():  # Full rows of plain text need no masks.

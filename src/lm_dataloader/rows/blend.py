@@ -3,10 +3,11 @@
 import copy
 import decimal
 import math
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from itertools import accumulate
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import xxhash
@@ -18,9 +19,12 @@ from ..order import Interleaving, integer_weights
 from ..util.cached import cached
 from ..util.fixed import fixed
 from ..util.ranges import Ints, groups
+from ..util.reports import log
 from .base import RowDataset, check_unchanged_items
+from .budget import Schedule, TooFewRows, capped_schedule, exact_passes, rows_for_tokens, uncapped_counts
 from .finish import Finisher, FinisherGroup
 from .images import common_transform
+from .loadable import Capped
 from .patches.stock_trainer import patch_trainer_in_time
 from .plan import Plan
 from .provenance import Piece, TokenCounts
@@ -28,9 +32,13 @@ from .rows import RowSources
 from .streamed import Streamed
 from .twins import find_twins
 
-BlendWeights = Sequence[float] | Mapping[str, float]
+BlendWeights = Sequence[float] | Mapping[Any, float]
+T = TypeVar("T")
 
-
+_FEW_PASSES = 4  # Up to about here, repeated text teaches nearly as much as new text.
+_MUCH_PADDING = 0.1
+_NAMES_LOGGED = 10
+_ENDLESS = 2**60  # More rows than any run has.
 _ORDER_VERSION = 2  # In version 1, two sources with the same rows and seed gave them in the same order.
 
 
@@ -45,16 +53,20 @@ class _Phase(NamedTuple):
         return [a + b for a, b in zip(self.used, self.interleaving.counts(position - self.start), strict=True)]
 
 
-@fixed("seq_length", "weights", "num_samples", "schedule", "temperature")
+@fixed("seq_length", "weights", "num_samples", "num_tokens", "max_passes", "schedule", "temperature")
 class BlendableDataset(RowDataset):
     """Rows from several datasets, in the ratio of `weights`. A source that runs out starts a new pass.
 
     Sources that are the same rows in the same order each get an order of their own.
 
     Args:
-        datasets: A list or a dict of datasets, streams or other blends, all of one `seq_length`.
+        datasets: A list or a dict of datasets, streams or other blends, all of one `seq_length`. A source's name is
+            its key or its place, as a string.
         weights: Each source's share of the rows, as a list or by name. With none, each row comes once in an epoch.
         num_samples: The rows in an epoch. By default, as many as the sources have together.
+        num_tokens: In the place of `num_samples`: a budget, which is rounded down to whole rows. Padding counts.
+        max_passes: The most passes over a source in an epoch: one number, or a dict by name. A source that would have
+            more is capped, and the others share the rest by weight. If they cannot fill the epoch, that is an error.
         schedule: `{row: weights}` changes the weights from that row of the run on. A name left out has no share.
         temperature: In the place of `weights`. Above 1, it moves the shares from the sources' sizes towards equal.
         check_tokenizers: False allows sources whose tokenizers differ.
@@ -63,20 +75,24 @@ class BlendableDataset(RowDataset):
         >>> sources = {"web": lmdl.LMDataset("web.lmd", 64), "code": lmdl.LMDataset("code.lmd", 64)}
         >>> lmdl.BlendableDataset(sources, [0.7, 0.3], num_samples=1000).counts()
         {'web': 700, 'code': 300}
+        >>> mix = lmdl.BlendableDataset(sources, [0.7, 0.3], num_tokens=640_000, max_passes={"code": 2})
+        >>> len(mix), mix.counts()["code"] / len(sources["code"])
+        (10000, 2.0)
     """
 
     def __init__(
         self,
-        datasets: Sequence[RowDataset] | Mapping[str, RowDataset],
+        datasets: Sequence[RowDataset] | Mapping[Any, RowDataset],
         weights: BlendWeights | None = None,
         *,
         num_samples: int | None = None,
+        num_tokens: float | None = None,
+        max_passes: float | Mapping[Any, float] | None = None,
         schedule: Mapping[int, BlendWeights] | None = None,
         temperature: float | None = None,
         check_tokenizers: bool = True,
     ) -> None:
-        named = datasets.items() if isinstance(datasets, Mapping) else enumerate(datasets)
-        self.datasets = {str(name): dataset for name, dataset in named}
+        self.datasets = _named(datasets if isinstance(datasets, Mapping) else dict(enumerate(datasets)))
         if not self.datasets or not all(isinstance(dataset, RowDataset) for dataset in self.datasets.values()):
             raise TypeError("A blend takes one or more datasets. Wrap each corpus or path in LMDataset.")
         for dataset in self.datasets.values():
@@ -87,8 +103,11 @@ class BlendableDataset(RowDataset):
                     " own with_format."
                 )
         self.weights, self.schedule, self.temperature = weights, schedule, temperature
-        if schedule and num_samples is None:
-            raise ValueError("A schedule needs num_samples, the length of the run that it is for.")
+        self.num_tokens, self.max_passes = num_tokens, max_passes
+        if num_samples is not None and num_tokens is not None:
+            raise ValueError("Give num_samples or num_tokens, not both.")
+        if schedule and num_samples is None and num_tokens is None:
+            raise ValueError("A schedule needs num_samples or num_tokens, the length of the run that it is for.")
         if weights is not None and temperature is not None:
             raise ValueError("Give weights or a temperature, not both.")
         self._names = sorted(self.datasets)  # So that the order of a dict changes no row.
@@ -112,6 +131,8 @@ class BlendableDataset(RowDataset):
             found = ", ".join(f"{name!r} has {align if align > 1 else None}" for align, name in aligns.items())
             raise DataError(f"The sources of a blend that have mode='fit' need one align, but {found}.")
         self.align = next(iter(aligns), 1)
+        if num_tokens is not None:
+            num_samples = rows_for_tokens(num_tokens, self.seq_length)
         self.num_samples = None if num_samples is None else positive("num_samples", num_samples)
         self.sized = self.num_samples is not None or all(source.sized for source in self._sources)
         self.is_random_access = all(source.is_random_access for source in self._sources)
@@ -121,23 +142,114 @@ class BlendableDataset(RowDataset):
             raise ValueError("The schedule sets row 0, so give no other weights or temperature.")
         if 0 not in changes:
             changes[0] = self._size_weights(temperature) if weights is None else weights
-        self._phases: list[_Phase] = []
+        wanted: dict[int, list[int]] = {}
         mentioned: set[str] = set()
         for start in sorted(changes):
             by_name = self._by_name(changes[start])
             mentioned.update(by_name)
-            interleaving = Interleaving(integer_weights([by_name.get(name, Fraction()) for name in self._names]))
             start = positive("A row of the schedule", start) if start else 0
-            used = self._phases[-1].counts(start) if self._phases else [0] * len(self._names)
-            self._phases.append(_Phase(start, interleaving, used))
+            wanted[start] = integer_weights([by_name.get(name, Fraction()) for name in self._names])
         if unused := sorted(set(self._names) - mentioned):
             raise ValueError(f"No weight is given for {', '.join(map(repr, unused))}. Give 0 to leave a source out.")
+        self._weighted = [name for n, name in enumerate(self._names) if any(row[n] for row in wanted.values())]
+        self._most_passes = self._passes_by_name(max_passes)
+        self._capped: dict[str, Capped] = {}
+        self._phases: list[_Phase] = []
+        for start, shares in sorted(self._within_caps(wanted).items()):
+            used = self._phases[-1].counts(start) if self._phases else [0] * len(self._names)
+            self._phases.append(_Phase(start, Interleaving(shares), used))
 
         self._given = self.datasets
         self._twins = find_twins(dict(self._leaves()))
         self._order_version = _ORDER_VERSION
         if self._twins:
             self._reseed(self._twins, "")
+        if self.sized:
+            self._log_repeats_and_padding()
+
+    def _passes_by_name(self, max_passes: float | Mapping[Any, float] | None) -> dict[str, Fraction]:
+        if max_passes is None:
+            return {}
+        named = _named(max_passes) if isinstance(max_passes, Mapping) else dict.fromkeys(self._names, max_passes)
+        if unknown := sorted(named.keys() - self.datasets.keys()):
+            raise ValueError(f"There is a max_passes for {unknown}, but the sources are {list(self.datasets)}.")
+        return {name: exact for name, passes in named.items() if (exact := exact_passes(passes))}
+
+    def _cap(self, name: str, outer_passes: Fraction | None = None) -> int | None:
+        """The most rows that a source may give, under this blend's `max_passes` and that of any blend around it."""
+        if name not in self._weighted:
+            return None
+        source = self.datasets[name]
+        passes = min(filter(None, (self._most_passes.get(name), outer_passes)), default=None)
+        if isinstance(source, BlendableDataset):
+            return source._rows_within(passes)
+        if passes is None:
+            return None
+        if (rows := source.rows_in_a_pass()) is None:
+            raise ValueError(
+                f"max_passes cannot cap {name!r}, since a stream's length is not known. Make it an LMDataset, or give"
+                " max_passes as a dict that leaves it out."
+            )
+        return math.floor(passes * rows)
+
+    def _rows_within(self, passes: Fraction | None) -> int | None:
+        """How many rows this blend gives to one around it, before any of its own sources would pass a cap."""
+        caps = {name: cap for name in self._names if (cap := self._cap(name, passes)) is not None}
+
+        def passes_a_cap(rows: int) -> bool:
+            counts = self.counts(rows)
+            return any(counts[name] > cap for name, cap in caps.items())
+
+        if not caps or not passes_a_cap(_ENDLESS):
+            return None
+        return bisect_right(range(_ENDLESS), False, key=passes_a_cap) - 1
+
+    def _within_caps(self, wanted: Schedule) -> Schedule:
+        """The schedule after `max_passes`. It notes which sources that holds back."""
+        caps = [self._cap(name) for name in self._names]
+        if all(cap is None for cap in caps):
+            return wanted
+        if not self.sized:
+            raise ValueError("max_passes holds for an epoch, so a blend that has a stream needs num_tokens too.")
+        if max(wanted) >= self._length:
+            raise ValueError(
+                f"The schedule has row {max(wanted):,}, but the epoch that max_passes holds for has only"
+                f" {self._length:,} rows. A schedule counts rows, not tokens."
+            )
+        try:
+            schedule = capped_schedule(wanted, self._length, caps)
+        except TooFewRows as error:
+            phase, available = error.phase, error.available
+            what = "The epoch" if len(wanted) == 1 else f"The part of the schedule from row {phase.start:,}"
+            raise DataError(
+                f"{what} needs {phase.rows * self.seq_length:,} tokens, but within max_passes its sources can give"
+                f" only {available * self.seq_length:,} ({available:,} rows). Ask for no more than that with"
+                " num_tokens or num_samples, raise max_passes, or add a source."
+            ) from None
+        before = uncapped_counts(wanted, self._length)
+        after = uncapped_counts({row: schedule[row] for row in wanted}, self._length)
+        for name, cap, wanted_rows, rows in zip(self._names, caps, before, after, strict=True):
+            # The rows of other capped sources can bring one to its cap that its weight alone would not.
+            if rows == cap and before != after:
+                self._capped[name] = Capped(wanted_rows, rows)
+        return schedule
+
+    def capped_sources(self) -> dict[str, Capped]:
+        inner = ((name, dataset.capped_sources()) for name, dataset in self.datasets.items())
+        return self._capped | {_path(name, source): cap for name, caps in inner for source, cap in caps.items()}
+
+    def _log_repeats_and_padding(self) -> None:
+        rows, leaves = self.source_rows(self._length), dict(self._leaves())
+        passes = {name: rows.get(name, 0) / size for name, leaf in leaves.items() if (size := leaf.rows_in_a_pass())}
+        repeated = sorted((name for name in passes if passes[name] > _FEW_PASSES), key=lambda name: -passes[name])
+        if repeated:
+            shown = ", ".join(f"{name!r} {passes[name]:,.1f} times" for name in repeated[:_NAMES_LOGGED])
+            more = f", and {len(repeated) - _NAMES_LOGGED:,} more sources" if len(repeated) > _NAMES_LOGGED else ""
+            log.warning("An epoch of this blend goes through %s%s. max_passes caps that.", shown, more)
+        if self.num_tokens is not None:
+            padding = sum(rows.get(name, 0) * leaf.padding_share() for name, leaf in leaves.items()) / self._length
+            if padding > _MUCH_PADDING:
+                log.warning("About %.0f%% of this blend's num_tokens is padding. See loader.summary().", 100 * padding)
 
     def _leaves(self, prefix: str = "") -> Iterator[tuple[str, RowDataset]]:
         """Each source that is no blend, as it was given, with a name such as `outer/inner`."""
@@ -196,7 +308,7 @@ class BlendableDataset(RowDataset):
 
     def _by_name(self, weights: BlendWeights) -> dict[str, Fraction]:
         if isinstance(weights, Mapping):
-            named = {str(name): weight for name, weight in weights.items()}
+            named = _named(weights)
         elif len(weights) == len(self.datasets):
             named = dict(zip(self.datasets, weights, strict=True))
         else:
@@ -360,8 +472,7 @@ class BlendableDataset(RowDataset):
         """Each source that has a share at all, once through: weights would repeat some targets and skip others."""
         if not self.is_random_access:
             raise ValueError("A blend that holds a stream cannot score each target once. Evaluate each source alone.")
-        weighted = np.any([phase.interleaving.weights for phase in self._phases], axis=0)
-        sources = {n: self.datasets[n].for_evaluation() for n, w in zip(self._names, weighted, strict=True) if w}
+        sources = {name: self.datasets[name].for_evaluation() for name in self._weighted}
         whole = self.num_samples is None or self.num_samples >= sum(len(self.datasets[name]) for name in sources)
         return BlendableDataset(sources, num_samples=None if whole else self.num_samples, check_tokenizers=False)
 
@@ -379,6 +490,16 @@ class BlendableDataset(RowDataset):
             for name, rows in self.counts().items()
         ]
         return "\n".join([f"BlendableDataset({len(self):,} rows of {self.seq_length:,})", *lines])
+
+
+def _named(values: Mapping[Any, T]) -> dict[str, T]:
+    """The same values with strings for keys. The groups of a column may have numbers, booleans or None."""
+    named: dict[str, T] = {}
+    for key, value in values.items():
+        if str(key) in named:
+            raise ValueError(f"Two keys both give a source the name {str(key)!r}. Rename one of them.")
+        named[str(key)] = value
+    return named
 
 
 def _path(name: str, inner: str) -> str:

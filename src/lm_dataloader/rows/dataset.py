@@ -28,7 +28,7 @@ from .base import RowDataset
 from .blocks import block_order, block_positions, fetching_blocks
 from .counting import TargetCounts, count_targets
 from .images import Transform, choose_transform
-from .modes import RowLayout
+from .modes import RowLayout, ShortPack
 from .overlong import kept_numbers, kinds_matter, original_numbers
 from .patches.stock_trainer import patch_trainer_in_time
 from .plan import Plan
@@ -122,7 +122,8 @@ class LMDataset(RowDataset):
         self.num_samples = None if num_samples is None else positive("num_samples", num_samples)
         self.seed, self.mode = operator.index(seed), mode
         self.shuffle = shuffle if shuffle == "block" else bool(shuffle)
-        self.padded, self.isolated = mode != "pack", mode == "fit"
+        self._is_short = mode == "pack" and 2 <= self.corpus.num_tokens <= self.seq_length
+        self.padded, self.isolated = mode != "pack" or self._is_short, mode == "fit"
         self.shares_rows = mode != "pad"
         self.image_transform = choose_transform(self.tokenizer, mode, image_transform)
         self.evaluation = False
@@ -140,16 +141,23 @@ class LMDataset(RowDataset):
             )
         report_counts(repr(self.corpus), self.counts)
         if not self.rows_per_pass:
+            raise DataError(f"{self.corpus} has no document of two tokens or more, and so nothing to predict.")
+
+    def check_alone(self) -> None:
+        """A blend may have many small sources, but a run on less than one row is a mistake."""
+        if self._is_short and not self.evaluation:
             raise DataError(
                 f"{self.corpus} is too short: a row needs {self.seq_length + 1:,} tokens (seq_length + 1), and it has"
                 f" {self.corpus.num_tokens:,}. Lower seq_length, or use mode='fit'."
-                if mode == "pack"
-                else f"{self.corpus} has no document of two tokens or more, and so nothing to predict."
             )
 
     @cached
     def layout(self) -> RowLayout:
-        layout = self._arrangement.lay_out(self.fitting, exact=self.evaluation)
+        layout: RowLayout
+        if self._is_short:
+            layout = ShortPack(self.fitting, self.seq_length)
+        else:
+            layout = self._arrangement.lay_out(self.fitting, exact=self.evaluation)
         layout.corpus = blanked(self.fitting, kept_numbers(self.fitting, self.exclude))  # Only now: no row may move.
         return layout
 
@@ -166,6 +174,12 @@ class LMDataset(RowDataset):
     def padding_tokens(self) -> int:
         """Padding in one pass."""
         return self.layout.padding_tokens
+
+    def rows_in_a_pass(self) -> int:
+        return self.rows_per_pass
+
+    def padding_share(self) -> float:
+        return self.padding_tokens / (self.rows_per_pass * self.seq_length)
 
     def __len__(self) -> int:
         patch_trainer_in_time()

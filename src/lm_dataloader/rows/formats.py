@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from ..corpus.weights import has_fractions
 from ..errors import DataError
 from ..util.ranges import Ints, bounds
+from .batch import Batch as Batch
+from .batch import Pair
 from .memory import copy_as
 from .rows import Rows
 
@@ -22,14 +24,6 @@ _NO_FRACTIONS = (
 
 Convert = Callable[[NDArray[Any]], Any]  # From a NumPy array to the caller's kind of tensor.
 Format = Callable[[Rows, bool, Convert], Any]  # The flag: may any row of this dataset have padding?
-
-
-class Batch(dict[str, Any]):
-    """A dict of tensors and plain values."""
-
-    def to(self, device: Any, non_blocking: bool = False) -> "Batch":
-        """A batch with every tensor on `device`."""
-        return Batch((k, v.to(device, non_blocking=non_blocking) if hasattr(v, "to") else v) for k, v in self.items())
 
 
 @lru_cache(maxsize=4)
@@ -129,11 +123,11 @@ def hf(rows: Rows, padded: bool, convert: Convert) -> Batch:
     return batch
 
 
-def pair(rows: Rows, padded: bool, convert: Convert) -> tuple[Any, Any]:
+def pair(rows: Rows, padded: bool, convert: Convert) -> Pair:
     """Inputs and targets."""
     if rows.images:
         raise DataError("The pair format has no place for images. Use 'hf' or 'megatron'.")
-    return convert(copy_as(rows.inputs, np.int64)), convert(_labels(rows))
+    return tuple.__new__(Pair, (convert(copy_as(rows.inputs, np.int64)), convert(_labels(rows))))  # As Pair(), faster.
 
 
 def loss_weights(rows: Rows) -> NDArray[np.float32]:

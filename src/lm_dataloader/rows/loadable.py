@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from ..corpus.info import TokenizerInfo
 from ..util.ranges import Ints
@@ -14,6 +14,13 @@ if TYPE_CHECKING:
     from .streamed import Streamed
 
 FILLER = -1  # The position of a row that only completes a batch, and has no target.
+
+
+class Capped(NamedTuple):
+    """What `max_passes` did to a source, in the first epoch of its blend."""
+
+    wanted_rows: int  # By the weights alone.
+    rows: int
 
 
 class Divisible(Protocol):
@@ -120,6 +127,10 @@ class Loadable(ABC, Generic[PlanT, RowsT]):
     def source_rows(self, rows: int) -> dict[str, int]:
         """How many of the first `rows` rows each source gives."""
         return {"": rows}
+
+    def capped_sources(self) -> dict[str, Capped]:
+        """The sources that `max_passes` holds back, for `Loader.summary`."""
+        return {}
 
     def pieces_at(self, positions: Ints) -> list[Piece]:
         """The parts of documents in these rows, in any order. `Loader.explain` shows them."""

@@ -73,6 +73,14 @@ class Pack(RowLayout):
         return plan
 
 
+class ShortPack(Pack):
+    """A corpus that cannot fill one window, as one padded row."""
+
+    def __init__(self, corpus: Corpus, seq_length: int) -> None:
+        super().__init__(corpus, seq_length, stride=seq_length, exact=True)
+        self.size, self.dropped_tokens, self.padding_tokens = 1, 0, seq_length + 1 - corpus.num_tokens
+
+
 def count_pieces(sizes: Ints, seq_length: int) -> Ints:
     """The rows that each document needs, overlapping by a token. One token alone is no target, and needs none."""
     return np.maximum(sizes + (seq_length - 2), 0) // seq_length

@@ -87,10 +87,10 @@ class Rows(NamedTuple):
         return None if self.target_weights is None else np.insert(self.target_weights, 0, 0, axis=1)
 
     def between(self, first: int, end: int) -> "Rows":
-        """Views of some consecutive rows. This runs for every batch, so it avoids the slower `_replace`."""
+        """Views of some consecutive rows. This runs for every batch, so it avoids `_replace` and `Rows()`."""
         inputs, targets, lengths, no_loss, sequences, target_weights, images, align, gaps, sources, before = self
         part = slice(first, end)
-        return Rows(
+        fields = (
             inputs[part],
             targets[part],
             lengths[part],
@@ -103,6 +103,7 @@ class Rows(NamedTuple):
             sources,
             before + first,
         )
+        return tuple.__new__(Rows, fields)
 
     def pick(self, which: Ints) -> "Rows":
         """Copies of some rows, with no images."""

@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,9 +18,11 @@ from transformers.trainer import TRAINER_STATE_NAME
 from ...errors import DataError
 from ...rows.base import RowDataset
 from ...rows.formats import NO_LOSS
+from ...rows.models.losses import longer_labels, token_cross_entropy
 from ...rows.models.model_loss import count_targets
 from ...rows.patches.stock_trainer import patch_trainer
 from ..loader import Loader
+from .by_source import LossBySource
 from .settings import check_collator, check_parallelism, check_release, check_tokenizer, check_training_arguments
 
 check_release(transformers)
@@ -41,6 +44,9 @@ class LoaderMixin(transformers.Trainer):
         self._checkpoint: str | None = None
         self._extra_steps = 0
         self._evaluation: _Evaluation | None = None
+        self._training_by_source: LossBySource | None = None
+        self._evaluation_by_source: LossBySource | None = None
+        self._source_metrics: dict[str, float] = {}  # For the next entry of the log.
         super().__init__(**self._base_arguments(given))
         self.train_dataset = dataset
         if dataset is not None:
@@ -60,6 +66,35 @@ class LoaderMixin(transformers.Trainer):
 
     def _try_model(self, loader: Loader, model: Any) -> None:
         loader.use_model(model)
+
+    def _token_losses(self, outputs: Any, shift_labels: torch.Tensor) -> torch.Tensor | None:
+        """The loss of each target, for the loss by source. None if the model's outputs do not tell."""
+        if self.args.use_liger_kernel and (self.args.liger_kernel_config or {}).get("cross_entropy"):
+            return None  # That kernel writes its gradients over the logits.
+        return token_cross_entropy(outputs, shift_labels, self.args.label_smoothing_factor)
+
+    # Loss by source
+
+    def _by_source(self, loader: Loader) -> LossBySource | None:
+        """A dataset that is no blend has only the overall loss."""
+        names = loader.dataset.source_names
+        return None if names == ("",) else LossBySource(names, self._token_losses)
+
+    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        with _watching(self._training_by_source, model, inputs):
+            return super().training_step(model, inputs, *args, **kwargs)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        """Every rank comes here, whereas a user may call `log` on one alone."""
+        will_log = self.control.should_log and self.state.global_step > self._globalstep_last_logged
+        if will_log and self._training_by_source:
+            self._source_metrics = self._training_by_source.pop_metrics(self.accelerator, self.get_tp_size())
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        logs.update(self._source_metrics)
+        self._source_metrics = {}
+        super().log(logs, start_time)
 
     # Loaders
 
@@ -127,6 +162,7 @@ class LoaderMixin(transformers.Trainer):
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         """The trainer counts epochs in steps of today's size, but a resumed run may have taken steps of another."""
         self.loader: Loader = dataloader.loader
+        self._training_by_source = self._by_source(self.loader)
         self.pop_callback(_Position)
         # It goes first, as another callback may save a checkpoint when a step ends.
         self.callback_handler.callbacks.insert(0, _Position(self.loader))
@@ -171,6 +207,7 @@ class LoaderMixin(transformers.Trainer):
     ) -> Any:
         """The stock loss is a mean of batch means. This one weighs every target alike."""
         self._evaluation = dataloader if isinstance(dataloader, _Evaluation) else None
+        by_source = self._evaluation_by_source = self._by_source(self._evaluation.loader) if self._evaluation else None
         try:
             output = super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
@@ -181,13 +218,18 @@ class LoaderMixin(transformers.Trainer):
             return output
         if output.metrics and f"{metric_key_prefix}_loss" in output.metrics:
             output.metrics[f"{metric_key_prefix}_loss"] = evaluation.mean_loss()
+            if by_source:
+                output.metrics.update(
+                    by_source.pop_metrics(self.accelerator, self.get_tp_size(), prefix=f"{metric_key_prefix}_")
+                )
         return output._replace(num_samples=evaluation.rows // self.get_tp_size() // self.get_cp_size())
 
     def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None) -> Any:
         if self._evaluation is None:
             return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys=ignore_keys)
         inputs.update(self._prepare_inputs(inputs))
-        loss, logits, labels = super().prediction_step(model, inputs, prediction_loss_only, ignore_keys=ignore_keys)
+        with _watching(self._evaluation_by_source, model, inputs):
+            loss, logits, labels = super().prediction_step(model, inputs, prediction_loss_only, ignore_keys=ignore_keys)
 
         # Metrics get the dataset's rows, even if the model took them as one flat row, and they get no filler.
         as_rows = partial(_as_rows, shape=inputs["input_ids"].shape, rows=self._evaluation.loader.batch_size)
@@ -198,7 +240,21 @@ class LoaderMixin(transformers.Trainer):
         if loss is not None:
             losses, targets = self.accelerator.gather((loss.float().reshape(1), count_targets(inputs).reshape(1)))
             self._evaluation.add(losses.tolist(), targets.tolist())
-        return loss, recursively_apply(as_rows, logits), recursively_apply(as_rows, labels)
+        logits, labels = recursively_apply(as_rows, logits), recursively_apply(as_rows, labels)
+        if self.compute_metrics is not None and self.label_names == ["labels"] and labels is not None:
+            # A metric shifts for itself, and drops the last column of the logits. So it is given one more to drop.
+            logits = recursively_apply(partial(_with_spare_column, shape=labels.shape), logits)
+            labels = longer_labels({"labels": labels, "shift_labels": as_rows(inputs["shift_labels"])})
+        return loss, logits, labels
+
+
+def _watching(by_source: LossBySource | None, model: Any, batch: Any) -> AbstractContextManager[None]:
+    return by_source.watching(model, batch) if by_source else nullcontext()
+
+
+def _with_spare_column(values: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    """Values that have the `shape` of a batch's tokens, with a column of zeros after them."""
+    return torch.cat([values, torch.zeros_like(values[:, :1])], dim=1) if values.shape[:2] == shape else values
 
 
 def _wrong_dataset(dataset: Any) -> str:

@@ -129,6 +129,17 @@ class SFTTrainer(LoaderMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
             inputs["shift_labels"] = torch.nn.functional.pad(inputs["shift_labels"], (virtual, 0), value=NO_LOSS)
         return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
 
+    def _token_losses(self, outputs: Any, shift_labels: torch.Tensor) -> torch.Tensor | None:
+        """TRL's own loss builds no logits, but gives the log-probability of each target."""
+        log_probs: torch.Tensor | None = getattr(outputs, "log_probs", None)
+        if log_probs is None:
+            return super()._token_losses(outputs, shift_labels)
+        log_probs = log_probs[:, -shift_labels.shape[1] :]  # Prompt tuning puts virtual tokens first.
+        if log_probs.shape != shift_labels.shape:
+            return None
+        args: Any = self.args
+        return -log_probs * log_probs.exp() if args.loss_type == "dft" else -log_probs
+
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """TRL would take a mean of batch means, in which a batch of filler counts as a 0."""
         metrics, targets = self._metrics[self._mode()], self._batch_targets.pop(self._mode(), [])
