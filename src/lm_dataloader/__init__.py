@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .audit.run import audit as audit
     from .cerebras.load import from_config as from_config
     from .corpus.base import Corpus as Corpus
     from .encoding.encode import encode as encode
@@ -39,6 +40,7 @@ _HOMES = {
     "LMStream": "stream.stream",
     "Loader": "loader.loader",
     "MMapIndexedDataset": "store.reader",
+    "audit": "audit.run",
     "collate_images": "rows.items",
     "encode": "encoding.encode",
     "from_config": "cerebras.load",
@@ -52,6 +54,9 @@ __all__ = list(_HOMES)
 
 
 if not TYPE_CHECKING:  # A type checker that saw this function would accept any name, however it is spelled.
+    # The first import of the package `audit` binds that name here, where it would hide the function. Later ones do not.
+    import_module(".audit", __name__)
+    globals().pop("audit", None)
 
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:

@@ -1,0 +1,1 @@
+"""Checks of a corpus before a run: duplicates, repetition and contamination."""

@@ -1,0 +1,155 @@
+"""Benchmarks' text is found however it is written, and innocent documents are left alone."""
+
+import csv
+import json
+import random
+import unicodedata
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from stores import write_store
+from texts import prose, write_jsonl
+
+import lm_dataloader as lmdl
+from lm_dataloader.audit import blocks
+from lm_dataloader.cli.main import main
+
+QUESTION = "Which river runs through the oldest café district?"
+OTHERS = [
+    "一辆火车每小时行驶六十公里,三小时能走多远?",
+    "தமிழ்நாட்டின் தலைநகரம் எது என்று கொஞ்சம் விளக்கமாக எனக்குச் சொல்லுங்கள்?",
+    "Какая река протекает через самый старый район этого города?",
+    "def add_all(values):\n    return sum(value + 1 for value in values)",
+    "What is 1234 plus 5678 minus 91011 times 12?",
+]
+
+
+def words(count, seed):
+    rng = random.Random(seed)
+    return " ".join("".join(rng.choices("abcdefghiklmnoprstu", k=rng.randint(3, 7))) for _ in range(count))
+
+
+def write_records(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+@pytest.fixture
+def audited(tmp_path):
+    def run(texts, records, tokenizer="bytes", **options):
+        store = lmdl.encode(
+            write_jsonl(tmp_path / "a.jsonl", texts), tmp_path / "a", tokenizer=tokenizer, overwrite=True
+        )
+        return lmdl.audit(store, write_records(tmp_path / "test.jsonl", records), **options)
+
+    return run
+
+
+def flagged(report):
+    return report.contaminated.nonzero()[0].tolist()
+
+
+def disguises(text):
+    wide = "".join(chr(ord(one) + 0xFEE0) if "!" <= one <= "~" else one for one in text)
+    spaced = [text.replace(" ", gap) for gap in ("\r\n", " ,  ", "\u00a0")]
+    return [text, text.upper(), unicodedata.normalize("NFD", text), wide, "\u200b".join(text), *spaced]
+
+
+@pytest.mark.parametrize("tokenizer", ["bytes", "gpt", "llama", "digits", "no_rule", "sp_bpe"])
+def test_no_way_of_writing_hides_a_question(tokenizer, audited, trained):
+    planted = [f"{prose(5, 1)} {form} {prose(5, 2)}" for text in [QUESTION, *OTHERS] for form in disguises(text)]
+    halves = [text[: len(text) * 3 // 4] for text in [QUESTION, *OTHERS]]
+    report = audited(planted + halves, [{"q": text} for text in [QUESTION, *OTHERS]], trained.get(tokenizer, "bytes"))
+    assert flagged(report) == list(range(len(planted)))
+    assert [hit["record"]["line"] for hit in report.hits()] == [1 + at // 8 for at in range(len(planted))]
+
+
+@pytest.mark.parametrize("tokenizer", ["wordpiece", "unigram", "sp_unigram"])
+def test_tokenizers_that_change_the_text(tokenizer, audited, trained):
+    question = "the sentence is not the same as the other one there"
+    report = audited([prose(30), f"A: {question.replace(' ', '  ')}!"], [{"q": question}], trained[tokenizer])
+    assert flagged(report) == [1]
+
+
+def test_across_blocks_but_not_across_documents(audited, monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK_TOKENS", 61)
+    long = words(40, 0)
+    texts = [f"{'é' * shift} {OTHERS[1]}" for shift in range(30)]
+    texts += [f"{long[:130]} {words(2000, 1)} {long[110:]}", QUESTION[:25], QUESTION[25:]]
+    assert flagged(audited(texts, [{"q": text} for text in (OTHERS[1], long, QUESTION)])) == list(range(31))
+
+
+def test_edits_and_parts(audited):
+    question, passage = words(30, 0).split(), words(400, 1).split()
+    texts = [[*question[:15], "other", *question[16:]], passage[100:160], question[:12], passage[100:120]]
+    assert flagged(audited(map(" ".join, texts), [{"q": " ".join(question)}, {"q": " ".join(passage)}])) == [0, 1]
+
+
+@pytest.mark.parametrize("count", [3, 40])
+def test_instructions_and_short_answers_flag_nothing(count, audited):
+    instruction, answer = words(60, -1), "the United States of America and the United Kingdom"
+    records = [{"system": instruction, "prompt": f"{instruction} {words(9, at)}"} for at in range(count)]
+    records[0] |= {"answer": answer, "list": [answer], "url": "https://a.example/b/c/dd/ee/ff/gg/hh", "x": "0 " * 50}
+    records.append({"system": instruction, "prompt": "Why?"})
+    report = audited([instruction, answer, records[0]["url"], "0 " * 99, words(9, 1)], records)
+    assert flagged(report) == [4]
+    assert [record["line"] for record in report.summary()["evaluation"]["not_searched"]] == [count + 1]
+
+
+def test_a_filled_in_template_must_be_whole(audited):
+    template = "Compute the remainder that is left over when {} is divided by seven, and show all of your work."
+    records = [{"q": template.format(number)} for number in range(100, 140)]
+    assert flagged(audited([template.format(999), template.format(120)], records)) == [1]
+
+
+def test_a_licence_is_common_but_a_popular_question_is_still_found(audited):
+    licence, code = words(90, 0), words(20, 1)
+    texts = [f"{licence} {words(20, at)}" for at in range(1, 12)] + [f"{at} {QUESTION}" for at in range(12)] + [code]
+    report = audited(texts, [{"prompt": f"{licence} {code}"}, {"prompt": QUESTION}])
+    assert flagged(report) == [0, *range(11, 24)]
+    assert report.summary()["evaluation"]["only_common_text"]["documents"] == 10
+
+
+def test_fields(audited):
+    records = [{"id": 1}, {"turns": [{"text": "Hi"}, {"text": QUESTION}], "other": OTHERS[2]}]
+    assert flagged(audited([QUESTION, OTHERS[2]], records)) == [0, 1]
+    (hit,) = audited(["Hi", QUESTION, OTHERS[2]], records, fields="turns.text").hits()
+    assert (hit["line"], hit["record"]["line"], hit["record"]["field"]) == (2, 2, "turns[1].text")
+    with pytest.raises(lmdl.DataError, match=r"'turn'.*'other', 'turns\.text'"):
+        audited(["Hi"], records, fields="turn")
+    with pytest.raises(lmdl.DataError, match="None of the 1 evaluation records"):
+        audited(["Hi"], [{"q": "Why?"}])
+
+
+def test_formats_and_splits_in_one_folder(tmp_path):
+    (folder := tmp_path / "benchmarks").mkdir()
+    pq.write_table(pa.table({"q": [QUESTION]}), folder / "test.parquet")
+    with (folder / "train.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file).writerows([["id", "q"], [1, OTHERS[3]]])
+    (folder / "c.txt").write_text(OTHERS[2], "utf-8")
+    store = lmdl.encode(iter([QUESTION, "Hi", OTHERS[3], OTHERS[2]]), tmp_path / "a", tokenizer="bytes")
+    assert flagged(lmdl.audit(store, folder)) == [0, 2, 3]
+
+
+def test_token_files_need_their_tokenizer(tmp_path):
+    store = write_store(tmp_path / "a.lmd", [[1, 70000], list(QUESTION.encode())])
+    against = write_records(tmp_path / "q.jsonl", [{"q": QUESTION}])
+    with pytest.raises(lmdl.DataError, match="--tokenizer"):
+        lmdl.audit(store, against)
+    assert flagged(lmdl.audit(store, against, tokenizer="bytes")) == [1]
+
+
+def test_the_command(tmp_path, capsys):
+    texts = ["\x1b[2J", "", "\x1b[2J", "\x07" * 40, f"Q: {QUESTION}", "Fine"]
+    store = str(lmdl.encode(write_jsonl(tmp_path / "a.jsonl", texts), tmp_path / "a", tokenizer="bytes").path)
+    command = ["audit", store, "--against", str(write_records(tmp_path / "q.jsonl", [{}, {"\x1b": QUESTION}]))]
+    assert main(command) == 0
+    printed = capsys.readouterr().out
+    assert "a.jsonl, line 5) holds 100% of" in printed and printed.replace("\n", "").isprintable()
+
+    assert main([*command, "--json", "--save"]) == main([*command, "--json", "--save"]) == 0
+    result, _ = json.JSONDecoder().raw_decode(capsys.readouterr().out)
+    assert (result["duplicate"]["tokens"], [hit["line"] for hit in result["hits"]]) == (5, [5])
+    assert lmdl.open_corpus(store).column("clean").tolist() == [True, False, False, False, True]
+    assert main(["audit", store, "--save"]) == 1 and "--against" in capsys.readouterr().err
