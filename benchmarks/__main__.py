@@ -21,6 +21,7 @@ TOPICS = [
     "remote",
     "cluster",
     "inspecting",
+    "auditing",
     "scaling",
 ]
 

@@ -88,7 +88,7 @@ def test_edits_and_parts(audited):
 
 @pytest.mark.parametrize("count", [3, 40])
 def test_instructions_and_short_answers_flag_nothing(count, audited):
-    instruction, answer = words(60, -1), "the United States of America and the United Kingdom"
+    instruction, answer = words(60, 100), "the United States of America and the United Kingdom"
     records = [{"system": instruction, "prompt": f"{instruction} {words(9, at)}"} for at in range(count)]
     records[0] |= {"answer": answer, "list": [answer], "url": "https://a.example/b/c/dd/ee/ff/gg/hh", "x": "0 " * 50}
     records.append({"system": instruction, "prompt": "Why?"})
@@ -153,3 +153,27 @@ def test_the_command(tmp_path, capsys):
     assert (result["duplicate"]["tokens"], [hit["line"] for hit in result["hits"]]) == (5, [5])
     assert lmdl.open_corpus(store).column("clean").tolist() == [True, False, False, False, True]
     assert main(["audit", store, "--save"]) == 1 and "--against" in capsys.readouterr().err
+
+
+def test_saving_spares_the_users_own_column(tmp_path, capsys):
+    store = lmdl.encode(iter(["a", "b"]), tmp_path / "a", tokenizer="bytes")
+    store.add_column("clean", [False, True])
+    assert main(["audit", str(store.path), "--save"]) == 1 and "'clean'" in capsys.readouterr().err
+    assert lmdl.open_corpus(store.path).column("clean").tolist() == [False, True]
+
+
+def test_raw_input(tmp_path, capsys):
+    raw, against = write_jsonl(tmp_path / "a.jsonl", ["Hi", "", QUESTION]), tmp_path / "q.jsonl"
+    write_records(against, [{"turns": [QUESTION]}])
+    assert main(["audit", str(raw), "--tokenizer", "bytes", "--against", str(against), "--json"]) == 0
+    assert [hit["line"] for hit in json.loads(capsys.readouterr().out)["hits"]] == [3]
+
+
+CHOICES = ["a simple sugar", "a stored polymer of glucose found in the liver", "fat", "an enzyme"]
+
+
+@pytest.mark.parametrize("layout", [{"choices": CHOICES}, dict(zip("ABCD", CHOICES, strict=True))])
+def test_a_short_question_is_found_with_its_choices(layout, audited):
+    labelled = "\n".join(f"({label}) {choice}" for label, choice in zip("abcd", CHOICES, strict=True))
+    pages = [f"Glycogen is\n{labelled}", f"Q: Glycogen is? Answer: {CHOICES[1]}", "Glycogen is fat", CHOICES[1]]
+    assert flagged(audited(pages, [{"question": "Glycogen is:", **layout, "answer": "B"}])) == [0, 1]

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from string import ascii_uppercase
 from typing import NamedTuple
 
 from ..errors import DataError
@@ -12,13 +13,17 @@ from ..records.options import Reading
 from ..records.read import Reader
 from ..records.skip_log import SkipLog
 from ..storage.urls import StorageOptions
+from .letters import letters_of
 
 _LIST_INDEX = re.compile(r"\[\d+\]")
 _ANSWER_NAME = re.compile(
     r"answer|choice|option|ending|target|label|solution|distractor|completion|output|response|title|licen[cs]e"
-    r"|^[a-j]$|^op[a-j]$|^sol\d$|\]$",
+    r"|^[a-j]$|^op[a-j]$|^sol\d$",
     re.IGNORECASE,
 )
+_QUESTION_NAME = re.compile(r"question|prompt|turn|quer[yi]|problem|instruction", re.IGNORECASE)
+_LABEL = re.compile(r"(?<![a-z])[a-j]$|(?<=^op)[a-j]$|\d$", re.IGNORECASE)  # As in "B", "option_b" and "ending1".
+_SHORT_QUESTION_LETTERS = 80
 _URL_OR_ID = re.compile(r"[!-~]*")
 
 
@@ -36,6 +41,7 @@ class Text(NamedTuple):
     field: str  # As in `choices[2].text`.
     text: str
     is_answer: bool  # By its field's name, or as an item of a list. A short answer says nothing of a document.
+    is_joined: bool = False  # A short question with its answers. It serves where its record has nothing better.
 
 
 @dataclass
@@ -68,19 +74,54 @@ def read_evaluation(
             record, strings = len(evaluation.records), list(_strings(value, ""))
             evaluation.records.append(Record(chunk.file_of(number), int(chunk.lines[number])))
             evaluation.first_copies.append(first_with.setdefault(tuple(text for _, text in strings), record))
-            for path, text in strings:
-                name = _LIST_INDEX.sub("", path)
-                names.add(name)
-                is_wanted = any(_is_under(name, one) for one in fields) if fields else not _URL_OR_ID.fullmatch(text)
-                if is_wanted and evaluation.first_copies[-1] == record:
-                    is_answer = not fields and _ANSWER_NAME.search(path) is not None
-                    evaluation.texts.append(Text(record, path, text, is_answer))
+            names.update(_name_of(path) for path, _ in strings)
+            if evaluation.first_copies[-1] == record:
+                evaluation.texts += _texts_of(record, strings, fields)
     evaluation.passed_over += reader.strays
     for wanted in fields or ():
         if not any(_is_under(name, wanted) for name in names):
             known = ", ".join(map(repr, sorted(names)[:30])) or "none"
             raise DataError(f"No evaluation record has text in {wanted!r}. The text fields are: {known}.")
     return evaluation
+
+
+def _texts_of(record: int, strings: list[tuple[str, str]], fields: Sequence[str] | None) -> list[Text]:
+    if fields:
+        chosen = [(path, text) for path, text in strings if any(_is_under(_name_of(path), one) for one in fields)]
+        texts = [Text(record, path, text, _is_answer(path)) for path, text in chosen]
+        if all(text.is_answer for text in texts):  # Then these are what the user is after, whatever their names.
+            return [text._replace(is_answer=False) for text in texts]
+    else:
+        texts = [Text(record, path, text, _is_answer(path)) for path, text in strings]
+    kept = [text for text in texts if fields or not _URL_OR_ID.fullmatch(text.text)]
+    question = max((text for text in kept if not text.is_answer), key=lambda text: len(text.text), default=None)
+    if question is None or len(letters_of(question.text[: 4 * _SHORT_QUESTION_LETTERS])) > _SHORT_QUESTION_LETTERS:
+        return kept
+    sequels = _sequels([text for text in texts if text.is_answer])
+    return kept + [question._replace(text=f"{question.text} {sequel}", is_joined=True) for sequel in sequels]
+
+
+def _is_answer(path: str) -> bool:
+    return bool(_ANSWER_NAME.search(path)) or (path.endswith("]") and not _QUESTION_NAME.search(path))
+
+
+def _sequels(answers: list[Text]) -> Iterator[str]:
+    """The usual ways in which a page goes on after a question."""
+    lists: dict[str, list[str]] = {}
+    for answer in answers:
+        lists.setdefault(_LABEL.sub("", _name_of(answer.field)), []).append(answer.text)
+    for texts in lists.values():
+        if len(texts) > 1:
+            yield " ".join(texts)
+            for labels in (ascii_uppercase, range(1, len(texts) + 1)):
+                yield " ".join(f"{label}. {text}" for label, text in zip(labels, texts, strict=False))
+        for text in texts:
+            if len(text) > 1:  # Not the label of the right choice.
+                yield from (text, f"A: {text}", f"Answer: {text}")
+
+
+def _name_of(path: str) -> str:
+    return _LIST_INDEX.sub("", path)
 
 
 def _is_under(name: str, wanted: str) -> bool:

@@ -36,6 +36,10 @@ class Ranges(NamedTuple):
     def pick(self, which: Mask | Ints) -> "Ranges":
         return Ranges(self.starts[which], self.ends[which])
 
+    def plus(self, other: "Ranges") -> "Ranges":
+        both = Ranges(np.append(self.starts, other.starts), np.append(self.ends, other.ends))
+        return both.pick(both.starts.argsort())
+
     def cover(self, num_words: int) -> Mask:
         """Whether each word lies in any of them."""
         changes = np.bincount(self.starts, minlength=num_words + 1) - np.bincount(self.ends, minlength=num_words + 1)
@@ -67,9 +71,11 @@ class NgramIndex:
         self._many_records = min(max(len(set(evaluation.first_copies)) // 2 + 1, 3), MANY)
         is_answer = np.array([text.is_answer for text in evaluation.texts], bool)
         is_short_answer = is_answer & (self._totals(words.weights) < _MIN_ANSWER_WORDS)
+        is_joined = np.array([text.is_joined for text in evaluation.texts], bool)
 
         ngrams = _ngrams_of(words, self._text_of)
-        ngrams = ngrams.pick(~is_short_answer[self._text_of[ngrams.starts]])
+        joined = np.intersect1d(self._text_of[ngrams.starts], np.flatnonzero(is_joined))
+        ngrams = ngrams.pick(~(is_short_answer | is_joined)[self._text_of[ngrams.starts]])
         is_shared, is_first = self._sharing(ngrams)
         kept = ngrams.pick(is_first & ~is_shared)
         own = kept.cover(len(words.weights)) & ~ngrams.pick(is_shared).cover(len(words.weights))
@@ -77,9 +83,11 @@ class NgramIndex:
         is_template = self._totals(words.weights * own) < _MIN_OWN_WORDS
         wholes = self._whole_texts(np.unique(self._text_of[ngrams.starts[is_template[self._text_of[ngrams.starts]]]]))
         kept = kept.pick(~is_template[self._text_of[kept.starts]])
+        searched = self._record_of[np.append(kept.starts, wholes.starts)]
+        joined = joined[~np.isin(self._record_of[words.text_edges[joined]], searched)]
+        wholes = wholes.plus(self._whole_texts(joined))
         self.own: Mask = own & ~is_template[self._text_of] | wholes.cover(len(own))
-        both = Ranges(np.append(kept.starts, wholes.starts), np.append(kept.ends, wholes.ends))
-        self._ranges = both.pick(both.starts.argsort())
+        self._ranges = kept.plus(wholes)
 
         starts, lengths = self._letter_ranges(self._ranges)
         hashes, firsts, self._string_of, self._counts = np.unique(
