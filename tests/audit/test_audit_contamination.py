@@ -176,4 +176,13 @@ CHOICES = ["a simple sugar", "a stored polymer of glucose found in the liver", "
 def test_a_short_question_is_found_with_its_choices(layout, audited):
     labelled = "\n".join(f"({label}) {choice}" for label, choice in zip("abcd", CHOICES, strict=True))
     pages = [f"Glycogen is\n{labelled}", f"Q: Glycogen is? Answer: {CHOICES[1]}", "Glycogen is fat", CHOICES[1]]
-    assert flagged(audited(pages, [{"question": "Glycogen is:", **layout, "answer": "B"}])) == [0, 1]
+    report = audited(pages, [{"question": "Glycogen is:", **layout, "answer": "B"}])
+    assert [hit["document"] for hit in report.hits()] == [0, 1]
+
+
+def test_a_csv_file_with_no_header_keeps_its_first_row(tmp_path):
+    with (tmp_path / "test.csv").open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([[QUESTION, "1", "1", "2", "3", "A"], ["Glycogen is", *CHOICES, "B"]])
+    texts = [CHOICES[1], QUESTION, " ".join(["Glycogen is", *CHOICES])]
+    report = lmdl.audit(lmdl.encode(iter(texts), tmp_path / "a", tokenizer="bytes"), tmp_path / "test.csv")
+    assert [(hit["document"], hit["record"]["line"]) for hit in report.hits()] == [(1, 1), (2, 2)]

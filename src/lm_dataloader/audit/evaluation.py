@@ -3,11 +3,13 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from string import ascii_uppercase
 from typing import NamedTuple
 
 from ..errors import DataError
+from ..records.chunk import Chunk
+from ..records.csv import CsvChunk
 from ..records.files import find_files
 from ..records.options import Reading
 from ..records.read import Reader
@@ -70,9 +72,10 @@ def read_evaluation(
     names: set[str] = set()
     reader = Reader(files, reading, None)
     for chunk in reader:
-        for number, value in enumerate(chunk.objects(SkipLog(skip_bad=False))):
+        is_new_file = not evaluation.records or evaluation.records[-1].file != chunk.files[0]
+        for place, value in _records_in(chunk, is_new_file, fields):
             record, strings = len(evaluation.records), list(_strings(value, ""))
-            evaluation.records.append(Record(chunk.file_of(number), int(chunk.lines[number])))
+            evaluation.records.append(place)
             evaluation.first_copies.append(first_with.setdefault(tuple(text for _, text in strings), record))
             names.update(_name_of(path) for path, _ in strings)
             if evaluation.first_copies[-1] == record:
@@ -83,6 +86,34 @@ def read_evaluation(
             known = ", ".join(map(repr, sorted(names)[:30])) or "none"
             raise DataError(f"No evaluation record has text in {wanted!r}. The text fields are: {known}.")
     return evaluation
+
+
+def _records_in(chunk: Chunk, is_new_file: bool, fields: Sequence[str] | None) -> Iterator[tuple[Record, object]]:
+    values: list[object]
+    if isinstance(chunk, CsvChunk) and _is_a_row(chunk.names, fields):
+        if is_new_file:
+            yield Record(chunk.files[0], 1), _named_cells(chunk.names)
+        numbered = replace(chunk, names=[str(number) for number in range(len(chunk.names))])
+        values = [_named_cells(list(row.values())) for row in numbered.objects(SkipLog(skip_bad=False))]
+    else:
+        values = chunk.objects(SkipLog(skip_bad=False))
+    for number, value in enumerate(values):
+        yield Record(chunk.file_of(number), int(chunk.lines[number])), value
+
+
+def _is_a_row(names: list[str], fields: Sequence[str] | None) -> bool:
+    """Whether a CSV file has no header, as MMLU's have none. Then its first line has a sentence."""
+    has_sentence = any(len(name.split()) > 3 or name.endswith(("?", ":", "\uff1f")) for name in names)
+    return has_sentence and not set(names) & set(fields or ())
+
+
+def _named_cells(cells: list[str]) -> dict[str, object]:
+    """A row with no header: its first cell with a space is the question, and a last letter is the right choice."""
+    first = next((number for number, cell in enumerate(cells) if " " in cell), 0)
+    rest = cells[first + 1 :]
+    if rest and re.fullmatch("[A-J]", rest[-1]):
+        rest.pop()
+    return {"labels": cells[:first], "question": cells[first], "choices": rest}
 
 
 def _texts_of(record: int, strings: list[tuple[str, str]], fields: Sequence[str] | None) -> list[Text]:

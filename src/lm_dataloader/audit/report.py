@@ -137,8 +137,11 @@ class AuditReport:
         }
 
     def _text_hits(self, evaluation: Evaluation, hits: Hits) -> Iterator[Json]:
+        previous = None
         for document, number, share in zip(*hits, strict=True):
             text = evaluation.texts[number]
+            if previous == (previous := (document, text.record, text.field)):  # A question with other choices.
+                continue
             yield _place(self._corpus, document) | {
                 "record": evaluation.records[text.record]._asdict() | {"field": text.field},
                 "share": round(float(share), 3),
