@@ -40,7 +40,8 @@ def find_contamination(corpus: Corpus, speller: Speller, index: NgramIndex, scan
     again = _strings_in(corpus.select(suspects), speller, index, scanner, "Boilerplate")
     hits = Hits.concat([index.judge(suspects[documents], strings, own_before) for documents, strings in again])
     is_excused = ~np.isin(first_hits.documents, hits.documents)
-    return Contamination(hits, Hits(*(values[is_excused] for values in first_hits)))
+    excused = Hits(first_hits.documents[is_excused], first_hits.texts[is_excused], first_hits.shares[is_excused])
+    return Contamination(hits, excused)
 
 
 def _strings_in(
