@@ -206,3 +206,13 @@ def test_what_would_defeat_it_is_refused():
         loader_of(aligned(), isolate_documents=False).batch(0)
     with pytest.raises(lmdl.DataError, match="'a' has 4, 'b' has None"):
         lmdl.BlendableDataset({"a": aligned(), "b": lmdl.LMDataset(numbered_corpus(SIZES), 16, mode="fit")})
+
+
+@pytest.mark.parametrize("size", [2, 9, 40])
+def test_megatron_boundaries_are_the_same_at_any_batch_size(size, tmp_path):
+    corpus = lmdl.encode([{"text": "x" * (size + n % 3)} for n in range(400)], tmp_path / "x", tokenizer="bytes")
+    dataset = lmdl.LMDataset(corpus, 96, mode="fit")
+    whole, single = (lmdl.Loader(dataset, rows, format="megatron", tensors="np") for rows in (12, 1))
+    for name, values in whole.batch(0).items():
+        joined = np.concatenate([single.batch(step)[name] for step in range(12)])
+        assert joined.dtype == values.dtype and np.array_equal(joined, values)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from .rows import Rows
 
 NO_LOSS = -100
 _LONG_SEQUENCE = 256  # Above this mean length, copying each sequence's positions is faster than working them out.
+_FEW_SEQUENCES = 16  # So many take less time in Python than NumPy's calls take to start.
 _NO_FRACTIONS = (
     "This data has loss weights other than 0 and 1, which labels alone cannot carry. Use format='megatron'"
     " (on a dataset, with_format('megatron')), and multiply each token's loss by its loss_mask."
@@ -47,7 +49,7 @@ def position_ids(rows: Rows) -> Ints:
     if not rows.sequences:
         return copy_as(np.broadcast_to(_ramp(seq_length), (count, seq_length)), np.int64)
     lengths = rows.sequence_lengths()
-    if len(lengths) * _LONG_SEQUENCE < count * seq_length:
+    if (len(lengths) - _FEW_SEQUENCES) * _LONG_SEQUENCE < count * seq_length:
         ramp = _ramp(seq_length).data
         joined = bytearray().join([ramp[:length] for length in lengths.tolist()])
         return np.frombuffer(joined, np.int64).reshape(count, seq_length)
@@ -142,14 +144,17 @@ def loss_weights(rows: Rows) -> NDArray[np.float32]:
 
 def megatron(rows: Rows, padded: bool, convert: Convert) -> Batch:
     """The fields that Megatron-LM's GPT takes."""
-    return Batch(
+    batch = Batch(
         tokens=convert(copy_as(rows.inputs, np.int64)),
         labels=convert(copy_as(rows.targets, np.int64)),
         loss_mask=convert(loss_weights(rows)),
         position_ids=convert(position_ids(rows)),
-        **_megatron_boundaries(rows, convert),
-        **image_fields(rows, convert),
     )
+    if rows.sequences:
+        batch.update(_megatron_boundaries(rows, convert))
+    if rows.images is not None:
+        batch.update(image_fields(rows, convert))
+    return batch
 
 
 def _megatron_boundaries(rows: Rows, convert: Convert) -> dict[str, Any]:
@@ -157,9 +162,12 @@ def _megatron_boundaries(rows: Rows, convert: Convert) -> dict[str, Any]:
 
     A row of `cu_seqlens` is filled out with `seq_length` to a fixed size, so that rows stack.
     """
-    if not rows.sequences:
-        return {}
+    assert rows.sequences
     seq_length, lengths, edges = rows.inputs.shape[1], rows.sequence_lengths(), rows.sequences.edges
+    if len(edges) == 2 and len(lengths) <= _FEW_SEQUENCES:  # One row, as Megatron's packed batches have.
+        sizes, row = lengths.tolist(), _only_ends(seq_length).copy()
+        row[0, : len(sizes)] = [0, *accumulate(sizes[:-1])]
+        return {"cu_seqlens": convert(row), "max_seqlen": convert(np.array([max(sizes)], np.int32))}
     firsts, counts = edges[:-1] - edges[0], edges[1:] - edges[:-1]  # Each row's first sequence, and how many it has.
     cu_seqlens = np.empty((len(counts), seq_length + 1), np.int32)
     cu_seqlens[:] = _only_ends(seq_length)  # Copying a row is twice as fast as filling it.
@@ -171,7 +179,7 @@ def _megatron_boundaries(rows: Rows, convert: Convert) -> dict[str, Any]:
 
 @lru_cache(maxsize=4)
 def _only_ends(seq_length: int) -> NDArray[np.int32]:
-    return np.full(seq_length + 1, seq_length, np.int32)
+    return np.full((1, seq_length + 1), seq_length, np.int32)
 
 
 def segments(rows: Rows, padded: bool, convert: Convert) -> Batch:

@@ -23,7 +23,7 @@ def _spare_blocks(size: int) -> deque[NDArray[np.uint8]]:
 def copy_as(values: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
     """`values.astype(dtype)`, contiguous."""
     if values.size < _LARGE:
-        return values.astype(dtype, order="C")
+        return values.astype(dtype, "C")
     result = empty(values.shape, dtype)
     np.copyto(result, values, casting="unsafe")
     return result

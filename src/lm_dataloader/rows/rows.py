@@ -147,4 +147,4 @@ class Rows(NamedTuple):
         """The lengths of the isolated sequences of these rows, in order."""
         assert self.sequences
         lengths, edges = self.sequences
-        return lengths[edges[0] : edges[-1]]
+        return lengths[edges.item(0) : edges.item(-1)]
