@@ -97,12 +97,38 @@ def test_caps_reach_through_nested_blends(three):
     assert Counter(letters(lmdl.BlendableDataset(outer, [1, 1], num_samples=500))[0]) == {"a": 390, "b": 100, "c": 10}
 
 
+@pytest.mark.parametrize("options", [{}, {"num_samples": 200, "schedule": {100: [1, 1]}}, {"num_samples": 9}])
+@pytest.mark.parametrize("weights", [[7, 3], [9, 1]])
+def test_an_inner_blend_keeps_to_its_caps_in_later_epochs(three, weights, options):
+    inner = lmdl.BlendableDataset({"b": three["b"], "c": three["c"]}, weights, **options)
+    blend = lmdl.BlendableDataset({"a": three["a"], "inner": inner}, [1, 1], num_samples=600, max_passes=1)
+    assert all(0 < epoch.count("c") <= 10 and epoch.count("b") <= 100 for epoch in letters(blend, 6))
+
+
+def test_an_evaluation_repeats_no_source_that_has_a_long_epoch(three, source):
+    inner = lmdl.BlendableDataset({"b": three["b"]}, num_tokens=40_000)
+    blend = lmdl.BlendableDataset([inner, source("c", 10, num_samples=500)], [1, 1], num_samples=300)
+    assert Counter(letters(blend.for_evaluation())[0]) == {"b": 100, "c": 10}
+
+
+def test_a_budget_may_be_worked_out_in_floats(three):
+    for budget, rows in [(1.1 * 8001, 1100), (0.29 * 800, 29), (np.float32(800), 100)]:
+        assert len(lmdl.BlendableDataset(three, num_tokens=budget)) == rows
+
+
+def test_two_sources_cannot_share_a_name(three):
+    a, b, _ = three.values()
+    for sources in ({"x/y": a, "x": lmdl.BlendableDataset({"y": b})}, {"": a, "dataset": b}):
+        with pytest.raises(ValueError, match="Two sources have the name"):
+            lmdl.BlendableDataset(sources)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"num_tokens": 10**6, "max_passes": 2}, "only 17,760"),
         ({"num_tokens": 7}, "less than one row"),
-        ({"num_tokens": 80.5}, "whole number"),
+        ({"num_tokens": float("inf")}, "whole number"),
         ({"num_tokens": 80, "num_samples": 10}, "not both"),
         ({"max_passes": {"z": 1}}, r"\['z'\]"),
         ({"num_tokens": 80, "max_passes": 1, "schedule": {40: [1, 2, 3]}}, "not tokens"),

@@ -85,8 +85,10 @@ def test_num_samples_runs_over_several_passes():
 
 
 def test_too_short_a_corpus_is_an_error():
-    with pytest.raises(lmdl.DataError, match=r"needs 17 tokens.* has 16"):
-        lmdl.LMDataset(numbered_corpus([2] * 8), 16)
+    short = lmdl.LMDataset(numbered_corpus([2] * 8), 16)  # A blend could still use it.
+    for use in (list, lambda dataset: dataset[0], lambda dataset: lmdl.Loader(dataset, 1, tensors="np")):
+        with pytest.raises(lmdl.DataError, match=r"needs 17 tokens.* has 16"):
+            use(short)
     for mode in ("fit", "pad"):
         with pytest.raises(lmdl.DataError, match="nothing to predict"):
             lmdl.LMDataset(numbered_corpus([1, 0, 1]), 16, mode=mode)

@@ -1,13 +1,13 @@
 """A weighted mix of datasets, with no index."""
 
 import copy
-import decimal
 import math
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from itertools import accumulate
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import xxhash
@@ -15,29 +15,23 @@ import xxhash
 from ..corpus.tokenizers import widest_tokenizer
 from ..corpus.weights import common_weight_dtype
 from ..errors import DataError, positive
-from ..order import Interleaving, integer_weights
+from ..order import Interleaving
 from ..util.cached import cached
 from ..util.fixed import fixed
 from ..util.ranges import Ints, groups
-from ..util.reports import log
 from .base import RowDataset, check_unchanged_items
-from .budget import Schedule, TooFewRows, capped_schedule, exact_passes, rows_for_tokens, uncapped_counts
+from .budget import Cap, Schedule, TooFewRows, capped_schedule, rows_for_tokens, uncapped_counts
 from .finish import Finisher, FinisherGroup
 from .images import common_transform
 from .loadable import Capped
 from .patches.stock_trainer import patch_trainer_in_time
 from .plan import Plan
 from .provenance import Piece, TokenCounts
+from .recipe import BlendWeights, check_distinct, log_padding, log_repeats, named, passes_by_name, wanted_schedule
 from .rows import RowSources
 from .streamed import Streamed
 from .twins import find_twins
 
-BlendWeights = Sequence[float] | Mapping[Any, float]
-T = TypeVar("T")
-
-_FEW_PASSES = 4  # Up to about here, repeated text teaches nearly as much as new text.
-_MUCH_PADDING = 0.1
-_NAMES_LOGGED = 10
 _ENDLESS = 2**60  # More rows than any run has.
 _ORDER_VERSION = 2  # In version 1, two sources with the same rows and seed gave them in the same order.
 
@@ -92,7 +86,7 @@ class BlendableDataset(RowDataset):
         temperature: float | None = None,
         check_tokenizers: bool = True,
     ) -> None:
-        self.datasets = _named(datasets if isinstance(datasets, Mapping) else dict(enumerate(datasets)))
+        self.datasets = named(datasets if isinstance(datasets, Mapping) else dict(enumerate(datasets)))
         if not self.datasets or not all(isinstance(dataset, RowDataset) for dataset in self.datasets.values()):
             raise TypeError("A blend takes one or more datasets. Wrap each corpus or path in LMDataset.")
         for dataset in self.datasets.values():
@@ -137,22 +131,10 @@ class BlendableDataset(RowDataset):
         self.sized = self.num_samples is not None or all(source.sized for source in self._sources)
         self.is_random_access = all(source.is_random_access for source in self._sources)
 
-        changes = dict(schedule or {})
-        if 0 in changes and (weights is not None or temperature is not None):
-            raise ValueError("The schedule sets row 0, so give no other weights or temperature.")
-        if 0 not in changes:
-            changes[0] = self._size_weights(temperature) if weights is None else weights
-        wanted: dict[int, list[int]] = {}
-        mentioned: set[str] = set()
-        for start in sorted(changes):
-            by_name = self._by_name(changes[start])
-            mentioned.update(by_name)
-            start = positive("A row of the schedule", start) if start else 0
-            wanted[start] = integer_weights([by_name.get(name, Fraction()) for name in self._names])
-        if unused := sorted(set(self._names) - mentioned):
-            raise ValueError(f"No weight is given for {', '.join(map(repr, unused))}. Give 0 to leave a source out.")
+        check_distinct(self.source_names)
+        wanted = wanted_schedule(self.datasets, weights, schedule, temperature)
         self._weighted = [name for n, name in enumerate(self._names) if any(row[n] for row in wanted.values())]
-        self._most_passes = self._passes_by_name(max_passes)
+        self._most_passes = passes_by_name(self.datasets.keys(), max_passes)
         self._capped: dict[str, Capped] = {}
         self._phases: list[_Phase] = []
         for start, shares in sorted(self._within_caps(wanted).items()):
@@ -165,17 +147,12 @@ class BlendableDataset(RowDataset):
         if self._twins:
             self._reseed(self._twins, "")
         if self.sized:
-            self._log_repeats_and_padding()
+            leaves, rows = dict(self._leaves()), Counter(self.source_rows(self._length))
+            log_repeats(leaves, rows)
+            if num_tokens is not None:
+                log_padding(leaves, rows)
 
-    def _passes_by_name(self, max_passes: float | Mapping[Any, float] | None) -> dict[str, Fraction]:
-        if max_passes is None:
-            return {}
-        named = _named(max_passes) if isinstance(max_passes, Mapping) else dict.fromkeys(self._names, max_passes)
-        if unknown := sorted(named.keys() - self.datasets.keys()):
-            raise ValueError(f"There is a max_passes for {unknown}, but the sources are {list(self.datasets)}.")
-        return {name: exact for name, passes in named.items() if (exact := exact_passes(passes))}
-
-    def _cap(self, name: str, outer_passes: Fraction | None = None) -> int | None:
+    def _cap(self, name: str, outer_passes: Fraction | None = None) -> Cap | None:
         """The most rows that a source may give, under this blend's `max_passes` and that of any blend around it."""
         if name not in self._weighted:
             return None
@@ -190,19 +167,27 @@ class BlendableDataset(RowDataset):
                 f"max_passes cannot cap {name!r}, since a stream's length is not known. Make it an LMDataset, or give"
                 " max_passes as a dict that leaves it out."
             )
-        return math.floor(passes * rows)
+        most = math.floor(passes * rows)
+        return Cap(first=most, later=most)
 
-    def _rows_within(self, passes: Fraction | None) -> int | None:
+    def _rows_within(self, passes: Fraction | None) -> Cap | None:
         """How many rows this blend gives to one around it, before any of its own sources would pass a cap."""
         caps = {name: cap for name in self._names if (cap := self._cap(name, passes)) is not None}
 
         def passes_a_cap(rows: int) -> bool:
             counts = self.counts(rows)
-            return any(counts[name] > cap for name, cap in caps.items())
+            return any(counts[name] > cap.first for name, cap in caps.items())
 
         if not caps or not passes_a_cap(_ENDLESS):
             return None
-        return bisect_right(range(_ENDLESS), False, key=passes_a_cap) - 1
+        # A later epoch may begin anywhere in this blend, so it allows for each source's greatest share.
+        later = min(
+            caps[name].later * sum(weights) // weight
+            for weights in (phase.interleaving.weights for phase in self._phases)
+            for name, weight in zip(self._names, weights, strict=True)
+            if weight and name in caps
+        )
+        return Cap(first=bisect_right(range(_ENDLESS), False, key=passes_a_cap) - 1, later=later)
 
     def _within_caps(self, wanted: Schedule) -> Schedule:
         """The schedule after `max_passes`. It notes which sources that holds back."""
@@ -230,26 +215,13 @@ class BlendableDataset(RowDataset):
         after = uncapped_counts({row: schedule[row] for row in wanted}, self._length)
         for name, cap, wanted_rows, rows in zip(self._names, caps, before, after, strict=True):
             # The rows of other capped sources can bring one to its cap that its weight alone would not.
-            if rows == cap and before != after:
+            if cap and rows == cap.first and before != after:
                 self._capped[name] = Capped(wanted_rows, rows)
         return schedule
 
     def capped_sources(self) -> dict[str, Capped]:
         inner = ((name, dataset.capped_sources()) for name, dataset in self.datasets.items())
         return self._capped | {_path(name, source): cap for name, caps in inner for source, cap in caps.items()}
-
-    def _log_repeats_and_padding(self) -> None:
-        rows, leaves = self.source_rows(self._length), dict(self._leaves())
-        passes = {name: rows.get(name, 0) / size for name, leaf in leaves.items() if (size := leaf.rows_in_a_pass())}
-        repeated = sorted((name for name in passes if passes[name] > _FEW_PASSES), key=lambda name: -passes[name])
-        if repeated:
-            shown = ", ".join(f"{name!r} {passes[name]:,.1f} times" for name in repeated[:_NAMES_LOGGED])
-            more = f", and {len(repeated) - _NAMES_LOGGED:,} more sources" if len(repeated) > _NAMES_LOGGED else ""
-            log.warning("An epoch of this blend goes through %s%s. max_passes caps that.", shown, more)
-        if self.num_tokens is not None:
-            padding = sum(rows.get(name, 0) * leaf.padding_share() for name, leaf in leaves.items()) / self._length
-            if padding > _MUCH_PADDING:
-                log.warning("About %.0f%% of this blend's num_tokens is padding. See loader.summary().", 100 * padding)
 
     def _leaves(self, prefix: str = "") -> Iterator[tuple[str, RowDataset]]:
         """Each source that is no blend, as it was given, with a name such as `outer/inner`."""
@@ -294,31 +266,6 @@ class BlendableDataset(RowDataset):
 
     def tokenizer_file(self) -> tuple[str, bytes] | None:
         return self._widest.tokenizer_file()
-
-    def _size_weights(self, temperature: float | None) -> dict[str, Any]:
-        if not all(source.sized for source in self._sources):
-            raise ValueError("A stream's size is not known, so a blend that holds one needs weights.")
-        if temperature is None:
-            return {name: len(dataset) for name, dataset in self.datasets.items()}
-        if not temperature > 0:
-            raise ValueError(f"temperature must be above 0; got {temperature!r}.")
-        context = decimal.Context(prec=30)  # Floating-point powers differ between machines.
-        exponent = context.divide(1, decimal.Decimal(str(temperature)))
-        return {name: context.power(len(dataset), exponent) for name, dataset in self.datasets.items()}
-
-    def _by_name(self, weights: BlendWeights) -> dict[str, Fraction]:
-        if isinstance(weights, Mapping):
-            named = _named(weights)
-        elif len(weights) == len(self.datasets):
-            named = dict(zip(self.datasets, weights, strict=True))
-        else:
-            raise ValueError(f"There are {len(weights)} weights for {len(self.datasets)} datasets.")
-        if unknown := sorted(named.keys() - self.datasets.keys()):
-            raise ValueError(f"There are weights for {unknown}, but the sources are {list(self.datasets)}.")
-        if not all(0 <= weight < math.inf for weight in named.values()) or not any(named.values()):
-            raise ValueError(f"Weights must be finite, not negative, and not all 0; got {named}.")
-        # As written, not as rounded to binary: 0.7 to 0.3 is then the same blend as 7 to 3.
-        return {name: Fraction(str(w if isinstance(w, Fraction) else np.asarray(w))) for name, w in named.items()}
 
     def __len__(self) -> int:
         patch_trainer_in_time()
@@ -473,7 +420,9 @@ class BlendableDataset(RowDataset):
         if not self.is_random_access:
             raise ValueError("A blend that holds a stream cannot score each target once. Evaluate each source alone.")
         sources = {name: self.datasets[name].for_evaluation() for name in self._weighted}
-        whole = self.num_samples is None or self.num_samples >= sum(len(self.datasets[name]) for name in sources)
+        # A source's own epoch may be many passes, and its evaluation may have one more row for the tail.
+        one_pass = sum(min(len(self.datasets[name]), len(source)) for name, source in sources.items())
+        whole = self.num_samples is None or self.num_samples >= one_pass
         return BlendableDataset(sources, num_samples=None if whole else self.num_samples, check_tokenizers=False)
 
     def __repr__(self) -> str:
@@ -490,16 +439,6 @@ class BlendableDataset(RowDataset):
             for name, rows in self.counts().items()
         ]
         return "\n".join([f"BlendableDataset({len(self):,} rows of {self.seq_length:,})", *lines])
-
-
-def _named(values: Mapping[Any, T]) -> dict[str, T]:
-    """The same values with strings for keys. The groups of a column may have numbers, booleans or None."""
-    named: dict[str, T] = {}
-    for key, value in values.items():
-        if str(key) in named:
-            raise ValueError(f"Two keys both give a source the name {str(key)!r}. Rename one of them.")
-        named[str(key)] = value
-    return named
 
 
 def _path(name: str, inner: str) -> str:

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
+import numpy as np
+
 from ..errors import positive
 from ..order import Interleaving, integer_weights
 
@@ -15,6 +17,13 @@ Caps = Sequence[int | None]  # The most rows that each source may give in an epo
 Schedule = Mapping[int, Sequence[int]]  # Each source's weight, from a row on.
 
 _ROUNDING = 4  # An interleaving is off by up to two rows at each end of an epoch.
+
+
+class Cap(NamedTuple):
+    """The most rows that a source may give in the first epoch, and in each later one. They differ only for a blend."""
+
+    first: int
+    later: int
 
 
 class Phase(NamedTuple):
@@ -33,9 +42,9 @@ class TooFewRows(Exception):
 
 
 def rows_for_tokens(num_tokens: float, seq_length: int) -> int:
-    """The whole rows in a budget, which may be written as 1e11."""
-    if isinstance(num_tokens, float) and num_tokens.is_integer():
-        num_tokens = int(num_tokens)
+    """The whole rows in a budget, which may be written as 1e11, or as 1.1 * corpus.num_tokens."""
+    if isinstance(num_tokens, float | np.floating) and math.isfinite(num_tokens):
+        num_tokens = round(num_tokens)  # Not down: 0.29 * 100 is a hair below 29.
     tokens = positive("num_tokens", num_tokens)  # type: ignore[arg-type]
     if tokens < seq_length:
         raise ValueError(f"num_tokens, {tokens:,}, is less than one row of {seq_length:,} tokens.")
@@ -59,7 +68,7 @@ def uncapped_counts(schedule: Schedule, epoch_rows: int) -> list[int]:
     return _totals([Interleaving(phase.weights).counts(phase.rows) for phase in _phases(schedule, epoch_rows)])
 
 
-def capped_schedule(schedule: Schedule, epoch_rows: int, caps: Caps) -> Schedule:
+def capped_schedule(schedule: Schedule, epoch_rows: int, caps: Sequence[Cap | None]) -> Schedule:
     """A schedule under which no source passes its cap in any epoch. Weights that keep to the caps stay as they are.
 
     Otherwise a phase's weights become its counts of rows. An interleaving meets such weights exactly at the phase's
@@ -67,16 +76,18 @@ def capped_schedule(schedule: Schedule, epoch_rows: int, caps: Caps) -> Schedule
     """
     phases, result = _phases(schedule, epoch_rows), dict(schedule)
     totals = uncapped_counts(schedule, epoch_rows)
-    if _over_cap(totals, caps):
-        counts = _share_phases(phases, caps)
+    first_caps = [None if cap is None else cap.first for cap in caps]
+    later_caps = [None if cap is None else cap.later for cap in caps]
+    if _over_cap(totals, first_caps):
+        counts = _share_phases(phases, first_caps)
         result = {phase.start: _as_weights(rows) for phase, rows in zip(phases, counts, strict=True)}
         totals = _totals(counts)
 
     later = Phase(epoch_rows, epoch_rows, phases[-1].weights)  # Every later epoch has the last weights.
     most = [rows + _ROUNDING for rows in Interleaving(later.weights).counts(epoch_rows)]
-    if _over_cap(most, caps):
+    if _over_cap(most, later_caps):
         try:
-            result[epoch_rows] = _as_weights(_share_phases([later], caps)[0])
+            result[epoch_rows] = _as_weights(_share_phases([later], later_caps)[0])
         except TooFewRows:  # The last weights cannot fill a whole epoch, so it has the first one's shares.
             result[epoch_rows] = _as_weights(totals)
     elif result != schedule:

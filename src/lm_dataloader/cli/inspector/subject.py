@@ -74,4 +74,5 @@ class Subject:
         seq_length, mode, rows = self.seq_length, self.mode, self._rows  # A key may change them on another thread.
         if rows is None or (rows.seq_length, rows.mode) != (seq_length, mode):
             rows = self._rows = LMDataset(self.corpus, seq_length, mode=mode)
+        rows.check_alone()
         return rows
