@@ -2,7 +2,9 @@
 
 import csv
 import json
+import shutil
 import zipfile
+from decimal import Decimal
 from itertools import count
 
 import numpy as np
@@ -14,6 +16,8 @@ from inputs import contents
 import lm_dataloader as lmdl
 from lm_dataloader.chat.sample import Region
 from lm_dataloader.cli.main import main
+from lm_dataloader.corpus.joined_fields import check_types
+from lm_dataloader.encoding.output import output_at
 from lm_dataloader.store.writer import StoreWriter
 
 NAMES = ["score", "meta.domain", "ok", "a.b", "id"]
@@ -229,3 +233,78 @@ def test_a_store_with_other_columns_is_not_current():
 def test_remote_output(bucket):
     store = encode(jsonl(RECORDS), out=f"{bucket.url}/a.lmd", storage_options=bucket.options)
     assert values(store) == EXPECTED
+
+
+def test_writing_the_same_documents_anew_keeps_added_columns(caplog):
+    source = jsonl([{"text": "a", "n": 1, "m": 2}, {"text": "b", "n": 3, "m": 4}])
+    encode(source, ["n"]).add_column("later", ["x", None])
+    for _ in range(2):
+        assert values(encode(source, ["m"], overwrite=True)) == {"m": [2, 4], "later": ["x", None]}
+    lmdl.merge_datasets("a.lmd", "b.lmd").add_column("last", [5, 6])
+    merged = lmdl.merge_datasets("a.lmd", "b.lmd", overwrite=True)
+    assert values(merged) == {"m": [2, 4], "later": ["x", None], "last": [5, 6]}
+    assert main(["verify", "b.lmd"]) == 0
+    assert "dropped" not in caplog.text
+
+
+@pytest.mark.parametrize("change", ["text", "to parts", "from parts", "same name", "damage"])
+def test_added_columns_that_cannot_stay_are_named(change, caplog, tmp_path):
+    source = [jsonl([{"text": "a", "n": 1}]), jsonl([{"text": "b", "n": 2}], "b.jsonl")]
+    for shard in [(0, 2), (1, 2)] if change == "from parts" else [None]:
+        encode(source, None, shard=shard)
+    lmdl.open_corpus("a.lmd").add_column("n", [7, 8])
+    if change == "text":
+        jsonl([{"text": "c"}])
+    if change == "damage":
+        (tmp_path / "a.lmd/column.n.arrow").unlink()
+    options = {"shard": (0, 2)} if change == "to parts" else {}
+    store = encode(source, ["n"] if change == "same name" else None, overwrite=True, **options)
+    assert values(store) == ({"n": [1, 2]} if change == "same name" else {})
+    assert "is dropped: 'n'." in caplog.text
+
+
+def test_a_bucket_keeps_added_columns_too(bucket):
+    source, url = jsonl([{"text": "a", "n": 1}]), f"{bucket.url}/a.lmd"
+    encode(source, None).add_column("later", [5])
+    output = output_at(url, bucket.options)
+    shutil.copytree("a.lmd", output.folder)
+    output.put_in_place(overwrite=False)
+    assert values(encode(source, ["n"], url, overwrite=True, storage_options=bucket.options)) == {
+        "n": [1],
+        "later": [5],
+    }
+
+
+def test_parts_that_disagree_on_a_type_show_it(capsys):
+    source = [jsonl([{"text": "a", "n": 12}]), jsonl([{"text": "b", "n": ""}], "b.jsonl")]
+    for number in range(2):
+        encode(source, ["n"], shard=(number, 2))
+    main(["info", "a.lmd"])
+    assert "n (int64 or string)" in capsys.readouterr().out
+    with pytest.raises(lmdl.DataError, match=r"'n' is int64 in .* but string in"):
+        check_types(lmdl.open_corpus("a.lmd"))
+    check_types(lmdl.open_corpus([encode(source[0], ["n"], "b.lmd"), encode(source[1], None, "c.lmd")]))
+
+
+def test_empty_parts_make_no_part_look_like_a_merge_of_the_others():
+    source = [as_csv([{"text": "a", "n": number}], f"{number}.csv") for number in range(2)]
+    for number in range(4):
+        encode(source, ["n"], shard=(number, 4))
+    assert values(lmdl.open_corpus("a.lmd")) == {"n": [0, 1]}
+
+
+def test_decimals_are_numbers():
+    columns = {"score": [Decimal("0.35"), None], "count": pa.array([2**60 + 1, 2], pa.decimal128(38, 0))}
+    source = parquet(pa.table({"text": ["a", "b"], "long": [Decimal("0.1234567890123456789")] * 2} | columns))
+    assert values(encode(source, list(columns))) == {"score": [0.35, None], "count": [2**60 + 1, 2]}
+    with pytest.raises(lmdl.DataError, match="row 1: the column 'long' holds decimal"):
+        encode(source, ["long"], "b.lmd")
+
+
+def test_the_columns_of_another_tools_tokens_are_no_input(tmp_path):
+    (tmp_path / "data").mkdir()
+    np.array([1, 0], np.uint16).tofile("data/tokens.bin")
+    lmdl.open_corpus("data/tokens.bin", dtype="uint16", eod_token=0).add_column("text", ["not data"])
+    (tmp_path / "data/tokens.bin").rename("tokens.bin")
+    jsonl([{"text": "a"}], "data/a.jsonl")
+    assert len(encode("data", None)) == 1

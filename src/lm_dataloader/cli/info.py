@@ -53,9 +53,15 @@ def facts(corpus: "Corpus", sizes: "Ints") -> dict[str, Any]:
 
 
 def _column_types(corpus: "Corpus") -> dict[str, str]:
-    from ..corpus.field_values import type_name
+    """Where the stores disagree on a type, each of theirs is named."""
+    from ..corpus.field_values import common_type, type_name
+    from ..corpus.views import holders
 
-    return {name: type_name(value_type) for name, value_type in corpus.field_types.items()}
+    held, names = [holder.field_types for holder in holders(corpus)], {}
+    for name, joined in corpus.field_types.items():
+        others = [types[name] for types in held if name in types and common_type(joined, types[name]) is None]
+        names[name] = " or ".join(dict.fromkeys(map(type_name, [joined, *others])))
+    return names
 
 
 def describe(corpus: "Corpus", sizes: "Ints | None" = None) -> dict[str, object]:

@@ -60,6 +60,12 @@ def read_joined(corpora: Sequence[Corpus], name: str, holder: Ints, documents: I
     return values.take(order)
 
 
+def check_types(corpus: Corpus) -> None:
+    """Raise if the stores of a corpus disagree on the type of a field."""
+    for name in corpus.field_types:
+        corpus.read_field(name, np.empty(0, np.int64))
+
+
 def _agreed_type(corpora: Sequence[Corpus], name: str) -> pa.DataType:
     agreed, first = pa.null(), corpora[0]
     for corpus in corpora:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import islice
 
 from ..errors import DataError
-from ..records.fields import field_names
+from ..records.objects import field_names
 from .inputs import Input
 
 

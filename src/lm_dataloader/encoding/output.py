@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from ..storage.paths import AnyPath, as_path
 from ..storage.urls import StorageOptions, is_url
 from ..store.format import INDEX, META, SUFFIX, TOKENS, store_path
 from ..store.meta import Meta
+from ..store.parts import parse_part
 from ..store.reader import MMapIndexedDataset
 from ..store.writer import StoreWriter, check_replaceable, check_writable, create_store
 from .progress import report_unfinished
@@ -45,9 +46,16 @@ class Output:
     def open(self) -> MMapIndexedDataset:
         return MMapIndexedDataset(self.folder)
 
-    def create(self, *arguments: Any, overwrite: bool, **settings: Any) -> AbstractContextManager[StoreWriter]:
+    @contextmanager
+    def create(self, *arguments: Any, overwrite: bool, **settings: Any) -> Iterator[StoreWriter]:
         """`create_store`, for this output."""
-        return create_store(self.folder, *arguments, overwrite=overwrite, reserve=self._reserve, **settings)
+        with create_store(self.folder, *arguments, overwrite=overwrite, reserve=self._reserve, **settings) as writer:
+            writer.replaced = self.stores_among(self.names()) if overwrite else []
+            yield writer
+
+    def stores_among(self, names: Collection[str]) -> list[AnyPath]:
+        """The store, or the parts, that these of its `names()` belong to."""
+        return [self.path] if META in names else [self.path / name for name in sorted(names) if parse_part(name)]
 
     def check_writable(self, overwrite: bool) -> None:
         check_writable(self.folder, overwrite)

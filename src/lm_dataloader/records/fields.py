@@ -21,6 +21,7 @@ from .values import to_values
 
 CSV_TEXT = pa.large_binary()  # Marks the cells of a CSV file, whose type only their whole column shows.
 _LARGEST_EXACT = 2**53  # A float holds every whole number up to this one.
+_FLOAT_DIGITS = 15  # A float gives back any decimal with this many.
 _MOST_DOTS = 4  # A name with more is either one key or all nested.
 _ABSENT = object()
 _FAMILIES = {bool: "a boolean", int: "a number", float: "a number", str: "a string"}
@@ -253,6 +254,12 @@ def _plain(chunk: Chunk, records: Ints, name: str, values: pa.Array) -> pa.Array
     if pa.types.is_dictionary(values.type):
         values = values.dictionary.cast(_without_view(values.type.value_type)).take(values.indices)
     values = _taken(values.cast(_without_view(values.type)), records)
+    if pa.types.is_decimal(values.type) and (values.type.scale == 0 or values.type.precision <= _FLOAT_DIGITS):
+        # Databases export these. Each becomes the number that JSON would give.
+        numbers = [
+            None if cell is None else float(cell) if values.type.scale else int(cell) for cell in values.to_pylist()
+        ]
+        return _numbers(chunk, records, name, numbers) if values.null_count < len(values) else values
     if values.type in (pa.string(), TEXT, pa.binary(), pa.large_binary()):
         try:
             return values.cast(pa.large_binary()).cast(TEXT)
@@ -287,12 +294,3 @@ def _from_csv(chunk: CsvChunk, records: Ints, names: Sequence[str]) -> Fields:
             raise _refusal(chunk, records[pc.index(texts.is_null(), True).as_py()], NOT_UTF8)
         found[name] = pc.if_else(pc.equal(texts, ""), pa.scalar(None, TEXT), texts).cast(CSV_TEXT)
     return found
-
-
-def field_names(record: object, depth: int = 2) -> Iterator[str]:
-    """The names that `columns=` could take from a record."""
-    for key, value in record.items() if isinstance(record, Mapping) else ():
-        if depth and isinstance(value, Mapping):
-            yield from (f"{key}.{inner}" for inner in field_names(value, depth - 1))
-        else:
-            yield str(key)

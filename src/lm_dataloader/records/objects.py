@@ -68,17 +68,18 @@ def find_field(record: Mapping[str, Any], key: str) -> Any:
             if key in record:  # A flattened table has dots in its names.
                 value = record[key]
                 break
-            raise MissingField(missing_key(key, list(_keys(record, key.count(".") + 1))))
+            raise MissingField(missing_key(key, list(field_names(record, key.count(".") + 1))))
         value = value[name]
     if value is REPEATED:
         raise BadRecord(f"the key {key!r} appears twice. Remove one.")
     return value
 
 
-def _keys(record: Mapping[str, Any], depth: int) -> Iterator[str]:
-    for name, value in record.items():
+def field_names(record: object, depth: int = 2) -> Iterator[str]:
+    """For a message: the names of a record's fields, with dots for those that are nested."""
+    for name, value in record.items() if isinstance(record, Mapping) else ():
         if depth and isinstance(value, Mapping) and value:
-            yield from (f"{name}.{inner}" for inner in _keys(value, depth - 1))
+            yield from (f"{name}.{inner}" for inner in field_names(value, depth - 1))
         else:
             yield str(name)
 

@@ -97,7 +97,7 @@ def _stage(target: FieldList, folder: Path, name: str, values: pa.ChunkedArray) 
     (folder / _STAGING).mkdir(parents=True)
     path = folder / _STAGING / field_file(name, target.checksums)
     field, checksums = write_field(path, name, plain_type(values.type), values.chunks)
-    return _Addition(target, folder, field._replace(documents_hash=target.documents_hash()), checksums)
+    return _Addition(target, folder, field._replace(documents_hash=target.documents_hash(), added=True), checksums)
 
 
 def _commit_together(additions: Sequence[_Addition], name: str) -> None:

@@ -34,6 +34,7 @@ class StoredField(NamedTuple):
     type: str
     batch_size: int  # The values in each of the file's record batches, but for the last.
     documents_hash: str | None = None  # Beside another tool's tokens: of the documents that it was made for.
+    added: bool = False  # By `add_column`, so that writing the store anew would not give it.
 
     def described(self) -> dict[str, Any]:
         return {key: value for key, value in self._asdict().items() if value}

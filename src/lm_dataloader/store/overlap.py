@@ -72,12 +72,14 @@ def _sample(store: MMapIndexedDataset, count: int, source_numbers: dict[str, int
 
 def _by_total(corpora: Sequence[Corpus]) -> tuple[Corpus, Corpus] | None:
     """For files that record no origins: one is as large as all the others together, and starts as one of them does."""
-    *parts, whole = sorted(corpora, key=len)
-    if len(parts) < 2 or len(whole) != sum(map(len, parts)):
+    if len(filled := sorted(filter(len, corpora), key=len)) < 3:  # A cluster job may leave empty parts.
+        return None
+    *parts, whole = filled
+    if len(whole) != sum(map(len, parts)):
         return None
     if whole.num_tokens != sum(part.num_tokens for part in parts):
         return None
-    return next(((part, whole) for part in parts if len(part) and _same_tokens(part, 0, whole, 0)), None)
+    return next(((part, whole) for part in parts if _same_tokens(part, 0, whole, 0)), None)
 
 
 def _same_tokens(first: Corpus, first_document: int, second: Corpus, second_document: int) -> bool:

@@ -17,7 +17,9 @@ from ..corpus.weights import has_fractions
 from ..errors import DataError
 from ..storage import atomic
 from ..storage.atomic import CHECKPOINT, SCRATCH, staging_folder
+from ..storage.paths import AnyPath
 from . import meta
+from .added_fields import carry_over
 from .columns import (
     STANDARD,
     Per,
@@ -72,6 +74,7 @@ class StoreWriter:
         self.dtype = dtype
         self.tokenizer: TokenizerInfo | None = None
         self.encoding: dict[str, Any] = {}
+        self.replaced: list[AnyPath] = []  # The stores whose place this one takes.
         self.resumed: dict[str, Any] = saved.get("job", {})  # What the caller gave to `checkpoint`.
         self.documents: int = saved.get("documents", 0)
         self.tokens: int = saved.get("tokens", 0)
@@ -255,7 +258,9 @@ class StoreWriter:
         self._write_index()
         (self.folder / SOURCES).write_text(json.dumps(list(self._sources), indent=0) + "\n", encoding="utf-8")
         written = self.fields.complete(self.documents)
-        checksums = {name: file.checksums() for name, file in self._files.items()} | written.checksums
+        checksums = {name: file.checksums() for name, file in self._files.items()}
+        carry_over(self.replaced, self.folder, checksums, written)
+        checksums |= written.checksums
         columns = describe_columns(self._columns) | {"fields": written.fields}
         Meta(self.documents, self.tokens, checksums, self.tokenizer, self.encoding, **columns).write(self.folder)
         self._stack.close()

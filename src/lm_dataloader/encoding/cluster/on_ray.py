@@ -9,6 +9,7 @@ from typing import Any
 import cloudpickle
 
 from ...corpus.base import Corpus
+from ...corpus.joined_fields import check_types
 from ...corpus.views import concatenate
 from ...errors import DataError
 from ...records import chunk as chunks
@@ -67,7 +68,7 @@ def encode_on_ray(
     if absent := [name for name in encoder.options.columns or () if all(name in own for own in absent_in_each)]:
         raise absent_columns(absent, source)
     corpus = concatenate(stores)
-    _ = corpus.field_types  # Raises if two parts gave a column different types.
+    check_types(corpus)
     return corpus
 
 
