@@ -58,8 +58,8 @@ def test_through_a_resumed_job_views_and_a_merge(tmp_path, monkeypatch, made_up_
 
     append, written, stops = StoreWriter.append, [], []
 
-    def stopping(writer, batch):
-        append(writer, batch)
+    def stopping(writer, batch, *rest):
+        append(writer, batch, *rest)
         written.append(len(batch.tokens))
         if batch.continued and not stops:  # In the middle of the long document.
             stops.append(writer.tokens)

@@ -198,6 +198,14 @@ def test_a_csv_column_is_typed_by_all_of_its_cells():
     assert values(encode(as_csv([{"text": "a", "Zip": code} for code in codes]), ["zip"])) == {"zip": codes}
 
 
+@pytest.mark.parametrize("place", [1, 600])
+def test_the_cell_that_makes_text_of_numbers_is_named(place, caplog):
+    rows = [{"text": "a", "score": "NA" if number == place else 0.5, "site": "a.org"} for number in range(900)]
+    encode(as_csv(rows), ["score", "site"])
+    assert f"a.csv, line {place + 2}: The column 'score' is kept as text, since 'NA'" in caplog.text
+    assert caplog.text.count("kept as text") == 1
+
+
 def test_maps_and_categories_in_parquet():
     tags = pa.array([[("lang", "en")], []], pa.map_(pa.string(), pa.string()))
     table = pa.table({"text": ["a", "b"], "tags": tags, "site": pa.array(["x", None]).dictionary_encode()})

@@ -36,7 +36,12 @@ def small_chunks(monkeypatch, short_is_long):
 def written(monkeypatch):
     """The number of tokens in each write to a store."""
     sizes, append = [], StoreWriter.append
-    monkeypatch.setattr(StoreWriter, "append", lambda w, batch: sizes.append(len(batch.tokens)) or append(w, batch))
+
+    def counting(writer, batch, *rest):
+        sizes.append(len(batch.tokens))
+        append(writer, batch, *rest)
+
+    monkeypatch.setattr(StoreWriter, "append", counting)
     return sizes
 
 

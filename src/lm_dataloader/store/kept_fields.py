@@ -1,6 +1,7 @@
 """Writes the fields that batches of documents bring, and finds the type of those that come from CSV files."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..errors import DataError
 from ..records.fields import CSV_TEXT
 from ..storage.atomic import SCRATCH
 from ..tables.csv_types import TYPES, fitting_types
+from ..util.reports import log
 from .fields import FieldWriter, TypeChange, WrittenFields, write_field
 
 
@@ -60,21 +62,19 @@ class KeptFields:
         if not (self._names and (count := batch.num_finished)):
             return
         self.absent = [name for name in self.absent if name not in batch.fields]
+        place_of = partial(_place, batch, unit)
         try:
             for name in self._names:
                 values = batch.fields[name][:count] if name in batch.fields else pa.nulls(count)
-                self.writer.append({name: self._to_write(name, values)})
+                self.writer.append({name: self._to_write(name, values, place_of)})
         except TypeChange as change:
-            if (origins := batch.origins) is None:
-                raise
-            place = origins.places[change.index]
-            raise DataError(f"{origins.sources[place['source']]}, {unit} {place['line']}: {change}") from None
+            raise DataError(f"{place_of(change.index)}{change}") from None
 
-    def _to_write(self, name: str, values: pa.Array) -> pa.Array:
+    def _to_write(self, name: str, values: pa.Array, place_of: Callable[[int], str]) -> pa.Array:
         if values.null_count == len(values):
             return values
         if values.type == CSV_TEXT:
-            return self._from_cells(name, values.cast(STRING))
+            return self._from_cells(name, values.cast(STRING), place_of)
         self._is_string[name] = values.type == STRING
         if name not in self._possible:
             return values
@@ -90,7 +90,7 @@ class KeptFields:
             raise _type_change(name, pc.index(values.is_valid(), True).as_py())
         return texts
 
-    def _from_cells(self, name: str, texts: pa.Array) -> pa.Array:
+    def _from_cells(self, name: str, texts: pa.Array, place_of: Callable[[int], str]) -> pa.Array:
         if self._is_string.get(name):
             return texts
         before = self._possible.get(name, TYPES)
@@ -99,6 +99,16 @@ class KeptFields:
             raise _type_change(name, _first_misfit(texts, before))
         if name in self._is_string and name not in self._possible:
             return texts.cast(possible[0])
+        if before and not possible:
+            misfit = _first_misfit(texts, before)
+            if name in self._possible or texts[:misfit].null_count < misfit:  # Earlier cells did fit.
+                log.warning(
+                    "%sThe column %r is kept as text, since %r is not of its earlier cells' type."
+                    " For a missing value, leave the cell empty.",
+                    place_of(misfit),
+                    name,
+                    texts[misfit].as_py()[:60],
+                )
         self._possible[name] = possible
         return texts
 
@@ -113,6 +123,14 @@ class KeptFields:
                 written.fields[name] = field.described()
                 as_text.unlink()
         return written
+
+
+def _place(batch: DocumentBatch, unit: str, document: int) -> str:
+    """The start of a message about a document."""
+    if (origins := batch.origins) is None:
+        return ""
+    place = origins.places[document]
+    return f"{origins.sources[place['source']]}, {unit} {place['line']}: "
 
 
 def _arrays_in(path: Path) -> Iterator[pa.Array]:
