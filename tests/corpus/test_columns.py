@@ -33,11 +33,11 @@ def made_up_columns(monkeypatch, short_is_long):
     """Each token gets its negative, and each document half its line."""
     usual = Encoder._with_record_columns
 
-    def with_columns(encoder, batch, chunk, records, skip_log):
+    def with_columns(encoder, batch, chunk, records, *rest):
         batch = batch.with_columns(
             tokens={"negative": -batch.tokens.astype(np.int16)}, documents={"half": chunk.lines[records] / 2}
         )
-        return usual(encoder, batch, chunk, records, skip_log)
+        return usual(encoder, batch, chunk, records, *rest)
 
     monkeypatch.setattr(Encoder, "_with_record_columns", with_columns)
     monkeypatch.setattr("os.fsync", lambda descriptor: None)

@@ -228,7 +228,21 @@ class Encoder:
         tokens = Ragged.of([ids], self.dtype).wrap(() if begun else self.prefix, self.suffix if part.last else ())
         batch = DocumentBatch(tokens.ids, tokens.sizes, continued=begun, unfinished=not part.last)
         fields = self._fields if part.last else None  # The last part's are what count.
-        return _with_record_columns(batch, part.record, np.zeros(1, np.int64), part.skip_log, fields)
+        return self._with_record_columns(batch, part.record, np.zeros(1, np.int64), part.skip_log, fields)
+
+    def _with_record_columns(
+        self,
+        batch: DocumentBatch,
+        chunk: Chunk,
+        records: Ints,
+        skip_log: SkipLog,
+        fields: FieldReader | None,
+        parsed: pa.Table | None = None,
+    ) -> EncodedRecords:
+        """Add the columns that come from each document's record. Every document passes through here."""
+        if fields:
+            batch = replace(batch, fields=fields.read(chunk, records, skip_log, parsed))
+        return EncodedRecords(batch.with_origins(_origins(chunk, records)), records, skip_log, chunk.unit)
 
     def encode_part(self, document_part: DocumentPart) -> Ragged:
         """Each piece's own ids."""
@@ -245,7 +259,7 @@ class Encoder:
             with _collecting_rarely() if self._tune_gc else nullcontext():
                 batch, records = self.samples.encode(chunk, self.tokenizer, skip_log)
             ids = self._accepted(batch.tokens, chunk, skip_log, records, batch.sizes)
-            return _with_record_columns(replace(batch, tokens=ids), as_read, records, skip_log, fields)
+            return self._with_record_columns(replace(batch, tokens=ids), as_read, records, skip_log, fields)
         if self.key != self.options.json_key:
             refuse_masks(chunk)
         kind, parsed = TEXT if self.tokenizer else IDS, None
@@ -259,7 +273,9 @@ class Encoder:
             skip_log.counts["empty_documents_skipped"] += empty
         if len(kept := long_enough(encoded.sizes, self.options, skip_log)) < len(records):
             records, encoded = records[kept], encoded.take(kept)
-        return _with_record_columns(DocumentBatch(encoded.ids, encoded.sizes), chunk, records, skip_log, fields, parsed)
+        return self._with_record_columns(
+            DocumentBatch(encoded.ids, encoded.sizes), chunk, records, skip_log, fields, parsed
+        )
 
     def encode_values(self, values: pa.Array, chunk: Chunk, skip_log: SkipLog) -> tuple[NDArray[np.int64], Ragged]:
         """The values that have any tokens, and their documents."""
@@ -315,20 +331,6 @@ def _collecting_rarely() -> Iterator[None]:
     finally:
         if raised:
             gc.set_threshold(*usual)
-
-
-def _with_record_columns(
-    batch: DocumentBatch,
-    chunk: Chunk,
-    records: Ints,
-    skip_log: SkipLog,
-    fields: FieldReader | None,
-    parsed: pa.Table | None = None,
-) -> EncodedRecords:
-    """Add the columns that come from each document's record. Every document passes through here."""
-    if fields:
-        batch = replace(batch, fields=fields.read(chunk, records, skip_log, parsed))
-    return EncodedRecords(batch.with_origins(_origins(chunk, records)), records, skip_log, chunk.unit)
 
 
 def _origins(chunk: Chunk, records: NDArray[np.int64]) -> Origins:
