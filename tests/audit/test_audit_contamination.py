@@ -186,3 +186,11 @@ def test_a_csv_file_with_no_header_keeps_its_first_row(tmp_path):
     texts = [CHOICES[1], QUESTION, " ".join(["Glycogen is", *CHOICES])]
     report = lmdl.audit(lmdl.encode(iter(texts), tmp_path / "a", tokenizer="bytes"), tmp_path / "test.csv")
     assert [(hit["document"], hit["record"]["line"]) for hit in report.hits()] == [(1, 1), (2, 2)]
+
+
+def test_in_a_bucket(bucket):
+    options, texts = {"storage_options": bucket.options}, iter(["Hi", QUESTION, "Hi", "a" * 40])
+    lmdl.encode(texts, f"{bucket.url}/a.lmd", tokenizer="bytes", **options)
+    bucket.fs.pipe(f"{bucket.url}/test.jsonl", json.dumps({"q": QUESTION}).encode())
+    report = lmdl.audit(f"{bucket.url}/a.lmd", f"{bucket.url}/test.jsonl", **options)
+    assert flagged(report) == [1] and report.clean.tolist() == [True, False, False, False]
