@@ -23,6 +23,7 @@ TOPICS = [
     "inspecting",
     "auditing",
     "scaling",
+    "recipes",
 ]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

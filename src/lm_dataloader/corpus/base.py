@@ -15,6 +15,7 @@ from ..storage.mapped import MappedItems, probes
 from ..util.cached import Uncached, cached
 from ..util.parallel import in_order
 from ..util.ranges import Ints, Tokens, bounds, copy_ranges, groups
+from ..util.reports import log
 from .documents import KINDS, WEIGHTS
 from .images import NO_IMAGES, Images, combined
 from .info import Origins, TokenizerInfo
@@ -192,6 +193,9 @@ class Corpus(Uncached, ABC):
     def column(self, name: str) -> NDArray[Any]:
         """One value for each document.
 
+        A null is NaN among numbers and booleans, and None among strings and ids above 2**53. Nulls are logged, since
+        a NaN is neither above nor below a threshold, and `astype(bool)` makes it True.
+
         Args:
             name: One of `column_names`. "file" and "line" say where each document came from.
 
@@ -201,7 +205,10 @@ class Corpus(Uncached, ABC):
         """
         from .fields import read_column, to_numpy
 
-        return to_numpy(read_column(self, name))
+        values = read_column(self, name)
+        if values.null_count:
+            log.warning("The column %r is null for %s documents of %s.", name, f"{values.null_count:,}", self)
+        return to_numpy(values)
 
     def add_column(self, name: str, values: Any, *, overwrite: bool = False) -> None:
         """Add a column to a store, whole or not at all. No token is rewritten.
@@ -242,6 +249,22 @@ class Corpus(Uncached, ABC):
             [0.0, 0.0, 0.0, 0.0, 1.0, 1.0]
         """
         return self.read_weights(*self._range_of(document)).astype(np.float32)
+
+    def text(self, document: int) -> str:
+        """A document's tokens, decoded. Special tokens are spelled out, the end token too.
+
+        Args:
+            document: The document's number. A negative one counts from the end.
+
+        Example:
+            >>> lmdl.open_corpus("code.lmd").text(0)[:6]
+            'x0 = 0'
+        """
+        from ..tokenize.decode import own_decoder
+
+        if not (decoder := own_decoder(self)).size:
+            raise DataError(f"{self} holds no copy of its tokenizer. Decode corpus[{document}] with your own.")
+        return decoder.text(self[document].tolist())
 
     def size_of(self, document: int) -> int:
         """How many tokens a document has, without reading them."""
@@ -360,7 +383,13 @@ class Corpus(Uncached, ABC):
         return step, self.offsets(np.arange(0, len(self), step))
 
     def split(
-        self, fractions: Sequence[float], *, seed: int = 0, shuffle: bool = True, version: int = 2
+        self,
+        fractions: Sequence[float],
+        *,
+        seed: int = 0,
+        by: str | None = None,
+        shuffle: bool = True,
+        version: int = 2,
     ) -> list["Corpus"]:
         """Views that share no token. Copies of a document stay in one part, as do the samples of one chat.
 
@@ -368,6 +397,8 @@ class Corpus(Uncached, ABC):
             fractions: Shares that add up to 1, or counts of documents, of which one may be -1 for the rest. With
                 shares, a document that is larger than the smallest part may be cut.
             seed: Decides which documents go to which part.
+            by: "content", or a column. That value and the seed alone then decide a document's part, so equal ones stay
+                together and new data moves nothing. The fractions are shares of the distinct values, and approximate.
             shuffle: False gives contiguous parts.
             version: 1 gives the parts of a run that release 0.1.0 saved.
 
@@ -377,8 +408,13 @@ class Corpus(Uncached, ABC):
             (180, 20)
         """
         from .split import split
+        from .split_by import split_by
 
-        return split(self, fractions, seed, shuffle, version)
+        if by is None:
+            return split(self, fractions, seed, shuffle, version)
+        if not shuffle or version != 2:
+            raise ValueError("With by=, the values decide the parts. Leave out shuffle and version.")
+        return split_by(self, fractions, by, operator.index(seed))
 
     def select(self, ids: ArrayLike) -> "Corpus":
         """A view of some documents. Nothing is copied.
@@ -391,9 +427,41 @@ class Corpus(Uncached, ABC):
             >>> len(corpus.select([7, 7, 0])), len(corpus.select(corpus.sizes < 14))
             (3, 10)
         """
-        from .views import select
+        from .recipes import select
 
         return select(self, ids)
+
+    def group_by(self, name: str) -> dict[Any, "Corpus"]:
+        """A view for each value of a column, in the values' order. Nulls and NaNs come last, under the key None.
+
+        Args:
+            name: One of `column_names`.
+
+        Example:
+            >>> rows = iter([{"text": "Hi", "lang": "en"}, {"text": "Hej", "lang": "da"}, {"text": "Yo", "lang": "en"}])
+            >>> corpus = lmdl.encode(rows, "hello.lmd", tokenizer="bytes", columns=["lang"])
+            >>> {lang: len(view) for lang, view in corpus.group_by("lang").items()}
+            {'da': 1, 'en': 2}
+        """
+        from .recipes import group_by
+
+        return group_by(self, name)
+
+    def repeat(self, counts: ArrayLike, seed: int = 0) -> "Corpus":
+        """A view with each document so many times, in a random order in which its copies lie far apart.
+
+        Args:
+            counts: One number, or one for each document. 0 leaves it out, and 2.5 is twice or three times, by a coin.
+            seed: Decides the coins and the order, which are the same on every machine.
+
+        Example:
+            >>> corpus = lmdl.open_corpus("code.lmd")
+            >>> len(corpus.repeat(3)), len(corpus.repeat(1 + (corpus.sizes < 14)))
+            (600, 210)
+        """
+        from .recipes import repeat
+
+        return repeat(self, counts, operator.index(seed))
 
     def shuffle(self, seed: int = 0) -> "Corpus":
         """A view of all documents in a random order. Nothing is copied.

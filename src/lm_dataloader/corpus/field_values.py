@@ -100,6 +100,21 @@ def _shared_strings(values: pa.ChunkedArray) -> NDArray[Any]:
     return array
 
 
+def coded(values: pa.ChunkedArray) -> tuple[list[Any], NDArray[np.uint32]]:
+    """Distinct values, of which some may be unused, and each document's place among them. A null or NaN is None."""
+    places: dict[Any, int] = {None: 0}
+    codes = np.zeros(len(values), np.uint32)
+    start, dictionary, own = 0, None, codes
+    for chunk in values.dictionary_encode().chunks if values.type != pa.null() else ():
+        if dictionary is None or not chunk.dictionary.equals(dictionary):
+            dictionary = chunk.dictionary
+            listed = [*dictionary.to_pylist(), None]
+            own = np.array([places.setdefault(v if v == v else None, len(places)) for v in listed], np.uint32)
+        codes[start : start + len(chunk)] = own[chunk.indices.cast(pa.int64()).fill_null(len(dictionary)).to_numpy()]
+        start += len(chunk)
+    return list(places), codes
+
+
 def from_user(name: str, values: Any) -> pa.ChunkedArray:
     """A list, or an array of NumPy, Arrow, pandas, Polars or PyTorch, as the values of a field."""
     wanted = f"The column {name!r} takes one number, boolean, string or None for each document"
@@ -123,7 +138,7 @@ def _to_arrow(values: Any) -> pa.ChunkedArray:
         is_narrow_float = values.is_floating_point() and values.element_size() < 4
         values = (values.float() if is_narrow_float else values).numpy(force=True)
     if hasattr(values, "iloc"):  # pandas, whose NaN is a null.
-        _check_order(values.index)
+        check_order(values.index)
     elif hasattr(values, "isna"):  # Its arrays and indexes, which Arrow knows too.
         pass
     elif hasattr(values, "__arrow_c_stream__"):
@@ -138,7 +153,7 @@ def _to_arrow(values: Any) -> pa.ChunkedArray:
     return array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
 
 
-def _check_order(index: Any) -> None:
+def check_order(index: Any) -> None:
     """A table that was sorted by a score no longer has the documents' order."""
     if index.dtype.kind in "iu" and not index.is_monotonic_increasing and index.is_unique:
         raise ValueError(

@@ -18,7 +18,7 @@ def related_documents(corpus: Corpus) -> Ints | None:
     held = holders(corpus)
     first_with: dict[Hashable, int] = {}
     same_as = np.array([first_with.setdefault(holder.identity, number) for number, holder in enumerate(held)])
-    chats = {number: firsts for number, holder in enumerate(held) if (firsts := _first_samples(holder)) is not None}
+    chats = {number: firsts for number, holder in enumerate(held) if (firsts := first_samples(holder)) is not None}
     if not chats and not _has_copies(corpus, same_as):
         return None
     holder, numbers = held_documents(corpus)
@@ -38,7 +38,7 @@ def _has_copies(corpus: Corpus, same_as: Ints) -> bool:
     return bool((np.sort(starts)[1:] < np.sort(starts + spans.lengths)[:-1]).any())
 
 
-def _first_samples(holder: Corpus) -> Ints | None:
+def first_samples(holder: Corpus) -> Ints | None:
     """For each document, the first that was made from the same chat. None if no chat gave several."""
     if not holder.records_kinds:
         return None

@@ -1,13 +1,14 @@
 """Corpora made of parts of others, with nothing copied."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from ..order import Purpose, permutation
+from ..storage.shared import shared
 from ..util.cached import cached
 from ..util.ranges import Ints, Tokens, bounds, expand, groups, overlaps
 from .base import Corpus, Spans, for_each
@@ -18,6 +19,8 @@ from .tokenizers import widest_tokenizer
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+_BLOCK = 2**16
 
 
 class Runs(NamedTuple):
@@ -89,16 +92,9 @@ class View(ColumnCorpus):
         return 1, np.where(positions < self.num_tokens, documents, len(self))
 
     def locate(self, starts: Ints, lengths: Ints) -> Spans:
-        starts, lengths = np.asarray(starts, np.int64), np.asarray(lengths, np.int64)
-        if not lengths.all():
-            starts, lengths = starts[lengths != 0], lengths[lengths != 0]
-        edges, ends, spans = self.token_edges, starts + lengths, self.runs.spans
-        if len(starts) and (starts.min() < 0 or ends.max() > edges[-1]):
-            raise IndexError(f"The corpus has only {edges[-1]:,} tokens.")
-        counts, run = overlaps(edges, starts, ends)
-        begins = np.maximum(starts.repeat(counts), edges[run])
-        lengths = np.minimum(ends.repeat(counts), edges[run + 1]) - begins
-        return Spans(spans.corpora, spans.corpus[run], spans.starts[run] + begins - edges[run], lengths)
+        run, skipped, lengths = _cells(self.token_edges, starts, lengths)
+        spans = self.runs.spans
+        return Spans(spans.corpora, spans.corpus[run], spans.starts[run] + skipped, lengths)
 
     def read(self, starts: Ints, lengths: Ints) -> Tokens:
         return self.locate(starts, lengths).read().astype(self.dtype, copy=False)
@@ -161,8 +157,125 @@ class View(ColumnCorpus):
         return run, self.runs.firsts[run] + documents - self.document_edges[run]
 
 
+class Selection(View):
+    """Whole documents of one corpus, which it asks for everything. It works out runs only for those who ask for them.
+
+    It keeps a number and a position for each document, and the processes of a machine share both.
+    """
+
+    def __init__(self, corpus: Corpus, documents: NDArray[Any], edges: Ints | None = None) -> None:
+        super().__init__([corpus], partial(_selected, corpus, documents))
+        self.corpus, self.documents = corpus, documents
+        if edges is not None:
+            vars(self)["_edges"] = edges
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"corpus": self.corpus, "documents": self.documents}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Selection.__init__(self, state["corpus"], shared(state["documents"]))
+
+    @cached
+    def _edges(self) -> Ints:
+        """Where each document starts, from any base: the groups of a corpus have slices of one array."""
+        return token_edges_of(self.corpus, self.documents)
+
+    def __len__(self) -> int:
+        return len(self.documents)
+
+    def offsets(self, documents: Ints) -> Ints:
+        documents = np.asarray(documents, np.int64)
+        if len(documents) and not 0 <= documents.min() <= documents.max() <= len(self):
+            raise IndexError(f"The corpus has only {len(self):,} documents.")
+        offsets: Ints = self._edges[documents] - self._edges[0]
+        return offsets
+
+    def document_at(self, positions: Ints) -> Ints:
+        return self._edges.searchsorted(positions + self._edges[0], "right") - 1
+
+    def locate(self, starts: Ints, lengths: Ints) -> Spans:
+        documents, skipped, lengths = _cells(self._edges, starts, lengths)
+        return self.corpus.locate(self.corpus.offsets(self._theirs(documents)) + skipped, lengths)
+
+    def _document_values(self, name: str, documents: Ints) -> NDArray[Any]:
+        return self.corpus.read_document_column(name, self._theirs(documents))
+
+    def read_field(self, name: str, documents: Ints | None = None) -> "pa.ChunkedArray":
+        return self.corpus.read_field(name, self._theirs(np.arange(len(self)) if documents is None else documents))
+
+    def origins(self, documents: Ints) -> Origins:
+        return self.corpus.origins(self._theirs(documents)) or Origins([""], np.zeros(len(documents), ORIGIN))
+
+    def _theirs(self, documents: Ints) -> Ints:
+        documents = np.asarray(documents, np.int64)
+        if len(documents) and not 0 <= documents.min() <= documents.max() < len(self):
+            raise IndexError(f"The corpus has only {len(self):,} documents.")
+        return self.documents[documents].astype(np.int64)
+
+    def runs_in(self, firsts: Ints, counts: Ints, starts: Ints, ends: Ints) -> Runs:
+        """`runs_of`, at a cost in step with these ranges and not with the whole."""
+        theirs, edges = self._theirs(expand(firsts, counts)), bounds(counts)
+        is_edge = np.ones(len(theirs) + 1, bool)
+        is_edge[1:-1] = np.diff(theirs) != 1
+        is_edge[edges] = True
+        run_edges = np.flatnonzero(is_edge)
+        run_firsts, run_counts = theirs[run_edges[:-1]], np.diff(run_edges)
+        lows, highs = self.corpus.offsets(run_firsts), self.corpus.offsets(run_firsts + run_counts)
+        lows[run_edges.searchsorted(edges[:-1])] += starts - self.offsets(firsts)
+        highs[run_edges.searchsorted(edges[1:]) - 1] -= self.offsets(firsts + counts) - ends
+        return runs_of(self.corpus, run_firsts, run_counts, lows, highs)
+
+
+def _selected(corpus: Corpus, documents: NDArray[Any]) -> Runs:
+    firsts = documents.astype(np.int64)
+    return document_runs(corpus, firsts, firsts + 1)
+
+
+def document_numbers(corpus: Corpus, documents: Ints) -> NDArray[Any]:
+    """These numbers as a `Selection` keeps them."""
+    return shared(documents.astype(np.uint32 if len(corpus) < 2**32 else np.int64))
+
+
+def token_edges_of(corpus: Corpus, documents: NDArray[Any]) -> Ints:
+    """Where these documents start when laid end to end, and then where the last one ends."""
+    sizes = corpus.sizes if len(documents) > len(corpus) // 8 else None  # Then the index is best read in order.
+    edges = np.zeros(len(documents) + 1, np.int64)
+    for first in range(0, len(documents), _BLOCK):
+        block = documents[first : first + _BLOCK].astype(np.int64)
+        own = corpus.offsets(block + 1) - corpus.offsets(block) if sizes is None else sizes[block]
+        own[0] += edges[first]
+        own.cumsum(out=edges[first + 1 : first + 1 + _BLOCK])
+    return shared(edges)
+
+
+def _cells(edges: Ints, starts: Ints, lengths: Ints) -> tuple[Ints, Ints, Ints]:
+    """Token ranges, counted from the first edge and cut at each: every piece's cell, place in it, and length."""
+    starts, lengths = np.asarray(starts, np.int64) + edges[0], np.asarray(lengths, np.int64)
+    if not lengths.all():
+        starts, lengths = starts[lengths != 0], lengths[lengths != 0]
+    ends = starts + lengths
+    if len(starts) and (starts.min() < edges[0] or ends.max() > edges[-1]):
+        raise IndexError(f"The corpus has only {edges[-1] - edges[0]:,} tokens.")
+    counts, cells = overlaps(edges, starts, ends)
+    begins = np.maximum(starts.repeat(counts), edges[cells])
+    return cells, begins - edges[cells], np.minimum(ends.repeat(counts), edges[cells + 1]) - begins
+
+
+def span_batches(corpus: Corpus) -> Iterator[Spans]:
+    """The spans of all of a corpus's runs. Those of a `Selection` come some at a time, and no run is cut for that."""
+    cuts = [0]
+    if isinstance(corpus, Selection):
+        for first in range(_BLOCK, len(corpus), _BLOCK):
+            gaps = np.flatnonzero(np.diff(corpus.documents[first - 1 : first + _BLOCK]) != 1)
+            cuts += (first + gaps[:1]).tolist()
+    for first, end in zip(cuts, [*cuts[1:], len(corpus)], strict=True):
+        yield document_runs(corpus, np.array([first]), np.array([end])).spans
+
+
 def holders(corpus: Corpus) -> Sequence[Corpus]:
     """The corpora that really hold the tokens."""
+    if isinstance(corpus, Selection):
+        return holders(corpus.corpus)
     return corpus.runs.spans.corpora if isinstance(corpus, View) else [corpus]
 
 
@@ -176,6 +289,8 @@ def runs_of(corpus: Corpus, firsts: Ints, counts: Ints, starts: Ints, ends: Ints
     """These ranges of documents, each cut to a range of tokens, as runs of the corpora that hold them."""
     if not isinstance(corpus, View):
         return Runs(Spans((corpus,), np.zeros(len(firsts), np.int64), starts, ends - starts), firsts, counts)
+    if isinstance(corpus, Selection):
+        return corpus.runs_in(firsts, counts, starts, ends)
     repeats, run = overlaps(corpus.document_edges, firsts, firsts + counts)
 
     def clip(edges: Ints, lows: Ints, highs: Ints) -> tuple[Ints, Ints]:
@@ -223,21 +338,6 @@ def concatenated_runs(corpora: Sequence[Corpus]) -> Runs:
     parts = [document_runs(corpus, np.array([0]), np.array([len(corpus)])) for corpus in corpora]
     spans, firsts, counts = zip(*parts, strict=True)
     return Runs(join_spans(spans), np.concatenate(firsts), np.concatenate(counts))
-
-
-def select(corpus: Corpus, ids: ArrayLike) -> Corpus:
-    chosen = np.asarray(ids)
-    if chosen.dtype == bool and chosen.shape == (len(corpus),):
-        chosen = np.flatnonzero(chosen)
-    if chosen.ndim != 1 or (len(chosen) and chosen.dtype.kind not in "iu"):
-        raise TypeError(f"select takes a list of document numbers, or a mask of {len(corpus):,} booleans.")
-    if len(chosen) and not -len(corpus) <= int(chosen.min()) <= int(chosen.max()) < len(corpus):
-        raise IndexError(f"select got numbers from {chosen.min():,} to {chosen.max():,} for {len(corpus):,} documents.")
-    return View([corpus], partial(_selected, corpus, chosen.astype(np.int64) % max(len(corpus), 1)))
-
-
-def _selected(corpus: Corpus, documents: Ints) -> Runs:
-    return document_runs(corpus, documents, documents + 1)
 
 
 def shuffle(corpus: Corpus, seed: int) -> Corpus:

@@ -7,7 +7,7 @@ import xxhash
 
 from ..corpus.base import Corpus
 from ..corpus.documents import WEIGHTS
-from ..corpus.views import document_runs, holders
+from ..corpus.views import holders, span_batches
 from ..util.checksum import checksum_of
 from .columns import column_file
 from .format import INDEX, TOKENS
@@ -28,10 +28,11 @@ def checksums_of(corpus: Corpus) -> list[str] | None:
     numbers = np.array([places[holder.identity] for holder in holders(corpus)])
     sizes = [[meta.documents, meta.tokens, store.dtype.name, meta.weights] for store, meta in stores]
     contents = [[meta.checksums.get(name) for name in (TOKENS, INDEX, column_file(WEIGHTS))] for _, meta in stores]
-    spans = document_runs(corpus, np.array([0]), np.array([len(corpus)])).spans
     parts = xxhash.xxh3_64()
-    for values in (numbers[spans.corpus], spans.starts, spans.lengths):
-        parts.update(np.ascontiguousarray(values, "<i8").data)
+    for column in range(3):
+        for spans in span_batches(corpus):
+            values = (numbers[spans.corpus], spans.starts, spans.lengths)[column]
+            parts.update(np.ascontiguousarray(values, "<i8").data)
     return [checksum_of(sizes), checksum_of(contents), parts.hexdigest()]
 
 

@@ -3,7 +3,10 @@
 import base64
 import json
 from collections.abc import Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
 
+from ..errors import DataError
 from ..util.cached import cached
 from .reference import Bytes, HuggingFace, Reference, SentencePiece
 from .tiktoken import BYTE_SPELLING, BYTE_TOKEN
@@ -96,3 +99,17 @@ def stored_decoder(file: str, contents: bytes) -> Decoder:
     if file == "tokenizer.json":
         return _Vocabulary(HuggingFace(file, contents.decode(errors="replace"), False))
     return _Vocabulary(SentencePiece(file, contents) if file == "tokenizer.model" else Bytes())
+
+
+_known: WeakKeyDictionary[Any, Decoder] = WeakKeyDictionary()
+
+
+def own_decoder(source: Any) -> Decoder:
+    """The decoder of a corpus or an `LMStream`. Where the tokenizer is not known, it spells ids."""
+    if source not in _known:
+        file = source.tokenizer_file()
+        try:
+            _known[source] = stored_decoder(*file) if file else Decoder()
+        except Exception as error:  # Each library fails in its own way.
+            raise DataError(f"The {file[0]} of {source} is damaged ({error}). Copy the store again.") from None
+    return _known[source]
