@@ -342,6 +342,10 @@ class Corpus(Uncached, ABC):
             sizes[first : first + _BLOCK] = np.diff(self.offsets(np.arange(first, min(first + _BLOCK, len(self)) + 1)))
         return sizes
 
+    def size_table(self) -> NDArray[Any]:
+        """`sizes`, as cheaply as can be: in any integer type, and not to be written to."""
+        return self.sizes
+
     @cached
     def fingerprint(self) -> str:
         """A hash of evenly spaced documents, equal for every copy however it is stored."""

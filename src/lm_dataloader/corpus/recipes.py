@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from ..order import Purpose, keyed_hash
 from ..util.ranges import Ints, bounds, expand
 from .base import Corpus
-from .views import Selection, View, document_numbers, document_runs, token_edges_of
+from .views import Selection, View, document_numbers, document_runs, numbers_in_mask, token_edges_of
 
 _FEW = 2**16  # Up to so many documents, runs take little memory, and they are quicker to read.
 _BLOCK = 2**16
@@ -20,6 +20,8 @@ _LONGEST_LIST_OF_BITS = 16
 def select(corpus: Corpus, ids: ArrayLike) -> Corpus:
     chosen = _without_nulls(ids, "select", "as in `values == 1`, which is False for a null")
     if chosen.dtype == bool and chosen.shape == (len(corpus),):
+        if np.count_nonzero(chosen) > _FEW:
+            return Selection(corpus, numbers_in_mask(corpus, chosen))
         return _view_of(corpus, np.flatnonzero(chosen))
     if chosen.ndim != 1 or (len(chosen) and chosen.dtype.kind not in "iu"):
         raise TypeError(

@@ -79,6 +79,14 @@ class View(ColumnCorpus):
         offsets[inside] = self.token_edges[run] + np.maximum(theirs - spans.starts[run], 0)
         return offsets
 
+    def size_table(self) -> NDArray[Any]:
+        spans, _, counts = self.runs
+        if 0 < len(counts) <= len(spans.corpora):  # As when stores are joined.
+            held = [spans.corpora[number] for number in spans.corpus.tolist()]
+            if [[len(c), c.num_tokens] for c in held] == np.stack([counts, spans.lengths], axis=1).tolist():
+                return np.concatenate([corpus.size_table() for corpus in held])
+        return self.sizes
+
     def _bracket(self, positions: Ints) -> tuple[int, Ints]:
         run = np.minimum(self.token_edges.searchsorted(positions, "right"), len(self.runs.counts)) - 1
         spans = self.runs.spans.pick(run)
@@ -173,7 +181,7 @@ class Selection(View):
         return {"corpus": self.corpus, "documents": self.documents}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Selection.__init__(self, state["corpus"], shared(state["documents"]))
+        Selection.__init__(self, state["corpus"], document_numbers(state["corpus"], state["documents"]))
 
     @cached
     def _edges(self) -> Ints:
@@ -189,6 +197,9 @@ class Selection(View):
             raise IndexError(f"The corpus has only {len(self):,} documents.")
         offsets: Ints = self._edges[documents] - self._edges[0]
         return offsets
+
+    def size_table(self) -> NDArray[Any]:
+        return np.diff(self._edges)
 
     def document_at(self, positions: Ints) -> Ints:
         return self._edges.searchsorted(positions + self._edges[0], "right") - 1
@@ -231,21 +242,45 @@ def _selected(corpus: Corpus, documents: NDArray[Any]) -> Runs:
     return document_runs(corpus, firsts, firsts + 1)
 
 
-def document_numbers(corpus: Corpus, documents: Ints) -> NDArray[Any]:
+def _number_type(corpus: Corpus) -> type[np.integer[Any]]:
+    return np.uint32 if len(corpus) < 2**32 else np.int64
+
+
+def document_numbers(corpus: Corpus, documents: NDArray[Any]) -> NDArray[Any]:
     """These numbers as a `Selection` keeps them."""
-    return shared(documents.astype(np.uint32 if len(corpus) < 2**32 else np.int64))
+
+    def blocks() -> Iterator[Ints]:
+        return (documents[first : first + _BLOCK] for first in range(0, len(documents), _BLOCK))
+
+    return shared("numbers", [documents], blocks, _number_type(corpus), len(documents))
+
+
+def numbers_in_mask(corpus: Corpus, mask: NDArray[np.bool_]) -> NDArray[Any]:
+    """The same, for the documents where `mask` is true."""
+
+    def blocks() -> Iterator[Ints]:
+        return (first + np.flatnonzero(mask[first : first + _BLOCK]) for first in range(0, len(mask), _BLOCK))
+
+    return shared("numbers in a mask", [mask], blocks, _number_type(corpus), int(np.count_nonzero(mask)))
 
 
 def token_edges_of(corpus: Corpus, documents: NDArray[Any]) -> Ints:
     """Where these documents start when laid end to end, and then where the last one ends."""
-    sizes = corpus.sizes if len(documents) > len(corpus) // 8 else None  # Then the index is best read in order.
-    edges = np.zeros(len(documents) + 1, np.int64)
-    for first in range(0, len(documents), _BLOCK):
-        block = documents[first : first + _BLOCK].astype(np.int64)
-        own = corpus.offsets(block + 1) - corpus.offsets(block) if sizes is None else sizes[block]
-        own[0] += edges[first]
-        own.cumsum(out=edges[first + 1 : first + 1 + _BLOCK])
-    return shared(edges)
+    if len(documents) > len(corpus) // 64:  # Then the index is best read in order.
+        sizes, places = corpus.size_table(), documents
+    else:
+        numbers = documents.astype(np.int64)
+        sizes, places = corpus.offsets(numbers + 1) - corpus.offsets(numbers), np.arange(len(numbers))
+    items = sizes.view(f"V{sizes.itemsize}")  # `take` would copy all of an unaligned array of numbers.
+
+    def blocks() -> Iterator[Ints]:
+        yield (edges := np.zeros(1, np.int64))
+        for first in range(0, len(places), _BLOCK):
+            own = items.take(places[first : first + _BLOCK]).view(sizes.dtype).astype(np.int64)
+            own[0] += edges[-1]
+            yield (edges := own.cumsum())
+
+    return shared("token edges", [sizes, places], blocks, np.int64, len(documents) + 1)
 
 
 def _cells(edges: Ints, starts: Ints, lengths: Ints) -> tuple[Ints, Ints, Ints]:

@@ -79,6 +79,14 @@ class Index:
         starts[sequences == self._sequences] = self.tokens
         return starts
 
+    def sizes_in_place(self) -> NDArray[Any] | None:
+        """Each document's length, as it lies in the file. None unless each document is one sequence."""
+        lengths, _, firsts = self._arrays()
+        if self.documents != self._sequences:
+            return None
+        self._check(np.arange(len(self._unchecked)))
+        return lengths if self._ungrouped or (firsts[1:] != firsts[:-1]).all() else None
+
     def block_at(self, positions: Ints) -> tuple[int, Ints]:
         """The sequences in a block, and the first sequence of each position's block. No block is read for this."""
         return self._block, (self._marks.searchsorted(positions, "right") - 1) * self._block
@@ -101,10 +109,13 @@ class Index:
             first, end = block * self._block, (block + 1) * self._block + 1
             sizes, starts, entries = (array[first:end].astype(np.int64) for array in (lengths, pointers, firsts))
             wrong = sizes < 0
-            wrong[:-1] |= np.diff(starts) != sizes[:-1] * self.dtype.itemsize
+            sizes *= self.dtype.itemsize
+            sizes += starts
+            wrong[:-1] |= sizes[:-1] != starts[1:]
             if wrong.any():
                 self._refuse(f"sequence {first + int(wrong.argmax()):,} does not end where the next one starts")
-            if (np.diff(entries, prepend=0, append=self._sequences) < 0).any():
+            is_outside = len(entries) and (entries[0] < 0 or entries[-1] > self._sequences)
+            if is_outside or (entries[1:] < entries[:-1]).any():
                 self._refuse(f"its document index is out of order, at or after entry {first:,}")
             self._unchecked[block] = False
         self._checked_all = not self._unchecked.any()

@@ -167,6 +167,10 @@ class MMapIndexedDataset(WithFields, ColumnCorpus):
     def offsets(self, documents: Ints) -> Ints:
         return self._index.offsets(np.asarray(documents, np.int64))
 
+    def size_table(self) -> NDArray[Any]:
+        sizes = None if self.remote else self._index.sizes_in_place()
+        return self.sizes if sizes is None else sizes
+
     def _bracket(self, positions: Ints) -> tuple[int, Ints]:
         if not self.remote:  # Where each document is one sequence, the search need check only one block of the index.
             size, firsts = self._index.block_at(positions)
