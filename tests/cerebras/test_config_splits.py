@@ -92,6 +92,20 @@ def test_splits_carry_on_and_are_returned_again(tmp_path, monkeypatch):
         encode_config(divided(tmp_path, rows=ROWS[::-1]), output=out)
 
 
+def test_a_column_on_the_undivided_store_changes_no_split(tmp_path, monkeypatch):
+    path, out, encode = divided(tmp_path), str(tmp_path / "out"), stores.encode
+    encode_config(path, output=out)
+    shutil.rmtree(tmp_path / "out" / "val.lmd")
+
+    def with_column(*arguments, **options):
+        whole = encode(*arguments, **options)
+        whole.add_column("score", range(50))
+        return lmdl.open_corpus(whole.path)
+
+    monkeypatch.setattr(stores, "encode", with_column)
+    assert [len(store) for store in encode_config(path, output=out)] == [40, 10]
+
+
 def test_another_configs_module_is_not_run(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     paths = []

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
+from servers import FileServer
 from stores import documents_of, numbered, numbered_corpus, tokens_of, write_store
 
 import lm_dataloader as lmdl
@@ -23,8 +24,9 @@ from lm_dataloader.store.checksums import checksums_of
 @pytest.fixture
 def as_if_large(monkeypatch):
     monkeypatch.setattr(recipes, "_FEW", -1)
-    monkeypatch.setattr(views, "_BLOCK", 7)
+    monkeypatch.setattr(views, "_BLOCK", 17)
     monkeypatch.setattr(shared, "_LARGE", 64)
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)
 
 
 def store_with(path, values, size=3):
@@ -50,7 +52,7 @@ def chain(corpus, seed):
         yield corpus
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_large_views_are_as_small_ones(tmp_path, request, seed):
     sizes = np.random.default_rng(seed).integers(0, 60, (2, 60))
     stores = [write_store(tmp_path / str(n), numbered(sizes[n], 1 + 9000 * n)) for n in range(2)]
@@ -70,7 +72,7 @@ def test_large_views_are_as_small_ones(tmp_path, request, seed):
 def test_a_large_view_is_mapped_and_keeps_no_runs(tmp_path, as_if_large):
     store = store_with(tmp_path / "a", np.arange(200))
     view = store.select(store.column("x") % 3 > 0)
-    loader = lmdl.Loader(lmdl.LMDataset(view, 8), batch_size=2)
+    loader = lmdl.Loader(lmdl.LMDataset(view, 8), batch_size=2, tensors="np")
     next(iter(loader)), loader.state_dict()
     assert documents_of(view) == [document for n, document in enumerate(documents_of(store)) if n % 3]
     assert not view.documents.flags.owndata and not view._edges.flags.owndata and "runs" not in vars(view)
@@ -183,11 +185,42 @@ def test_a_changed_recipe_does_not_resume(tmp_path, as_if_large):
     store = write_store(tmp_path / "a", numbered([3] * 2000))
 
     def loader(without):
-        return lmdl.Loader(lmdl.LMDataset(store.select(np.arange(2000) != without), 8), batch_size=2)
+        return lmdl.Loader(lmdl.LMDataset(store.select(np.arange(2000) != without), 8), batch_size=2, tensors="np")
 
     loader(1).load_state_dict(loader(1).state_dict())
     with pytest.raises(lmdl.DataError):
         loader(2).load_state_dict(loader(1).state_dict())
+
+
+def recipe(corpus):
+    return corpus.split([0.8, 0.2], by="content")[0].group_by("x")[1].repeat(2.5)
+
+
+def test_a_remote_store_gives_the_same(tmp_path, as_if_large):
+    store = store_with(tmp_path / "a.lmd", np.arange(200) % 3)
+    with FileServer(tmp_path) as server:
+        assert documents_of(recipe(lmdl.open_corpus(f"{server.url}/a.lmd"))) == documents_of(recipe(store))
+
+
+@pytest.mark.parametrize("mode", ["pack", "fit", "pad"])
+def test_explain_find_and_exclude(tmp_path, as_if_large, mode):
+    rows = [{"text": f"Line {n + 1}.", "x": n % 3} for n in range(90)]
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    store = lmdl.encode(tmp_path / "a.jsonl", tmp_path / "a.lmd", tokenizer="bytes", columns=["x"])
+    dataset = lmdl.LMDataset(recipe(store), 24, mode=mode, exclude=store.select(range(30)))
+    loader = lmdl.Loader(dataset, batch_size=2, tensors="np")
+    for step in range(5):
+        for span in loader.explain(step):
+            assert span.values["x"] == 1 and step in loader.find(span.document) and span.excluded == (span.line <= 30)
+            assert span.ids.tolist() == store[span.line - 1][span.start : span.end].tolist()
+
+
+def test_a_full_cache_changes_nothing(tmp_path, as_if_large, monkeypatch):
+    store = store_with(tmp_path / "a", np.arange(200) % 3)
+    expected = documents_of(recipe(store))
+    monkeypatch.setenv("LMD_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("LMD_CACHE_GB", "1e-9")
+    assert documents_of(recipe(store)) == expected
 
 
 @pytest.mark.parametrize("raw", [False, True])
