@@ -261,7 +261,7 @@ class StoreWriter:
         checksums = {name: file.checksums() for name, file in self._files.items()}
         carry_over(self.replaced, self.folder, checksums, written)
         checksums |= written.checksums
-        columns = describe_columns(self._columns) | {"fields": written.fields}
+        columns: dict[str, Any] = describe_columns(self._columns) | {"fields": written.fields}
         Meta(self.documents, self.tokens, checksums, self.tokenizer, self.encoding, **columns).write(self.folder)
         self._stack.close()
         atomic.mark_finished(self._path)
