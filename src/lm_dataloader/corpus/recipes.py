@@ -52,7 +52,7 @@ def _without_nulls(given: Any, method: str, example: str) -> NDArray[Any]:
         from .field_values import check_order
 
         check_order(given.index)
-    nulls = 0
+    nulls: int | np.integer[Any] = 0
     if hasattr(given, "isna"):
         nulls = np.count_nonzero(given.isna())
     elif isinstance(given, np.ma.MaskedArray) and given.mask.any():

@@ -202,7 +202,8 @@ class Selection(View):
         return np.diff(self._edges)
 
     def document_at(self, positions: Ints) -> Ints:
-        return self._edges.searchsorted(positions + self._edges[0], "right") - 1
+        documents: Ints = self._edges.searchsorted(positions + self._edges[0], "right") - 1
+        return documents
 
     def locate(self, starts: Ints, lengths: Ints) -> Spans:
         documents, skipped, lengths = _cells(self._edges, starts, lengths)
