@@ -23,6 +23,7 @@ TOPICS = [
     "inspecting",
     "auditing",
     "scaling",
+    "columns",
     "recipes",
 ]
 

@@ -200,10 +200,20 @@ def test_a_csv_column_is_typed_by_all_of_its_cells():
 
 @pytest.mark.parametrize("place", [1, 600])
 def test_the_cell_that_makes_text_of_numbers_is_named(place, caplog):
-    rows = [{"text": "a", "score": "NA" if number == place else 0.5, "site": "a.org"} for number in range(900)]
+    rows = [{"text": "a", "score": "high" if number == place else 0.5, "site": "a.org"} for number in range(900)]
     encode(as_csv(rows), ["score", "site"])
-    assert f"a.csv, line {place + 2}: The column 'score' is kept as text, since 'NA'" in caplog.text
+    assert f"a.csv, line {place + 2}: The column 'score' is kept as text, since 'high'" in caplog.text
     assert caplog.text.count("kept as text") == 1
+
+
+@pytest.mark.parametrize("word", ["NA", "NULL", "#N/A"])
+def test_a_word_for_missing_is_null_among_numbers_and_text_elsewhere(word):
+    scores, lands = [word] * 400 + [0.5, word, 2], [word] * 402 + ["DE"]
+    rows = [
+        {"text": "a", "score": score, "land": land, "only": word} for score, land in zip(scores, lands, strict=True)
+    ]
+    found = values(encode(as_csv(rows), ["score", "land", "only"]))
+    assert found == {"score": [None] * 400 + [0.5, None, 2], "land": lands, "only": [word] * 403}
 
 
 def test_maps_and_categories_in_parquet():

@@ -44,7 +44,11 @@ def workplace(tmp_path, monkeypatch, trained):
         lmdl.encode("all.jsonl", name, tokenizer="gpt2")
     corpus = lmdl.encode("all.jsonl", "web", tokenizer="gpt2")
     names = dict.fromkeys(("web", "code", "math"), lmdl.LMDataset(corpus, 2048))
-    return names | {"corpus": corpus, "validation": corpus, "model": lambda **_: SimpleNamespace(loss=torch.ones(()))}
+    return names | {"corpus": corpus, "validation": corpus, "model": stand_in_model}
+
+
+def stand_in_model(input_ids, **_):
+    return SimpleNamespace(loss=torch.ones(()), logits=torch.zeros(1).expand(*input_ids.shape, 2048))
 
 
 @pytest.mark.parametrize("page", RUNNABLE)

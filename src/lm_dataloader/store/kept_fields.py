@@ -17,6 +17,9 @@ from ..tables.csv_types import TYPES, fitting_types
 from ..util.reports import log
 from .fields import FieldWriter, TypeChange, WrittenFields, write_field
 
+# How R, databases and spreadsheets write a missing number. Among other text, these stay text: NA is also Namibia.
+_MISSING = pa.array(["NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "\\N"], STRING)
+
 
 class KeptFields:
     """A `FieldWriter` for batches. A field that a batch lacks is null there.
@@ -94,14 +97,15 @@ class KeptFields:
         if self._is_string.get(name):
             return texts
         before = self._possible.get(name, TYPES)
-        possible = fitting_types(texts.drop_null(), before)
+        filled = _without_missing(texts)
+        possible = fitting_types(filled.drop_null(), before) if filled.null_count < len(filled) else before
         if name in self._is_string and not possible:  # Another file had numbers or booleans.
-            raise _type_change(name, _first_misfit(texts, before))
+            raise _type_change(name, _first_misfit(filled, before))
         if name in self._is_string and name not in self._possible:
-            return texts.cast(possible[0])
+            return filled.cast(possible[0]) if possible != TYPES else pa.nulls(len(texts))
         if before and not possible:
-            misfit = _first_misfit(texts, before)
-            if name in self._possible or texts[:misfit].null_count < misfit:  # Earlier cells did fit.
+            misfit = _first_misfit(filled, before)
+            if before != TYPES or filled[:misfit].null_count < misfit:  # Earlier cells did fit.
                 log.warning(
                     "%sThe column %r is kept as text, since %r is not of its earlier cells' type."
                     " For a missing value, leave the cell empty.",
@@ -116,7 +120,7 @@ class KeptFields:
         """Write the Arrow files."""
         written = self.writer.complete(documents)
         for name, possible in self._possible.items():
-            if possible:
+            if possible and possible != TYPES:  # Every type fits a column that holds nothing but NA.
                 path, value_type = self._folder / written.fields[name]["file"], named_type(possible[0])
                 as_text = path.replace(self._folder / SCRATCH / "text.arrow")
                 field, written.checksums[path.name] = write_field(path, name, value_type, _arrays_in(as_text))
@@ -137,7 +141,11 @@ def _arrays_in(path: Path) -> Iterator[pa.Array]:
     with pa.OSFile(str(path)) as source:
         file = pa.ipc.open_file(source)
         for number in range(file.num_record_batches):
-            yield file.get_batch(number).column(0).cast(STRING)
+            yield _without_missing(file.get_batch(number).column(0).cast(STRING))
+
+
+def _without_missing(texts: pa.Array) -> pa.Array:
+    return pc.if_else(pc.is_in(texts, _MISSING), pa.scalar(None, STRING), texts)
 
 
 def _first_misfit(texts: pa.Array, possible: list[str]) -> int:
