@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .rows.blend import BlendableDataset as BlendableDataset
     from .rows.dataset import LMDataset as LMDataset
     from .rows.items import collate_images as collate_images
+    from .rows.transforms.keys import random_numbers as random_numbers
     from .store.reader import MMapIndexedDataset as MMapIndexedDataset
     from .stream.stream import LMStream as LMStream
     from .tables.load import load_dataset as load_dataset
@@ -48,6 +49,7 @@ _HOMES = {
     "load_from_disk": "tables.load",
     "merge_datasets": "encoding.merge",
     "open_corpus": "raw.open",
+    "random_numbers": "rows.transforms.keys",
     "set_mpu": "loader.ranks",
 }
 __all__ = list(_HOMES)

@@ -21,6 +21,7 @@ from .patches.stock_trainer import patch_trainer, patch_trainer_in_time
 from .plan import Plan
 from .provenance import Piece, unnumbered_pieces
 from .rows import Rows, RowSources
+from .transforms.base import RowTransform, Transformer
 
 _READ_TOKENS = 2**21
 # Each read has a fixed cost for every corpus in it. So it grows with each 16 of them, up to 8 times its size.
@@ -41,6 +42,7 @@ class RowDataset(Uncached, Loadable[Plan, Rows]):
     align = 1  # Divides the length of every isolated sequence.
     weight_dtype: np.dtype[Any] | None = None  # As on a corpus.
     image_transform: Transform | None = None  # None: it has no images.
+    transform: RowTransform | None = None  # A blend has none, since each of its sources has its own.
     _format: str | None = None
     isolate_documents: bool | None = None  # As given to `with_format`. A Loader takes it as its default.
 
@@ -85,7 +87,18 @@ class RowDataset(Uncached, Loadable[Plan, Rows]):
 
     def finishers(self) -> Sequence[Finisher | None]:
         """For each source, in the order of `source_names`, what finishes its rows once their tokens are read."""
+        if self.transform is not None:
+            return [Transformer(self.transform, self.transform_key())]
         return [None if self.image_transform is None else ImageReader(self.image_transform)]
+
+    def transform_key(self) -> int:
+        """The key of this source, from which those of its rows follow."""
+        raise NotImplementedError
+
+    def transforms(self) -> list[RowTransform]:
+        """Those of all its sources."""
+        finishers = (group.finisher for group in self._finisher_groups())
+        return [finisher.transform for finisher in finishers if isinstance(finisher, Transformer)]
 
     def _finisher_groups(self) -> list[FinisherGroup]:
         return group_finishers(self.finishers())
@@ -195,7 +208,7 @@ class RowDataset(Uncached, Loadable[Plan, Rows]):
         if are_arrays and not self._finisher_groups():  # Full rows of plain text need no masks.
             return list(self.plan(positions, None).spans.read().reshape(len(positions), -1).astype(np.int64))
         rows = self.read(self._plan_with_sources(positions, self.isolate_documents), self.isolate_documents)
-        if are_arrays:
+        if are_arrays and all(transform.predicts_next_token for transform in self.transforms()):
             return list(rows.tokens.astype(np.int64))
         check_format(self._format or "hf", self.weight_dtype)
         if self._format in (None, "hf") and rows.sequences and self.shares_rows:

@@ -33,6 +33,9 @@ from .overlong import kept_numbers, kinds_matter, original_numbers
 from .patches.stock_trainer import patch_trainer_in_time
 from .plan import Plan
 from .provenance import Piece, RowRanges, TokenCounts
+from .transforms.base import RowTransform
+from .transforms.function import TransformFunction, choose_transform_for
+from .transforms.keys import source_key
 
 if TYPE_CHECKING:  # Training on a store loads no tokenizer.
     from ..encoding.keywords import RawOptions
@@ -46,7 +49,19 @@ _ADVICE = {
 }
 
 
-@fixed("corpus", "seq_length", "num_samples", "seed", "mode", "overlong", "stride", "align", "shuffle", "exclude")
+@fixed(
+    "transform",
+    "corpus",
+    "seq_length",
+    "num_samples",
+    "seed",
+    "mode",
+    "overlong",
+    "stride",
+    "align",
+    "shuffle",
+    "exclude",
+)
 class LMDataset(RowDataset):
     """Rows of up to `seq_length + 1` tokens from a corpus. Every pass over them has a new order.
 
@@ -64,6 +79,7 @@ class LMDataset(RowDataset):
         shuffle: False keeps the corpus's order. `"block"` keeps neighbours close in time, for remote stores.
         exclude: Documents that become end tokens with no loss, while every other token keeps its place. A view such
             as `store.select(bad)`, or numbers as this dataset's own corpus counts its documents.
+        transform: Changes rows as they are read: one of ours, or a function of `(inputs, targets, keys)`.
         image_transform: Makes an image's pixels: an `ImageTransform`, or a function of a Pillow image.
         tokenizer: For raw files, a tokenizer's name, path or object.
         dtype: The type of the tokens in a file that does not record it.
@@ -93,6 +109,7 @@ class LMDataset(RowDataset):
         align: int | None = None,
         shuffle: bool | Literal["block"] = True,
         exclude: Iterable[int] | Corpus = (),
+        transform: RowTransform | TransformFunction | None = None,
         image_transform: Transform | None = None,
         tokenizer: "TokenizerSource | None" = None,
         dtype: DTypeLike | None = None,
@@ -142,6 +159,7 @@ class LMDataset(RowDataset):
         report_counts(repr(self.corpus), self.counts)
         if not self.rows_per_pass:
             raise DataError(f"{self.corpus} has no document of two tokens or more, and so nothing to predict.")
+        self.transform = choose_transform_for(self, transform)
 
     def check_alone(self) -> None:
         """A blend may have many small sources, but a run on less than one row is a mistake."""
@@ -265,6 +283,7 @@ class LMDataset(RowDataset):
             "shuffle": self.shuffle,
             "seed": self.seed,
             **({"overlong": self.overlong} if self.counts else {}),
+            **({"transform": repr(self.transform)} if self.transform else {}),
             **self._optional_fields,
         }
 
@@ -302,6 +321,9 @@ class LMDataset(RowDataset):
         vars(other).update(vars(self), seed=int(keyed_hash(self.seed % 2**64, salt)) >> 1)
         return other
 
+    def transform_key(self) -> int:
+        return source_key(self.seed, self.corpus.fingerprint)
+
     def tokenizer_file(self) -> tuple[str, bytes] | None:
         return self.corpus.tokenizer_file()
 
@@ -319,8 +341,10 @@ class LMDataset(RowDataset):
         overlong = f"; {describe_counts(self.counts)}" if self.counts else ""
         blank = f"; {len(self.exclude):,} documents excluded" if len(self.exclude) else ""
         align = f", align={self.align}" if self.align > 1 else ""
+        transform = f", transform={self.transform}" if self.transform else ""
         return (
-            f"LMDataset({len(self):,} rows of {self.seq_length:,}, mode={self.mode!r}{align}, from {self.corpus};"
+            f"LMDataset({len(self):,} rows of {self.seq_length:,}, mode={self.mode!r}{align}{transform},"
+            f" from {self.corpus};"
             f" each pass drops {self.dropped_tokens:,} tokens and pads {self.padding_tokens:,}{overlong}{blank})"
         )
 

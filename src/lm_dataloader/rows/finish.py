@@ -7,18 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..util.ranges import Ints
+from ..util.ranges import Ints, bounds, expand
 from .images import Transform, merged_images, read_row_images
 from .plan import Plan
-from .rows import Mask, Rows
+from .rows import Mask, Rows, Sequences
 
 Finisher = Callable[[Plan, Rows], Rows]
-"""Gives its rows back with other `inputs`, `targets`, `no_loss` or `images`, and never writes into their arrays.
+"""Gives its rows back with other arrays of the same width, or with `images`, and never writes into their arrays.
 
 It gets no filler, and may get no row at all, so that every batch has the same fields. Its result must depend only on
-each row and its `sources`, not on which rows are read together. `num_targets` and `summary` count from the plan, so
-it must keep the number of a row's targets. The `labels` of the `hf` format are the inputs, so they are right only while
-each target is the next input.
+each row and its `sources`, not on which rows are read together. Only a transform may change the number of a row's
+targets, since all other rows are counted from their plans.
 """
 
 
@@ -64,6 +63,16 @@ def finish(groups: Sequence[FinisherGroup], plan: Plan, rows: Rows) -> Rows:
             finished = finished._replace(targets=_with_rows(finished.targets, places, after.targets))
         if after.no_loss is not before.no_loss:
             finished = finished._replace(no_loss=_with_rows(_no_loss(finished), places, _no_loss(after)))
+        if after.lengths is not before.lengths:
+            finished = finished._replace(lengths=_with_rows(finished.lengths, places, after.lengths))
+        if after.gaps is not before.gaps and after.gaps is not None:
+            gaps = np.zeros((len(rows.lengths), after.gaps.shape[1]), bool) if finished.gaps is None else finished.gaps
+            finished = finished._replace(gaps=_with_rows(gaps, places, after.gaps))
+        weights = after.target_weights
+        if weights is not before.target_weights and weights is not None and finished.target_weights is not None:
+            finished = finished._replace(target_weights=_with_rows(finished.target_weights, places, weights))
+        if after.sequences is not before.sequences and after.sequences and finished.sequences:
+            finished = finished._replace(sequences=_with_sequences(finished.sequences, places, after.sequences))
         if after.images is not None:
             images.append(after.images._replace(rows=places[after.images.rows]))
     return finished._replace(images=merged_images(images)) if images else finished
@@ -71,6 +80,12 @@ def finish(groups: Sequence[FinisherGroup], plan: Plan, rows: Rows) -> Rows:
 
 def _no_loss(rows: Rows) -> Mask:
     return np.zeros(rows.targets.shape, bool) if rows.no_loss is None else rows.no_loss
+
+
+def _with_sequences(old: Sequences, places: Ints, new: Sequences) -> Sequences:
+    firsts, counts = old.edges[:-1].copy(), np.diff(old.edges)
+    firsts[places], counts[places] = len(old.lengths) + new.edges[:-1], np.diff(new.edges)
+    return Sequences(np.concatenate([old.lengths, new.lengths])[expand(firsts, counts)], bounds(counts))
 
 
 def _with_rows(values: NDArray[Any], places: Ints, replacement: NDArray[Any]) -> NDArray[Any]:

@@ -89,7 +89,7 @@ def hf_fields(rows: Rows, padded: bool, convert: Convert) -> Batch:
     inputs = copy_as(rows.inputs, np.int64)
     labels, shifted = copy_as(inputs, np.int64), _labels(rows)  # A model moves `labels` back by one itself.
     if rows.no_loss is not None:
-        np.copyto(labels[:, 1:], NO_LOSS, where=rows.no_loss[:, :-1])
+        labels[:, 1:] = shifted[:, :-1]  # After a transform, these need not be the inputs.
         # No model scores the first label. With isolation or a mask it is -100, by convention.
         if rows.sequences or rows.target_weights is not None:
             labels[:, 0] = NO_LOSS

@@ -28,6 +28,9 @@ from ..rows.arrangement import Arrangement
 from ..rows.images import Transform, choose_transform
 from ..rows.plan import Plan
 from ..rows.streamed import BuiltPool, PoolCheckpoint, Streamed
+from ..rows.transforms.base import RowTransform
+from ..rows.transforms.function import TransformFunction, choose_transform_for
+from ..rows.transforms.keys import source_key
 from ..storage.urls import StorageOptions
 from ..tables.stream import IterableDataset
 from ..tokenize.source import TokenizerSource
@@ -64,6 +67,7 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
         overlong: What becomes of a chat that is longer than a row, as for `LMDataset`.
         shuffle: With False, the input keeps its order.
         seed: Decides the order, which is another in each epoch.
+        transform: Changes rows as they are read: one of ours, or a function of `(inputs, targets, keys)`.
         image_transform: Turns each image into the arrays that a batch holds, as for `LMDataset`.
         pool_bytes: How much input is shuffled together. More mixes better, and takes more memory and longer to resume.
         workers: The number of threads that tokenize. By default, one for each core.
@@ -89,6 +93,7 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
         overlong: str = "drop",
         shuffle: bool = True,
         seed: int = 0,
+        transform: RowTransform | TransformFunction | None = None,
         image_transform: Transform | None = None,
         pool_bytes: int = 2**25,
         workers: int | None = None,
@@ -126,6 +131,8 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
         self._evaluation, self._epoch = False, SharedNumbers(0)
         self.counts = +Counter(stray_files_skipped=len(given.strays))
         self._counted = set[tuple[int, int]]()  # The epoch and number of each pool that `counts` includes.
+        self._first_epoch = 0  # Of a plain `for`, whose positions begin at 0 in every epoch.
+        self.transform = choose_transform_for(self, transform)
 
     def split(self, fractions: Sequence[float], *, seed: int = 0, version: int | None = None) -> list[Self]:
         """Streams that share no text.
@@ -228,9 +235,14 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
         stream, share = self.reopened(), worker_share()
         if share and not self._shards.is_whole_in_workers:
             raise DataError("DataLoader workers cannot share this source. Use num_workers=0, or a Loader.")
-        stream.restart(epoch=self._epoch[0])
+        stream._first_epoch = self._epoch[0]
+        stream.restart(epoch=stream._first_epoch)
         worker, workers = share or (0, 1)
         return islice(Streamed.__iter__(stream), worker, None, workers)
+
+    def transform_key(self) -> int:
+        shares = [(int(key), low, high) for key, low, high in self._shares]
+        return source_key(self._seed, (self._shards.fingerprint, shares, int(self._first_epoch)))
 
     def tokenizer_file(self) -> tuple[str, bytes] | None:
         return self._encoder.tokenizer_file
@@ -248,6 +260,7 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
             **({"overlong": self._arrangement.overlong, "template": template} if template else {}),
             "shuffle": self._shuffle,
             "seed": self._seed,
+            **({"transform": repr(self.transform)} if self.transform else {}),
             "pool_bytes": self._pool_blocks * BLOCK_BYTES,
             "split": ", ".join(f"{low} to {high} of {key:x}" for key, low, high in self._shares),
             **{name: repr(value)[:200] for name, value in options.items() if value != getattr(Options, name)},
