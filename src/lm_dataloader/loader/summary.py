@@ -35,6 +35,8 @@ def summarize(feed: Feed) -> dict[str, Any]:
     summary = {"steps": steps, "seq_length": seq_length, "sources": sources, "filler_rows": filler, "total": total}
     if capped := dataset.capped_sources():
         summary["capped"] = {shown_name(name): cap._asdict() for name, cap in capped.items()}
+    if lost := {shown_name(name): counts.lost for name, counts in by_source.items() if counts.lost is not None}:
+        summary["lost_to_transform"] = lost
     return summary
 
 
@@ -55,4 +57,6 @@ def summary_table(summary: dict[str, Any]) -> str:
     if "capped" in summary:
         caps = [[name, cap["wanted_rows"], cap["rows"]] for name, cap in summary["capped"].items()]
         text += "\n\n" + table(["capped by max_passes", "rows by weight", "rows"], caps)
+    if lost := [[name, tokens] for name, tokens in summary.get("lost_to_transform", {}).items() if tokens]:
+        text += "\n\n" + table(["transformed", "tokens lost at the ends of rows"], lost)
     return text

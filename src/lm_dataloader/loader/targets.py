@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..rows.transforms.counting import has_transform, transformed_targets
 from .phases import BatchSizePhase
 from .prefetch import Feed
 
@@ -22,7 +23,9 @@ class CountedSteps(NamedTuple):
 
 
 def count_steps(feed: Feed, phase: BatchSizePhase, first_step: int) -> CountedSteps:
-    later_steps = _COUNTED_ROWS // phase.step_rows if feed.dataset.is_random_access else 0
+    must_read = has_transform(feed.dataset)  # That costs too much to do ahead.
+    later_steps = _COUNTED_ROWS // phase.step_rows if feed.dataset.is_random_access and not must_read else 0
     steps = np.arange(first_step, first_step + later_steps + 1)
     plan = feed.plan_rows(phase.positions(steps, np.zeros_like(steps), slots_per_step=1, batch_size=phase.step_rows))
-    return CountedSteps(phase, first_step, plan.targets().reshape(len(steps), -1).sum(axis=1).tolist())
+    targets = transformed_targets(feed.dataset, plan, feed.isolate) if must_read else plan.targets()  # type: ignore[arg-type]
+    return CountedSteps(phase, first_step, targets.reshape(len(steps), -1).sum(axis=1).tolist())

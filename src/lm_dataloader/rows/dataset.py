@@ -34,6 +34,7 @@ from .patches.stock_trainer import patch_trainer_in_time
 from .plan import Plan
 from .provenance import Piece, RowRanges, TokenCounts
 from .transforms.base import RowTransform
+from .transforms.counting import count_transformed
 from .transforms.function import TransformFunction, choose_transform_for
 from .transforms.keys import source_key
 
@@ -249,7 +250,11 @@ class LMDataset(RowDataset):
 
     def count_tokens(self, rows: int, isolate: bool | None) -> dict[str, TokenCounts]:
         self.check_alignment(isolate)
-        trained, unpadded = self._count_targets(rows, self.isolated if isolate is None else isolate)
+        isolate, lost = self.isolated if isolate is None else isolate, None
+        if self.transform:
+            trained, unpadded, lost = count_transformed(self, rows, isolate)
+        else:
+            trained, unpadded = self._count_targets(rows, isolate)
         counts = TokenCounts(
             seq_length=self.seq_length,
             rows=rows,
@@ -258,6 +263,7 @@ class LMDataset(RowDataset):
             masked=unpadded - trained,
             padded=rows * self.seq_length - unpadded,
             dropped=self.dropped_tokens,
+            lost=lost,
         )
         return {"": counts}
 

@@ -47,6 +47,7 @@ class TokenCounts(NamedTuple):
     masked: int
     padded: int
     dropped: int  # In each pass.
+    lost: int | None = None  # With a transform: tokens that no longer had room in these rows.
 
 
 class RowRanges(NamedTuple):
