@@ -15,7 +15,7 @@ from .sample import ASSISTANT, Chat, Region, Sample, Turn, untrained, with_regio
 from .values import checked_text, checked_weight, from_cell, is_empty, listed, parsed, plain
 
 _SYSTEM_KEYS = ("system", "system_prompt")
-_INPUT_KEYS = ("input", "context")  # What follows an instruction, in Alpaca and in Dolly.
+INPUT_KEYS = ("input", "context")  # What follows an instruction, in Alpaca and in Dolly.
 
 
 @dataclass(frozen=True)
@@ -33,27 +33,30 @@ class RecordParser:
     def __call__(self, record: Any, skip_log: SkipLog) -> Sample:
         if isinstance(record, list) and self.messages_key:
             record = {self.messages_key: record}
-        record = self.fields.without_ignored(record if type(record) is dict else _mapping(record), skip_log)
+        record = self.fields.without_ignored(record if type(record) is dict else as_mapping(record), skip_log)
         return self._finished(self._sample(record, skip_log), record, skip_log)
 
     def caption(self, record: Any, key: str, skip_log: SkipLog) -> Sample:
-        record = self.fields.without_ignored(_mapping(record), skip_log)
-        value = _field(record, key, "caption_key")
+        record = self.fields.without_ignored(as_mapping(record), skip_log)
+        value = field_of(record, key, "caption_key")
         text = checked_text("" if value is None else value, repr(key), skip_log)
         return self._finished([Region(text, 1.0)], record, skip_log) if text else []
 
     def _finished(self, sample: Sample, record: Mapping[str, Any], skip_log: SkipLog) -> Sample:
         """The sample with its row's weight, once every field of the row is accounted for."""
+        self._account(sample, record, skip_log)
+        return with_row_weight(sample, record) if "weight" in record or "loss_weight" in record else sample
+
+    def _account(self, sample: Sample, record: Mapping[str, Any], skip_log: SkipLog) -> None:
         used = self._chat_keys if isinstance(sample, Chat) else self._keys
         if others := [item for item in record.items() if item[0] not in used]:
             self.fields.account(unused_fields(record, used) if self._is_nested else others, "row", skip_log, sample)
-        return _with_row_weight(sample, record) if "weight" in record or "loss_weight" in record else sample
 
     @cached
     def _keys(self) -> frozenset[str]:
         keys = {self.messages_key, self.prompt_key, self.completion_key, *self.other_keys}
         if "instruction" in (self.messages_key, self.prompt_key):
-            keys.update(_INPUT_KEYS)
+            keys.update(INPUT_KEYS)
         if self.messages_key == "instruction":
             keys.add("output")
         return frozenset((*filter(None, keys), *WEIGHT_KEYS))
@@ -84,32 +87,41 @@ class RecordParser:
                     " prompt_key, completion_key and chat_template (--prompt-key instruction --completion-key KEY"
                     " --chat-template default)."
                 )
-            messages = _history(record) + _exchange(*self._pair(record, "instruction", "output", skip_log))
+            messages = history_of(record) + _exchange(*self._pair(record, "instruction", "output", skip_log))
         elif self.messages_key:
-            messages = listed(_field(record, self.messages_key, "messages_key"), self.messages_key)
+            messages = listed(field_of(record, self.messages_key, "messages_key"), self.messages_key)
             if record.get("history") is not None and self.messages_key != "history":
-                messages = _after_system(_history(record), messages)
+                messages = _after_system(history_of(record), messages)
         else:
             prompt, completion = self._pair(record, str(self.prompt_key), str(self.completion_key), skip_log)
             if isinstance(prompt, str) and isinstance(completion, str) and not self.templated:
-                if self._system(record) or _history(record):
-                    raise BadRecord(
-                        "the row has a 'system', a 'system_prompt' or a 'history', which only a chat can hold. Pass"
-                        " chat_template (--chat-template), such as 'default', or remove the field."
-                    )
+                self._refuse_chat_fields(record)
                 return [Region(prompt, prompt_weight), Region(completion, 1.0)] if completion else []
-            history = [] if self.prompt_key == "history" else _history(record)
+            history = [] if self.prompt_key == "history" else history_of(record)
             messages = _after_system(history, _exchange(prompt, completion, prompt_weight))
         turns = read_turns(messages, prompt_weight, self.fields, skip_log)
+        turns = self._with_system(turns, record, prompt_weight, skip_log)
+        if self.train_on == "last":
+            turns = only_last(turns)
+        return Chat(turns, self._variables(record, turns, skip_log), prompt_weight)
+
+    def _refuse_chat_fields(self, record: Mapping[str, Any]) -> None:
+        if self._system(record) or ("history" in record and history_of(record)):
+            raise BadRecord(
+                "the row has a 'system', a 'system_prompt' or a 'history', which only a chat can hold. Pass"
+                " chat_template (--chat-template), such as 'default', or remove the field."
+            )
+
+    def _with_system(
+        self, turns: list[Turn], record: Mapping[str, Any], prompt_weight: float, skip_log: SkipLog
+    ) -> list[Turn]:
         if turns and (system := self._system(record)):
             [first] = read_turns([{"role": "system", "content": system}], prompt_weight, self.fields, skip_log)
             if turns[0].role != "system":
                 turns.insert(0, first)
             elif [region.text for region in turns[0].regions] != [region.text for region in first.regions]:
                 skip_log.counts["system_fields_replaced_by_a_system_message"] += 1
-        if self.train_on == "last":
-            turns = _only_last(turns)
-        return Chat(turns, self._variables(record, turns, skip_log), prompt_weight)
+        return turns
 
     def _system(self, record: Mapping[str, Any]) -> Any:
         if "system" not in record and "system_prompt" not in record:
@@ -147,18 +159,22 @@ class RecordParser:
     def _pair(
         self, record: Mapping[str, Any], prompt_key: str, completion_key: str, skip_log: SkipLog
     ) -> tuple[Any, Any]:
+        prompt = self._prompt_in(record, prompt_key, completion_key, skip_log)
+        return prompt, _text_or_messages(record, completion_key, "completion_key", skip_log)
+
+    def _prompt_in(self, record: Mapping[str, Any], prompt_key: str, completion_key: str, skip_log: SkipLog) -> Any:
         prompt = _text_or_messages(record, prompt_key, "prompt_key", skip_log)
         if prompt_key == "instruction":
-            inputs = {key: record[key] for key in _INPUT_KEYS if key != completion_key and record.get(key)}
+            inputs = {key: record[key] for key in INPUT_KEYS if key != completion_key and record.get(key)}
             if isinstance(prompt, str):
                 texts = [checked_text(value, repr(key), skip_log) for key, value in inputs.items()]
                 prompt = "\n\n".join(filter(None, [prompt, *texts]))
             else:
                 self.fields.account(inputs.items(), "row", skip_log)
-        return prompt, _text_or_messages(record, completion_key, "completion_key", skip_log)
+        return prompt
 
 
-def _field(record: Mapping[str, Any], key: str, option: str) -> Any:
+def field_of(record: Mapping[str, Any], key: str, option: str) -> Any:
     try:
         return find_field(record, key)
     except MissingField:
@@ -170,14 +186,14 @@ def _key_names(record: Mapping[str, Any]) -> str:
     return ", ".join(repr(str(name)[:60]) for name in list(record)[:30]) or "none"
 
 
-def _mapping(record: Any) -> Mapping[str, Any]:
+def as_mapping(record: Any) -> Mapping[str, Any]:
     if not isinstance(record, Mapping):
         raise BadRecord(f"the record is {type(record).__name__}, not an object. Fix the row.")
     return record
 
 
 def _text_or_messages(record: Mapping[str, Any], key: str, option: str, skip_log: SkipLog) -> Any:
-    value = _field(record, key, option)
+    value = field_of(record, key, option)
     return value if isinstance(value, list) else checked_text("" if value is None else value, repr(key), skip_log)
 
 
@@ -210,14 +226,14 @@ def _with_default_weight(message: Any, weight: float | None) -> Any:
     return message | {"weight": weight} if needs_one else message
 
 
-def _history(record: Mapping[str, Any]) -> list[Any]:
+def history_of(record: Mapping[str, Any]) -> list[Any]:
     pairs = listed(record.get("history"), "history")
     if not all(isinstance(pair, list) and [type(text) for text in pair] == [str, str] for pair in pairs):
         raise BadRecord(f"'history' is not a list of [prompt, reply] pairs. Fix it. {ignoring(['history'])}")
     return [message for pair in pairs for message in _exchange(*pair)]
 
 
-def _with_row_weight(sample: Sample, record: Mapping[str, Any]) -> Sample:
+def with_row_weight(sample: Sample, record: Mapping[str, Any]) -> Sample:
     """A row's own weight multiplies all of those within it."""
     scale = next((record[key] for key in WEIGHT_KEYS if record.get(key) not in (None, "")), None)
     if scale is None:
@@ -231,6 +247,6 @@ def _with_row_weight(sample: Sample, record: Mapping[str, Any]) -> Sample:
     return with_regions(sample, lambda regions: scaled(regions, scale))
 
 
-def _only_last(turns: list[Turn]) -> list[Turn]:
+def only_last(turns: list[Turn]) -> list[Turn]:
     last = max((number for number, turn in enumerate(turns) if turn.role == ASSISTANT), default=0)
     return [*map(untrained, turns[:last]), *turns[last:]]

@@ -16,7 +16,7 @@ from ..util.cached import Uncached, cached
 from ..util.parallel import in_order
 from ..util.ranges import Ints, Tokens, bounds, copy_ranges, groups
 from ..util.reports import log
-from .documents import KINDS, WEIGHTS
+from .documents import CHOSEN_LENGTH, KINDS, WEIGHTS
 from .images import NO_IMAGES, Images, combined
 from .info import Origins, TokenizerInfo
 from .kinds import CONVERSATION, TEXT, Kinds
@@ -232,6 +232,11 @@ class Corpus(Uncached, ABC):
     def has_images(self) -> bool:
         return self.tokenizer is not None and self.tokenizer.images is not None
 
+    @property
+    def has_pairs(self) -> bool:
+        """Whether its documents are preference pairs. Either all are, or none."""
+        return CHOSEN_LENGTH in self.document_columns
+
     def read_images(self, starts: Ints, lengths: Ints) -> Images:
         """The images that begin in these ranges, at their positions in what `read` gives."""
         return NO_IMAGES
@@ -275,7 +280,7 @@ class Corpus(Uncached, ABC):
         return edges[:1], edges[1:] - edges[:1]
 
     def kinds(self, documents: Ints) -> Kinds:
-        """Whether each of these documents is plain text or a conversation."""
+        """Whether each of these documents is plain text, a conversation or a preference pair."""
         return self.guessed_kinds(documents)
 
     def guessed_kinds(self, documents: Ints) -> Kinds:

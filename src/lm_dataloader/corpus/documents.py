@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 # The columns that the library itself reads.
 WEIGHTS = "weights"  # For each token, how much predicting it counts in the loss.
 KINDS = "kinds"  # For each document, a number from `kinds.py`.
+CHOSEN_LENGTH = "chosen_length"  # For each preference pair, the tokens of its first half.
 ORIGINS = "origins"  # For each document, an `ORIGIN`: its file's place in the batch's `sources`, and its line.
 
 ColumnValues = Mapping[str, NDArray[Any]]

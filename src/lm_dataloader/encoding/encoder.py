@@ -122,7 +122,11 @@ class Encoder:
                 model_type=reference.model_type,
             )
             self.tokenizer = Tokenizer(reference, ENGINES if options.engine == "auto" else ())
-            if options.fine_tuning:
+            if options.chosen_key:
+                from .pairs import PairEncoder
+
+                self.samples = PairEncoder(reference, options, self.suffix, storage_options)
+            elif options.fine_tuning:
                 from . import samples  # Plain text has no need to import Jinja.
 
                 self.samples = samples.SampleEncoder(reference, options, self.suffix, processor, storage_options)

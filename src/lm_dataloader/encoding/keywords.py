@@ -49,6 +49,8 @@ class _SharedOptions(TypedDict, total=False):
     messages_key: str | None
     prompt_key: str | None
     completion_key: str | None
+    chosen_key: str | None
+    rejected_key: str | None
     chat_template: str | os.PathLike[str] | None
     train_on: Literal["assistant", "last", "all"]
     ignore_fields: Sequence[str] | None

@@ -50,8 +50,10 @@ class ChatOptions:
     messages_key: str | None = option(
         None, "fine-tune on the chats in this field: 'messages', 'conversations', Alpaca's 'instruction'", metavar="KEY"
     )
-    prompt_key: str | None = option(None, "fine-tune on pairs: the field that holds the prompt", metavar="KEY")
+    prompt_key: str | None = option(None, "the field that holds the prompt of a completion or a pair", metavar="KEY")
     completion_key: str | None = option(None, "the field that holds the completion", metavar="KEY")
+    chosen_key: str | None = option(None, "read preference pairs: the field with the better answer", metavar="KEY")
+    rejected_key: str | None = option(None, "the field with the worse answer", metavar="KEY")
     chat_template: str | None = option(
         None, "a Jinja file or text, 'chatml', or 'default' for the tokenizer's own", metavar="TEMPLATE"
     )
@@ -65,8 +67,10 @@ class ChatOptions:
 
     def __post_init__(self) -> None:
         _check_choice("train_on", self.train_on, TRAIN_ON)
-        if bool(self.prompt_key) != bool(self.completion_key):
-            raise DataError("prompt_key and completion_key go together. Give both.")
+        if bool(self.chosen_key) != bool(self.rejected_key):
+            raise DataError("chosen_key and rejected_key go together. Give both.")
+        if not self.chosen_key and bool(self.prompt_key) != bool(self.completion_key):
+            raise DataError("prompt_key and completion_key go together. Give both, or chosen_key and rejected_key.")
         if self.messages_key and self.prompt_key:
             raise DataError("Give messages_key, or prompt_key with completion_key, but not both kinds.")
         if self.chat_template is not None:
@@ -162,7 +166,7 @@ class Options(ColumnOptions, EditingOptions, ImageOptions, ChatOptions, TextOpti
     @property
     def fine_tuning(self) -> bool:
         """Whether records are samples with loss weights, and not plain text."""
-        return bool(self.read_hook or self.messages_key or self.prompt_key or self.caption_key)
+        return bool(self.read_hook or self.messages_key or self.prompt_key or self.caption_key or self.chosen_key)
 
     def plain(self) -> dict[str, Any]:
         """The values as JSON can hold them. Of a hook, only whether there is one, and of a URL no credentials."""
@@ -171,6 +175,8 @@ class Options(ColumnOptions, EditingOptions, ImageOptions, ChatOptions, TextOpti
             values["ignore_fields"] = list(self.ignore_fields)
         if columns := values.pop("columns"):  # Left out otherwise, so that stores from before this option match.
             values["columns"] = list(columns)
+        if not self.chosen_key:  # Likewise.
+            del values["chosen_key"], values["rejected_key"]
         if self.chat_template:
             values["chat_template"] = shown(self.chat_template)
         if self.read_hook:
@@ -188,6 +194,8 @@ class Options(ColumnOptions, EditingOptions, ImageOptions, ChatOptions, TextOpti
         ImageOptions.__post_init__(self)
         EditingOptions.__post_init__(self)
         ColumnOptions.__post_init__(self)
+        if self.chosen_key:
+            self._check_pairs()
         if self.fine_tuning:
             self._check_fine_tuning()
         else:
@@ -203,6 +211,21 @@ class Options(ColumnOptions, EditingOptions, ImageOptions, ChatOptions, TextOpti
         if self.ignore_fields:
             raise DataError("ignore_fields needs messages_key, prompt_key or caption_key. Remove it.")
 
+    def _check_pairs(self) -> None:
+        for name in ("completion_key", "read_hook", "caption_key", "image_key", "image_dir"):
+            if getattr(self, name):
+                raise DataError(f"{name} does not go with chosen_key and rejected_key. Remove it.")
+        if self.train_on == "all":
+            raise DataError("train_on='all' does not go with preference pairs, of which only the answers are scored.")
+        if self.chosen_key == self.rejected_key or {self.chosen_key, self.rejected_key} & {
+            self.prompt_key,
+            self.messages_key,
+        }:
+            raise DataError(
+                "The prompt, chosen_key and rejected_key must be different fields. If the answers begin with the"
+                " prompt, leave out prompt_key and messages_key."
+            )
+
     def _check_fine_tuning(self) -> None:
         if self.caption_key and (self.read_hook or self.messages_key or self.prompt_key or self.chat_template):
             raise DataError("caption_key does not go with messages_key, prompt_key, chat_template or a read_hook.")
@@ -215,6 +238,7 @@ class Options(ColumnOptions, EditingOptions, ImageOptions, ChatOptions, TextOpti
         if self.read_hook and self.ignore_fields:
             raise DataError("ignore_fields needs messages_key, prompt_key or caption_key, not a read_hook. Remove it.")
         keys = {self.messages_key, self.prompt_key, self.completion_key, self.caption_key, self.image_key}
+        keys |= {self.chosen_key, self.rejected_key}
         for name in self.ignore_fields or ():
             if name in keys or name in _MESSAGE_FIELDS:
                 raise DataError(f"ignore_fields has {name!r}, which is needed to read the rows. Remove it.")

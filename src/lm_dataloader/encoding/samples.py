@@ -34,7 +34,7 @@ UNTRAINED = "rows_with_nothing_to_train_on_skipped"
 
 
 @dataclass
-class _Rendered:
+class Rendered:
     """A chunk's samples as text. Each list has an entry for each sample."""
 
     records: list[int] = field(default_factory=list)  # Its record's place in the chunk.
@@ -44,7 +44,7 @@ class _Rendered:
 
 
 class SampleEncoder:
-    """The part of an `Encoder` that reads chats, pairs, captions and a read hook's samples."""
+    """The part of an `Encoder` that reads chats, completions, captions and a read hook's samples."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class SampleEncoder:
     ) -> None:
         templated = options.chat_template is not None
         self.sample_tokenizer = SampleTokenizer(reference, options.chat_template, suffix, storage_options)
-        fields = KnownFields(
+        self._fields = KnownFields(
             ignored=frozenset(options.ignore_fields or ()),
             kept=frozenset(options.columns or ()),
             template_variables=frozenset(
@@ -70,7 +70,7 @@ class SampleEncoder:
             completion_key=options.completion_key,
             train_on=options.train_on,
             templated=templated,
-            fields=fields,
+            fields=self._fields,
             other_keys=(options.image_key, options.caption_key),
         )
         self.read: Callable[[Any, SkipLog], Sample | None] = layout
@@ -101,6 +101,9 @@ class SampleEncoder:
         """The chunk's documents, and the place in it of each one's record. A record may give several."""
         if isinstance(chunk, Fragment):
             raise DataError(f"{chunk.files[0]} is too long to be one record. Divide it, as split_on does.")
+        return self._encode(chunk, tokenizer, skip_log)
+
+    def _encode(self, chunk: Chunk, tokenizer: Tokenizer, skip_log: SkipLog) -> tuple[DocumentBatch, Ints]:
         rendered = self._render(chunk, skip_log)
         records = np.array(rendered.records, np.int64)
         if not rendered.passages:
@@ -135,40 +138,44 @@ class SampleEncoder:
             skip_log.counts[UNTRAINED] += untrained
         return kept[long_enough(batch.sizes[kept], self._options, skip_log)]
 
-    def _render(self, chunk: Chunk, skip_log: SkipLog) -> _Rendered:
-        rendered = _Rendered()
+    def _render(self, chunk: Chunk, skip_log: SkipLog) -> Rendered:
+        rendered = Rendered()
         for number, record in enumerate(chunk.objects(skip_log)):
             if record is None:
                 continue
             try:
-                sample = self.read(record, skip_log)
-                if sample is None:
-                    skip_log.counts["rows_skipped_by_the_read_hook"] += 1
-                    continue
-                if self._cleaner.repairs:
-                    sample = repaired(sample, self._cleaner, skip_log)
-                if not (sample.turns if isinstance(sample, Chat) else sample):
-                    skip_log.counts[UNTRAINED] += 1
-                    continue
-                limit = self._options.max_images
-                if limit is not None and len(_images_of(sample)) > limit:
-                    skip_log.counts["rows_with_too_many_images_skipped"] += 1
-                    continue
-                own = self.sample_tokenizer.samples(sample, skip_log)
-                # All are rendered before any is kept, so that a bad row is skipped whole.
-                for passage, own_images in [self._passage(one, chunk, number, skip_log) for one in own]:
-                    if own_images:
-                        rendered.images[len(rendered.passages)] = own_images
-                    rendered.passages.append(passage)
-                    rendered.records.append(number)
-                rendered.samples += own
-                if len(own) > 1:
-                    skip_log.counts["chats_made_into_a_sample_for_each_reply"] += 1
+                self._add(rendered, record, chunk, number, skip_log)
             except BadRecord as error:
                 chunk.bad(number, str(error), skip_log)
             except RecursionError:
                 chunk.bad(number, "the row is nested too deeply. Fix it.", skip_log)
         return rendered
+
+    def _add(self, rendered: Rendered, record: object, chunk: Chunk, number: int, skip_log: SkipLog) -> None:
+        """Add the samples of one record, or raise BadRecord."""
+        sample = self.read(record, skip_log)
+        if sample is None:
+            skip_log.counts["rows_skipped_by_the_read_hook"] += 1
+            return
+        if self._cleaner.repairs:
+            sample = repaired(sample, self._cleaner, skip_log)
+        if not (sample.turns if isinstance(sample, Chat) else sample):
+            skip_log.counts[UNTRAINED] += 1
+            return
+        limit = self._options.max_images
+        if limit is not None and len(_images_of(sample)) > limit:
+            skip_log.counts["rows_with_too_many_images_skipped"] += 1
+            return
+        own = self.sample_tokenizer.samples(sample, skip_log)
+        # All are rendered before any is kept, so that a bad row is skipped whole.
+        for passage, own_images in [self._passage(one, chunk, number, skip_log) for one in own]:
+            if own_images:
+                rendered.images[len(rendered.passages)] = own_images
+            rendered.passages.append(passage)
+            rendered.records.append(number)
+        rendered.samples += own
+        if len(own) > 1:
+            skip_log.counts["chats_made_into_a_sample_for_each_reply"] += 1
 
     def _passage(self, sample: Sample, chunk: Chunk, record: int, skip_log: SkipLog) -> tuple[Passage, list[Placed]]:
         if not (images := _images_of(sample)):

@@ -55,8 +55,32 @@ class Truncator:
                 sizes[long] = keep[own].sum()
         if count := int((sizes < batch.sizes).sum()):
             skip_log.counts["samples_truncated"] += count
-        columns = {name: values[keep] for name, values in batch.token_columns.items()}
-        return replace(batch, tokens=batch.tokens[keep], sizes=sizes, token_columns=columns)
+        return _only(batch, keep, sizes)
+
+    def apply_to_pairs(
+        self, halves: DocumentBatch, samples: Sequence[Sample], wanted: NDArray[np.bool_], tokenizer: Tokenizer
+    ) -> DocumentBatch:
+        """As `apply`, for the `wanted` pairs. The longer half decides what both lose of the prompt that they share."""
+        limit = int(self.options.truncate_to or 0)
+        keep, edges, sizes = np.ones(len(halves.tokens), bool), halves.offsets, halves.sizes.copy()
+        trained = halves.token_columns[WEIGHTS] > 0
+        for pair in np.flatnonzero(wanted & (sizes.reshape(-1, 2).max(axis=1) > limit)).tolist():
+            shorter, longer = sorted((2 * pair, 2 * pair + 1), key=lambda half: sizes[half])
+            short, long = (slice(edges[half], edges[half + 1]) for half in (shorter, longer))
+            numbers = self._prompt_numbers(samples[longer], 0, tokenizer)
+            if len(numbers) != sizes[longer]:
+                continue
+            beside = slice(long.start, long.start + sizes[shorter])
+            shared = int(((halves.tokens[short] != halves.tokens[beside]) | trained[short] | trained[beside]).argmax())
+            numbers[shared:] = 0
+            keep_long = self._tokens_to_keep(numbers, trained[long], np.zeros(len(numbers), bool), limit)
+            keep_short = np.append(keep_long[:shared], np.ones(sizes[shorter] - shared, bool))
+            keep_short &= keep_short.cumsum() <= limit
+            enough = trained[short][keep_short].sum() >= min(self.options.truncate_floor, trained[short].sum())
+            if enough and not keep_long.all():
+                keep[short], keep[long] = keep_short, keep_long
+                sizes[shorter], sizes[longer] = keep_short.sum(), keep_long.sum()
+        return _only(halves, keep, sizes)
 
     def _prompt_numbers(self, sample: Sample, images: int, tokenizer: Tokenizer) -> Ints:
         """For each token, the number of the prompt that it lies wholly within, or 0. Empty if that cannot be told.
@@ -97,6 +121,11 @@ class Truncator:
         trained = has_weight & ~is_image
         enough = trained[keep].sum() >= min(floor, trained.sum()) and not is_image[last:].any()
         return keep if enough else np.ones(len(numbers), bool)
+
+
+def _only(batch: DocumentBatch, keep: NDArray[np.bool_], sizes: Ints) -> DocumentBatch:
+    columns = {name: values[keep] for name, values in batch.token_columns.items()}
+    return replace(batch, tokens=batch.tokens[keep], sizes=sizes, token_columns=columns)
 
 
 def _is_image(batch: DocumentBatch) -> NDArray[np.bool_]:
