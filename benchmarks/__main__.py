@@ -17,6 +17,7 @@ TOPICS = [
     "streaming",
     "tables",
     "chats",
+    "pairs",
     "images",
     "remote",
     "cluster",

@@ -112,7 +112,10 @@ class KnownFields:
             [name] = refused
             raise BadRecord(f"the row has an image in {name!r}. Pass image_key (--image-key). {ignoring(refused)}")
         found = "; ".join(f"{name!r}, which may hold {meaning}" for name, meaning in refused.items())
-        raise BadRecord(f"a {holder} has fields that nothing would use: {found}. {self.remedy or ignoring(refused)}")
+        remedy = self.remedy or ignoring(refused)
+        if holder == "row" and _PAIR in refused.values() and not self.remedy:
+            remedy = f"For pairs, pass chosen_key and rejected_key (--chosen-key, --rejected-key). {remedy}"
+        raise BadRecord(f"a {holder} has fields that nothing would use: {found}. {remedy}")
 
 
 def unused_fields(values: Mapping[str, Any], used: frozenset[str], path: str = "") -> Iterator[tuple[str, Any]]:

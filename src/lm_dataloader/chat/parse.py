@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from ..records.chunk import pairs_remedy
 from ..records.objects import BadRecord, MissingField, find_field
 from ..records.skip_log import SkipLog
 from ..util.cached import cached
@@ -82,6 +83,8 @@ class RecordParser:
         prompt_weight = float(self.train_on == "all")
         if self.messages_key == "instruction":
             if "instruction" in record and "output" not in record:
+                if "chosen" in record and "rejected" in record:
+                    raise BadRecord(f"there is no key 'output'. {pairs_remedy(record)}")
                 raise BadRecord(
                     f"there is no key 'output'; the keys are: {_key_names(record)}. In place of messages_key, pass"
                     " prompt_key, completion_key and chat_template (--prompt-key instruction --completion-key KEY"
@@ -179,6 +182,8 @@ def field_of(record: Mapping[str, Any], key: str, option: str) -> Any:
         return find_field(record, key)
     except MissingField:
         remedy = f"Choose one with {option} (--{option.replace('_', '-')})."
+        if "chosen" in record and "rejected" in record and option in ("completion_key", "messages_key"):
+            remedy += f" {pairs_remedy(record)}"
         raise BadRecord(f"there is no key {key!r}; the keys are: {_key_names(record)}. {remedy}") from None
 
 

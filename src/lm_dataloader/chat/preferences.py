@@ -34,7 +34,7 @@ class PreferenceParser(RecordParser):
         halves: Halves
         both: Sample  # A field that repeats either answer is only a copy.
         if isinstance(chosen, str) and isinstance(rejected, str) and not (self.templated or isinstance(prompt, list)):
-            halves = self._texts(record, prompt, chosen, rejected)
+            halves = self._texts(record, prompt, chosen, rejected, skip_log)
             both = [Region(half[0].text + half[1].text, 0.0) for half in map(regions_of, halves)]
         else:
             halves = first, second = self._chats(record, prompt, chosen, rejected, skip_log)
@@ -69,12 +69,16 @@ class PreferenceParser(RecordParser):
             value = _from_text(checked_text(value, repr(key), skip_log))
         return [value] if isinstance(value, dict) else value
 
-    def _texts(self, record: Mapping[str, Any], prompt: str | None, chosen: str, rejected: str) -> Halves:
+    def _texts(
+        self, record: Mapping[str, Any], prompt: str | None, chosen: str, rejected: str, skip_log: SkipLog
+    ) -> Halves:
         self._refuse_chat_fields(record)
         if prompt is None:
             _check_no_prompt_apart(record, chosen, rejected, self.fields.kept)
             size = _prompt_size(chosen, rejected)
             prompt, chosen, rejected = chosen[:size], chosen[size:], rejected[size:]
+        elif prompt and chosen.startswith(prompt) and rejected.startswith(prompt):
+            skip_log.counts["pairs_whose_answers_repeat_the_prompt"] += 1
         return [Region(prompt, 0.0), Region(chosen, 1.0)], [Region(prompt, 0.0), Region(rejected, 1.0)]
 
     def _chats(
@@ -85,6 +89,8 @@ class PreferenceParser(RecordParser):
         if not shared or _are_whole(shared, first, second):
             size = min(_common_turns(first, second), max(min(len(first), len(second)) - 1, 0))
             shared, first, second = first[:size], first[size:], second[size:]
+            if not (shared or (first and second)):
+                raise BadRecord("a conversation has no messages. Fix the row.")
             if not (shared or any(turn.role != ASSISTANT for turn in first + second)):
                 raise BadRecord(
                     "the answers have no prompt. Pass prompt_key or messages_key (--prompt-key, --messages-key) for the"
@@ -122,7 +128,7 @@ def _from_text(value: Any) -> Any:
 
 def _prompt_size(chosen: str, rejected: str) -> int:
     """As TRL finds it: the common start, less a last space. Each answer keeps a character."""
-    size = len(commonprefix([chosen, rejected]))
+    size = len(commonprefix([chosen, rejected]))  # noqa: RUF071 (By characters is what we want.)
     if size and (size == min(len(chosen), len(rejected)) or chosen[size - 1] == " "):
         return size - 1
     return size
@@ -132,7 +138,7 @@ def _check_no_prompt_apart(record: Mapping[str, Any], chosen: str, rejected: str
     prompt = record.get("prompt")
     if isinstance(prompt, str) and "prompt" not in kept and not (prompt in chosen and prompt in rejected):
         raise BadRecord(
-            f"the row has a 'prompt' that its answers lack. Pass prompt_key='prompt' (--prompt-key prompt). "
+            "the row has a 'prompt' that its answers lack. Pass prompt_key='prompt' (--prompt-key prompt). "
             f"{ignoring(['prompt'])}"
         )
 

@@ -41,6 +41,7 @@ def facts(corpus: "Corpus", sizes: "Ints") -> dict[str, Any]:
     return {
         "path": path and str(path),
         "documents": len(corpus),
+        "has_pairs": corpus.has_pairs,
         "tokens": corpus.num_tokens,
         "dtype": corpus.dtype.name,
         "shortest": int(sizes.min()) if len(sizes) else 0,
@@ -73,7 +74,7 @@ def describe(corpus: "Corpus", sizes: "Ints | None" = None) -> dict[str, object]
     mean = known["tokens"] / max(1, known["documents"])
     shown = {
         "store": known["path"],
-        "documents": known["documents"],
+        "documents": f"{len(corpus):,} preference pairs" if corpus.has_pairs else known["documents"],
         "tokens": f"{known['tokens']:,} ({known['dtype']})",
         "lengths": f"{known['shortest']:,} to {known['longest']:,}{sampled}, mean {mean:,.0f}",
         "columns": ", ".join(f"{name} ({kind})" for name, kind in known["columns"].items()) or None,

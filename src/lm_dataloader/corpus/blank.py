@@ -24,6 +24,10 @@ class _Blank(Corpus):
     def __init__(self, corpus: Corpus) -> None:
         self._corpus, self.dtype, self.tokenizer = corpus, corpus.dtype, corpus.tokenizer
 
+    @property
+    def has_pairs(self) -> bool:
+        return self._corpus.has_pairs
+
     def __len__(self) -> int:
         return len(self._corpus)
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..errors import DataError
 from ..order import Purpose, permutation
 from ..storage.shared import shared
 from ..util.cached import cached
@@ -31,6 +32,16 @@ class Runs(NamedTuple):
     counts: Ints
 
 
+def _refuse_pairs_among_others(corpora: Sequence[Corpus]) -> None:
+    pairs = next((corpus for corpus in corpora if corpus.has_pairs), None)
+    for other in () if pairs is None else corpora:
+        if not other.has_pairs and len(other):
+            raise DataError(
+                f"{getattr(pairs, 'path', pairs)} holds preference pairs, and {getattr(other, 'path', other)} other"
+                " documents. No loss trains on both, so keep them apart."
+            )
+
+
 class View(ColumnCorpus):
     """Runs of other corpora, end to end. It pickles as the recipe for them.
 
@@ -38,6 +49,7 @@ class View(ColumnCorpus):
     """
 
     def __init__(self, parents: Sequence[Corpus], recipe: Callable[[], Runs]) -> None:
+        _refuse_pairs_among_others(parents)
         self._recipe = recipe
         self.dtype = np.result_type(*{parent.dtype for parent in parents})
         self._set_columns(

@@ -128,7 +128,7 @@ ADVICE = {
     ),
     **_each(
         "max_length max_seq_length max_seq_len seq_len seq_length sequence_length block_size truncation padding",
-        "The length of a row is the seq_length of LMDataset or LMStream. `truncate_to` shortens chats.",
+        "The length of a row is the seq_length of LMDataset or LMStream. `truncate_to` shortens chats and pairs.",
     ),
     **_each(
         "field_messages messages_field conversation_key conversation_column",
@@ -137,6 +137,10 @@ ADVICE = {
     **_each(
         "assistant_only_loss completion_only_loss train_on_inputs train_on_input train_on_prompt mask_prompt",
         "Only replies are trained on by default. Set `train_on` to 'all' to train on prompts too.",
+    ),
+    **_each(
+        "field_chosen field_rejected chosen rejected chosen_column rejected_column ranking",
+        "The fields that hold a preference pair's answers are `chosen_key` and `rejected_key`.",
     ),
     **_each("formatting_func preprocess_fn transform", "A function that reads each record is `read_hook`."),
     **_each("on_bad_lines ignore_errors skip_errors", "`skip_bad` goes on past bad rows."),

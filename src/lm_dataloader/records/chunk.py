@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -175,11 +175,23 @@ def column_named(key: str, names: Sequence[str]) -> str:
 def missing_key(key: str, keys: Sequence[str], noun: str = "key") -> str:
     shown = ", ".join(repr(name[:60]) for name in keys[:30]) + (", ..." if len(keys) > 30 else "")
     remedy = "Text needs a tokenizer (--tokenizer)." if key == "input_ids" else "Choose one with json_key (--json-key)."
-    if chats := {name for name in keys if name.partition(".")[0] in ("messages", "conversations", "instruction")}:
+    if {"chosen", "rejected"} <= (tops := {name.partition(".")[0] for name in keys}):
+        remedy += f" {pairs_remedy(tops)}"
+    elif chats := {name for name in keys if name.partition(".")[0] in ("messages", "conversations", "instruction")}:
         remedy += f" To fine-tune, pass messages_key={min(chats).partition('.')[0]!r} (--messages-key)."
     elif {"prompt", "completion"} <= set(keys):
         remedy += " To fine-tune, pass prompt_key and completion_key (--prompt-key, --completion-key)."
     return f"there is no {noun} {key!r}; the {noun}s are: {shown or 'none'}. {remedy}"
+
+
+def pairs_remedy(keys: Collection[str]) -> str:
+    """What to write for records with these keys, among which are "chosen" and "rejected"."""
+    options = {"chosen_key": "chosen", "rejected_key": "rejected"}
+    if prompts := [key for key in ("prompt", "question", "conversations", "instruction", "messages") if key in keys]:
+        options["prompt_key" if prompts[0] in ("prompt", "question") else "messages_key"] = prompts[0]
+    keywords = ", ".join(f"{name}={key!r}" for name, key in options.items())
+    flags = " ".join(f"--{name.replace('_', '-')} {key}" for name, key in options.items())
+    return f"For preference pairs, pass {keywords} ({flags})."
 
 
 def wrong_type(key: str, found: object, kind: pa.DataType) -> str:

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..corpus.documents import CHOSEN_LENGTH
 from ..corpus.info import TokenizerInfo
 from ..errors import DataError
 from ..storage.paths import AnyPath, is_provided
@@ -14,7 +15,7 @@ from ..util.checksum import checksum_of
 from .columns import StoredColumn, stored_columns, stored_fields
 from .format import META, SOURCES, WEIGHT_DTYPES
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # The latest that can be read. Only a store of preference pairs needs more than 1.
 CHECKSUM_BYTES = 16 * 2**20
 
 
@@ -28,7 +29,7 @@ class Meta:
     tokenizer: TokenizerInfo | None = None
     encoding: dict[str, Any] = field(default_factory=dict)  # How `encode` made it, and what it skipped or changed.
     weights: str | None = None  # The type of the loss weights, if it has them.
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     columns: dict[str, dict[str, str]] = field(default_factory=dict)  # Those besides weights, kinds and origins.
     fields: dict[str, dict[str, Any]] = field(default_factory=dict)  # Users' columns, each as a `StoredField`.
     pending: dict[str, Any] = field(default_factory=dict)  # A field that is being added to several stores at once.
@@ -39,6 +40,8 @@ class Meta:
 
     def write(self, folder: Path) -> None:
         fields = json.loads(json.dumps(asdict(self)))  # As they will be read.
+        if CHOSEN_LENGTH in self.columns:  # So that no earlier release trains on both answers as one conversation.
+            fields["format_version"] = max(self.format_version, 2)
         for optional in ("columns", "fields", "pending"):
             if not fields[optional]:
                 del fields[optional]

@@ -102,6 +102,8 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
     ) -> None:
         super().__init__(NEWEST)
         settings = options_from("LMStream", options, own_keywords=inspect.signature(LMStream).parameters)
+        if settings.chosen_key:
+            raise DataError("LMStream does not read preference pairs. Pass the same options to LMDataset or encode.")
         if settings.columns:
             raise DataError("LMStream keeps no columns. Leave columns out, or pass it to encode or open_corpus.")
         if shuffle not in (True, False):
