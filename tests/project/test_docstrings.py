@@ -16,7 +16,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 IN_MODULES = {
     "chat.sample": ["Region", "Image", "Document", "Pair", "Turn", "Chat"],
     "rows.cerebras": ["Cerebras"],
-    "loader.trainer": ["Trainer", "SFTTrainer"],
+    "loader.trainer": ["Trainer", "SFTTrainer", "DPOTrainer", "RewardTrainer"],
     "loader.lightning": ["LoaderCallback"],
     "loader.megatron": ["dataset_provider"],
     "loader.torchtitan": ["TitanLoader"],

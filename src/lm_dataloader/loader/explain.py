@@ -116,6 +116,9 @@ class History(NamedTuple):
         for piece in pieces:
             file, line = origins.get((piece.source, piece.document), (None, None))
             place = places[piece.row]
+            if piece.corpus.has_pairs and piece.start:  # A batch has the rejected halves below all the chosen.
+                piece = piece._replace(column=0)
+                place = place if place.rank is None else place._replace(row=place.row + self.batch_size)
             span = Span(
                 source=shown_name(piece.source),
                 document=piece.document if piece.is_numbered else None,

@@ -10,12 +10,14 @@ from ..errors import positive
 from ..rows.base import RowDataset, check_unchanged_items
 from ..rows.formats import Format
 from ..rows.loadable import Loadable
+from ..rows.pairs import PREFERENCE, check_pair_format
 from ..util.arguments import refuse_unknown
 from ..util.extras import require
 from ..util.fixed import fixed
 from .advice import ADVICE, refuse_table_options
 from .batches import BatchMaker, TokenBatches, trim_multiple
 from .deepspeed import fill_auto_batch_size
+from .pair_batches import PairBatches
 from .progress import Progress, StepSettings
 from .ranks import DeviceMesh, ProcessGroup, RankChoice
 from .targets import CountedSteps, count_steps
@@ -47,18 +49,20 @@ class Loader:
         world_size: The number of data-parallel ranks.
         group: A process group or a DeviceMesh, in the place of `rank` and `world_size`.
         format: `"hf"` for `model(**batch)`, `"pair"` for inputs and targets, `"megatron"`, `"segments"` for MaxText,
-            `"cerebras"`, or a function `(rows, padded, convert)`.
+            `"cerebras"`, or a function `(rows, padded, convert)`. By default `"hf"`; pairs have only `"preference"`.
         isolate_documents: Whether the documents of a row are kept apart. By default, only in `fit` rows.
         evaluation: If true, every loop gives the same batches, in which each target comes once.
         drop_last: Whether to leave out an epoch's last step if it is not full. Otherwise, rows with no loss fill it.
         tensors: `"pt"` for PyTorch or `"np"` for NumPy. The default is `"pt"`, except with `"segments"`.
         device: Where PyTorch's tensors go. For CUDA they are pinned, and copied without blocking.
         model: It is tried on a few tokens, to find a layout in which it keeps packed documents apart.
-        pad_to: `"longest"` cuts each batch to its longest row. With records, a number gives every batch that width.
+        pad_to: `"longest"` cuts each batch to its longest row. With records or pairs, a number gives every batch
+            that width.
         pad_to_multiple_of: Rounds that width up.
         shuffle: For a table only: whether each epoch has a new order. By default it has, except in evaluation.
         seed: For a table only: decides that order. By default, 0.
-        pad_token_id: For records only: what pads `input_ids`. By default, the pad id of their tokenizer.
+        pad_token_id: For records and pairs only: what pads `input_ids`. By default, the pad id of the records'
+            tokenizer; for pairs, that of `model`, or else the end token.
         **unknown: Nothing. Any other name is refused, with advice on what to write instead.
 
     Example:
@@ -76,7 +80,7 @@ class Loader:
         rank: int | None = None,
         world_size: int | None = None,
         group: ProcessGroup | DeviceMesh | None = None,
-        format: Literal["hf", "pair", "megatron", "segments", "cerebras"] | Format = "hf",
+        format: Literal["hf", "pair", "megatron", "segments", "cerebras", "preference"] | Format | None = None,
         isolate_documents: bool | None = None,
         evaluation: bool = False,
         drop_last: bool = False,
@@ -97,6 +101,9 @@ class Loader:
             raise ValueError("Evaluation scores every target, so it cannot drop the last rows.")
         if isolate_documents is None and isinstance(dataset, RowDataset):
             isolate_documents = dataset.isolate_documents
+        has_pairs = isinstance(dataset, RowDataset) and dataset.has_pairs
+        format = format or (PREFERENCE if has_pairs else "hf")
+        check_pair_format(format, has_pairs, isolate_documents)
         self.batch_size = positive("batch_size", batch_size)
         self.global_batch_size = None if global_batch_size is None else positive("global_batch_size", global_batch_size)
         self.format, self.isolate_documents = format, isolate_documents
@@ -105,7 +112,14 @@ class Loader:
 
         rows: Loadable[Any, Any]
         self._make_batch: BatchMaker
-        if isinstance(dataset, RowDataset):
+        if isinstance(dataset, RowDataset) and has_pairs:
+            refuse_table_options(shuffle=shuffle, seed=seed)
+            check_unchanged_items(dataset)
+            rows = dataset.for_evaluation() if evaluation else dataset
+            self._make_batch = PairBatches(
+                rows, format, converter(self.tensors, device), pad_to, pad_to_multiple_of, pad_token_id
+            )
+        elif isinstance(dataset, RowDataset):
             refuse_table_options(shuffle=shuffle, seed=seed, pad_token_id=pad_token_id)
             trim = trim_multiple(pad_to, pad_to_multiple_of)
             check_unchanged_items(dataset)

@@ -1,6 +1,7 @@
-"""The `Trainer` of transformers and the `SFTTrainer` of TRL, fed by a Loader."""
+"""The `Trainer` of transformers and the `SFTTrainer`, `DPOTrainer` and `RewardTrainer` of TRL, fed by a Loader."""
 
 from collections.abc import Mapping
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,8 +15,11 @@ from .huggingface.mixin import LoaderMixin
 from .loader import Loader
 
 if TYPE_CHECKING:
+    from .huggingface.pair_trainers import DPOTrainer as DPOTrainer
+    from .huggingface.pair_trainers import RewardTrainer as RewardTrainer
     from .huggingface.trl_trainers import SFTTrainer as SFTTrainer
 
+_TRL_MODULES = {"SFTTrainer": "trl_trainers", "DPOTrainer": "pair_trainers", "RewardTrainer": "pair_trainers"}
 _LOSS_FIELDS = ("labels", "shift_labels", "num_items_in_batch")
 
 
@@ -119,9 +123,7 @@ class Trainer(LoaderMixin):
 
 def __getattr__(name: str) -> Any:
     """TRL is imported only for its own trainers."""
-    if name != "SFTTrainer":
+    if name not in _TRL_MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     require("trl", name)
-    from .huggingface import trl_trainers
-
-    return getattr(trl_trainers, name)
+    return getattr(import_module(f".huggingface.{_TRL_MODULES[name]}", __package__), name)

@@ -7,6 +7,7 @@ from ..errors import positive
 from .fit import Fit
 from .modes import Pack, Pad, RowLayout
 from .overlong import check_overlong, within_rows
+from .pairs import PairRows, pairs_within
 
 MODES = ("pack", "fit", "pad")
 
@@ -43,12 +44,16 @@ class Arrangement(NamedTuple):
 
     def fitting(self, corpus: Corpus, guess_kinds: bool = False) -> tuple[Corpus, dict[str, int]]:
         """The corpus after the rule for overlong conversations, and counts of what that did."""
+        if corpus.has_pairs:
+            return pairs_within(corpus, self.seq_length, self.overlong)
         if self.mode == "pack":
             return corpus, {}
         return within_rows(corpus, self.seq_length, self.overlong, guess_kinds)
 
     def lay_out(self, corpus: Corpus, exact: bool) -> RowLayout:
         """The rows of a corpus. With `exact`, as for evaluation, each target is in them once."""
+        if corpus.has_pairs:
+            return PairRows(corpus, self.seq_length)
         if self.mode == "pack":
             return Pack(corpus, self.seq_length, self.stride, exact)
         return Fit(corpus, self.seq_length, self.align) if self.mode == "fit" else Pad(corpus, self.seq_length)

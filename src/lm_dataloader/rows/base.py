@@ -17,6 +17,7 @@ from .images import Transform
 from .items import dict_items
 from .loadable import FILLER, Loadable
 from .models.families import check_family
+from .pairs import PREFERENCE, MarginReader, Preference, check_pair_format, pair_items, read_pairs
 from .patches.stock_trainer import patch_trainer, patch_trainer_in_time
 from .plan import Plan
 from .provenance import Piece, unnumbered_pieces
@@ -39,6 +40,7 @@ class RowDataset(Uncached, Loadable[Plan, Rows]):
     padded: bool  # Whether any row can have padding.
     isolated: bool  # Whether any row isolates its documents unless told otherwise.
     shares_rows = False  # Whether a row can hold more than one document.
+    has_pairs = False  # Whether each row is a preference pair.
     align = 1  # Divides the length of every isolated sequence.
     weight_dtype: np.dtype[Any] | None = None  # As on a corpus.
     image_transform: Transform | None = None  # None: it has no images.
@@ -73,6 +75,11 @@ class RowDataset(Uncached, Loadable[Plan, Rows]):
     def rows_in_a_pass(self) -> int | None:
         """The rows that it gives before it repeats any, if that is known."""
         return len(self) if self.sized else None
+
+    @property
+    def row_tokens(self) -> int:
+        """The tokens that a row has room for. A pair has `seq_length` for each half."""
+        return 2 * self.seq_length if self.has_pairs else self.seq_length
 
     def padding_share(self) -> float:
         """The part of its rows that is padding, as far as that is known ahead."""
@@ -122,6 +129,8 @@ class RowDataset(Uncached, Loadable[Plan, Rows]):
 
     def read(self, plan: Plan, isolate: bool | None) -> Rows:
         """One gather for all sources, after which each finishes its own rows."""
+        if self.has_pairs:
+            return read_pairs(plan)
         if self.align > 1:
             self.check_alignment(isolate)
             rows = plan.read(self.seq_length, isolated=True, align=self.align)
@@ -141,11 +150,20 @@ class RowDataset(Uncached, Loadable[Plan, Rows]):
 
     def formatter(self, format: str | Format) -> Format:
         """The function that makes batches of this dataset's rows in that format."""
+        check_pair_format(format, self.has_pairs)
         if callable(format):
             return format
         if format == "cerebras":
             return Cerebras(pad_id=(self.tokenizer and self.tokenizer.eod_token) or 0)
         return FORMATS[check_format(format, self.weight_dtype)]
+
+    def preference(self, least_width: int = 1) -> Preference:
+        """The format of pairs, which pads with the end token."""
+        return Preference((self.tokenizer and self.tokenizer.eod_token) or 0, least_width)
+
+    def margin_readers(self) -> Sequence[MarginReader | None]:
+        """For each source, in the order of `source_names`, what reads the margins of its pairs."""
+        return [None]
 
     def check_alignment(self, isolate: bool | None) -> None:
         """Raise if this value of `isolate_documents` would defeat `align`."""
@@ -167,6 +185,9 @@ class RowDataset(Uncached, Loadable[Plan, Rows]):
             >>> bytes(inputs.tolist()), bytes(targets.tolist())
             (b'x0 = 0', b'0 = 0 ')
         """
+        check_pair_format(format, self.has_pairs, isolate_documents)
+        if format == PREFERENCE:  # Pairs have no other.
+            return self
         formatted = copy.copy(self)
         vars(formatted).update(
             vars(self), _format=check_format(format, self.weight_dtype), isolate_documents=isolate_documents
@@ -204,6 +225,9 @@ class RowDataset(Uncached, Loadable[Plan, Rows]):
             return []
         self.check_alone()
         patch_trainer_in_time()
+        if self.has_pairs:
+            pairs = read_pairs(self._plan_with_sources(positions, None))
+            return pair_items(pairs, self.preference(self.seq_length), self.margin_readers())
         are_arrays = self._format is None and not self.padded and self.weight_dtype is None
         if are_arrays and not self._finisher_groups():  # Full rows of plain text need no masks.
             return list(self.plan(positions, None).spans.read().reshape(len(positions), -1).astype(np.int64))

@@ -24,6 +24,7 @@ from .budget import Cap, Schedule, TooFewRows, capped_schedule, rows_for_tokens,
 from .finish import Finisher, FinisherGroup
 from .images import common_transform
 from .loadable import Capped
+from .pairs import MarginReader, all_or_no_pairs
 from .patches.stock_trainer import patch_trainer_in_time
 from .plan import Plan
 from .provenance import Piece, TokenCounts
@@ -111,6 +112,7 @@ class BlendableDataset(RowDataset):
             found = ", ".join(f"{name!r} has {length:,}" for length, name in lengths.items())
             raise DataError(f"The sources of a blend need one seq_length, but {found}.")
         self.seq_length = self._sources[0].seq_length
+        self.has_pairs = all_or_no_pairs({name: source.has_pairs for name, source in self.datasets.items()})
         self._widest = widest_tokenizer(
             [(repr(name), source) for name, source in self.datasets.items()], check_tokenizers
         )
@@ -126,7 +128,7 @@ class BlendableDataset(RowDataset):
             raise DataError(f"The sources of a blend that have mode='fit' need one align, but {found}.")
         self.align = next(iter(aligns), 1)
         if num_tokens is not None:
-            num_samples = rows_for_tokens(num_tokens, self.seq_length)
+            num_samples = rows_for_tokens(num_tokens, self.row_tokens)
         self.num_samples = None if num_samples is None else positive("num_samples", num_samples)
         self.sized = self.num_samples is not None or all(source.sized for source in self._sources)
         self.is_random_access = all(source.is_random_access for source in self._sources)
@@ -207,8 +209,8 @@ class BlendableDataset(RowDataset):
             phase, available = error.phase, error.available
             what = "The epoch" if len(wanted) == 1 else f"The part of the schedule from row {phase.start:,}"
             raise DataError(
-                f"{what} needs {phase.rows * self.seq_length:,} tokens, but within max_passes its sources can give"
-                f" only {available * self.seq_length:,} ({available:,} rows). Ask for no more than that with"
+                f"{what} needs {phase.rows * self.row_tokens:,} tokens, but within max_passes its sources can give"
+                f" only {available * self.row_tokens:,} ({available:,} rows). Ask for no more than that with"
                 " num_tokens or num_samples, raise max_passes, or add a source."
             ) from None
         before = uncapped_counts(wanted, self._length)
@@ -359,6 +361,9 @@ class BlendableDataset(RowDataset):
 
     def finishers(self) -> Sequence[Finisher | None]:
         return [finisher for dataset in self.datasets.values() for finisher in dataset.finishers()]
+
+    def margin_readers(self) -> list[MarginReader | None]:
+        return [reader for dataset in self.datasets.values() for reader in dataset.margin_readers()]
 
     def _finisher_groups(self) -> list[FinisherGroup]:
         return self._known_finisher_groups

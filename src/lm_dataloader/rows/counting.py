@@ -6,6 +6,7 @@ import numpy as np
 
 from ..util.ranges import Ints
 from .modes import RowLayout
+from .pairs import PairRows
 
 
 class TargetCounts(NamedTuple):
@@ -17,6 +18,8 @@ class TargetCounts(NamedTuple):
 
 def count_targets(layout: RowLayout, rows: Ints, isolate: bool) -> TargetCounts:
     plan = layout.plan(rows, isolate)
+    if isinstance(layout, PairRows):  # Its batches hold every token, and shift nothing.
+        return TargetCounts(trained=int(plan.targets().sum()), unpadded=int(plan.lengths.sum()))
     # Weights are read only for the rows that have any: with `exclude`, those are few.
     targets = plan._replace(spans=plan.spans._replace(corpora=())).targets()
     has_weights = np.array([corpus.weight_dtype is not None for corpus in plan.spans.corpora])[plan.spans.corpus]

@@ -30,6 +30,7 @@ from .counting import TargetCounts, count_targets
 from .images import Transform, choose_transform
 from .modes import RowLayout, ShortPack
 from .overlong import kept_numbers, kinds_matter, original_numbers
+from .pairs import MarginReader, margin_reader, pair_mode
 from .patches.stock_trainer import patch_trainer_in_time
 from .plan import Plan
 from .provenance import Piece, RowRanges, TokenCounts
@@ -73,8 +74,9 @@ class LMDataset(RowDataset):
         seed: Decides the order.
         mode: `"pack"` gives windows over the documents laid end to end, `"fit"` packs whole documents, and `"pad"`
             gives each its own row. The default is `"fit"` for a corpus with loss weights, and otherwise `"pack"`.
-        overlong: What becomes of a conversation that is longer than a row: `"drop"`, `"truncate"` or `"error"`.
-            The attribute `counts` says how many there were.
+            Preference pairs take only `"pad"`, and each half of one has up to `seq_length` tokens.
+        overlong: What becomes of a conversation or a pair that is longer than a row: `"drop"`, `"truncate"` or
+            `"error"`. The attribute `counts` says how many there were.
         stride: In `"pack"`, the tokens from the start of one window to the next. By default, `seq_length`.
         align: In `"fit"`, pads each document to a multiple of this many tokens, as context parallelism needs.
         shuffle: False keeps the corpus's order. `"block"` keeps neighbours close in time, for remote stores.
@@ -131,7 +133,8 @@ class LMDataset(RowDataset):
             **options,
         )
         self.tokenizer, self.weight_dtype = self.corpus.tokenizer, self.corpus.weight_dtype
-        weighted = self.weight_dtype is not None
+        weighted, self.has_pairs = self.weight_dtype is not None, self.corpus.has_pairs
+        mode = pair_mode(mode, transform) if self.has_pairs else mode
         self._arrangement = Arrangement.of(seq_length, mode, stride, overlong, align, weighted)
         self.seq_length, self.stride = self._arrangement.seq_length, self._arrangement.stride
         self.overlong, self.align, mode = self._arrangement.overlong, self._arrangement.align, self._arrangement.mode
@@ -198,7 +201,7 @@ class LMDataset(RowDataset):
         return self.rows_per_pass
 
     def padding_share(self) -> float:
-        return self.padding_tokens / (self.rows_per_pass * self.seq_length)
+        return self.padding_tokens / (self.rows_per_pass * self.row_tokens)
 
     def __len__(self) -> int:
         patch_trainer_in_time()
@@ -256,12 +259,12 @@ class LMDataset(RowDataset):
         else:
             trained, unpadded = self._count_targets(rows, isolate)
         counts = TokenCounts(
-            seq_length=self.seq_length,
+            seq_length=self.row_tokens,
             rows=rows,
             passes=rows / self.rows_per_pass,
             trained=trained,
             masked=unpadded - trained,
-            padded=rows * self.seq_length - unpadded,
+            padded=rows * self.row_tokens - unpadded,
             dropped=self.dropped_tokens,
             lost=lost,
         )
@@ -300,7 +303,7 @@ class LMDataset(RowDataset):
 
     @cached
     def _versions_differ(self) -> bool:
-        return self.mode != "pack" and kinds_matter(self.corpus, self.seq_length)
+        return self.mode != "pack" and not self.has_pairs and kinds_matter(self.corpus, self.seq_length)
 
     def order_versions(self) -> dict[str, int]:
         return {"dataset": self._order_version} if self._order_version > 1 and self._versions_differ else {}
@@ -329,6 +332,9 @@ class LMDataset(RowDataset):
 
     def transform_key(self) -> int:
         return source_key(self.seed, self.corpus.fingerprint)
+
+    def margin_readers(self) -> list[MarginReader | None]:
+        return [margin_reader(self.fitting, self.rows_at)]
 
     def tokenizer_file(self) -> tuple[str, bytes] | None:
         return self.corpus.tokenizer_file()

@@ -72,6 +72,11 @@ class _Fitting(View):
         self.dropped: Ints = long[lengths == 0]
 
 
+def without(corpus: Corpus, documents: Ints) -> Corpus:
+    """`corpus` less these documents, which ascend, as a view that `kept_numbers` understands."""
+    return _Fitting(corpus, documents, np.zeros_like(documents)) if len(documents) else corpus
+
+
 def _dropped(fitting: Corpus) -> Ints:
     return fitting.dropped if isinstance(fitting, _Fitting) else np.empty(0, np.int64)
 

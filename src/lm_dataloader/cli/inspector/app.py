@@ -111,6 +111,8 @@ class Inspector(App[None]):
         """Offer only the keys that do something here."""
         if self._question:
             return action in ("cancel", "quit")
+        if action == "mode" and self.subject.corpus.has_pairs:  # They have only one.
+            return False
         if action == "mode" or parameters == ("length",):
             return self.view == "rows" and self.subject.loader is None
         return {

@@ -7,6 +7,7 @@ import numpy as np
 from rich.text import Text
 
 from ...corpus.base import Corpus
+from ...corpus.documents import CHOSEN_LENGTH
 from ...corpus.views import holders
 from ...util.ranges import Ints
 from ..info import describe
@@ -81,10 +82,27 @@ def document(subject: Subject, number: int, look: Look, start: int = 0, most: in
     facts += [f"{size:,} tokens" if length == size else f"tokens {start:,} to {start + length:,} of {size:,}"]
     if corpus.weight_dtype is not None:
         facts.append(f"{np.count_nonzero(weights):,} trained")
-    text = styled(subject.decoder, ids, weights, look)
+    if corpus.has_pairs:
+        text = _both_answers(subject, ids, weights, _chosen_length(corpus, number) - start, look)
+    else:
+        text = styled(subject.decoder, ids, weights, look)
     if values := _values(corpus, number):  # Above the text, since a title has only one line.
         text = Text.assemble((f"── {' · '.join(values)}\n", _HEADING), text)
     return Page(" · ".join(facts + _origin(corpus, number)), text)
+
+
+def _chosen_length(corpus: Corpus, number: int) -> int:
+    return int(corpus.read_document_column(CHOSEN_LENGTH, np.array([number]))[0])
+
+
+def _both_answers(subject: Subject, ids: list[int], weights: list[float], middle: int, look: Look) -> Text:
+    """Some tokens of a pair, of which those before `middle` are of the chosen half."""
+    parts = {"chosen": slice(max(middle, 0)), "rejected": slice(max(middle, 0), None)}
+    return Text("\n").join(
+        Text.assemble((f"── {name}\n", _HEADING), styled(subject.decoder, ids[part], weights[part], look))
+        for name, part in parts.items()
+        if ids[part]
+    )
 
 
 def _whole_characters(subject: Subject, ids: list[int], cut: int) -> int:
@@ -98,6 +116,8 @@ def row(subject: Subject, number: int, look: Look) -> Page:
     from ...rows.provenance import pieces_at
 
     dataset, position = subject.rows, np.array([number])
+    if dataset.has_pairs:
+        return _pair_row(subject, number, look)
     rows = dataset.plan(position, None).read(dataset.seq_length, dataset.isolated)
     ids, length = rows.tokens[0].tolist(), int(rows.lengths[0])
     weights = np.ones(len(ids)) if rows.weights is None else rows.weights[0].astype(float)
@@ -117,6 +137,23 @@ def row(subject: Subject, number: int, look: Look) -> Page:
         facts.append(subject.mode)
     facts += [f"{trained:,} trained, {length - 1 - trained:,} masked, {padding:,} padded"]
     return Page(" · ".join(facts), text)
+
+
+def _pair_row(subject: Subject, number: int, look: Look) -> Page:
+    dataset, position = subject.rows, np.array([number])
+    piece = dataset.pieces_at(position)[0]
+    batch = dataset.preference()(dataset.read(dataset.plan(position, None), None), True, np.asarray)
+    is_real = batch["attention_mask"] == 1
+    ids, weights = batch["input_ids"][is_real].tolist(), batch["completion_mask"][is_real].tolist()
+    facts = [f"document {piece.document:,}", *_origin(piece.corpus, piece.document)]
+    facts += _values(piece.corpus, piece.document)
+    if lost := piece.corpus.size_of(piece.document) - len(ids):
+        facts.append(f"{lost:,} tokens cut off")
+    text = Text.assemble(
+        (f"── {' · '.join(facts)}\n", _HEADING), _both_answers(subject, ids, weights, int(is_real[0].sum()), look)
+    )
+    counts = f"{sum(weights):,} trained, {len(ids) - sum(weights):,} masked"
+    return Page(f"Row {number:,} of {len(dataset):,} · seq_length {dataset.seq_length:,} · pair · {counts}", text)
 
 
 def _values(corpus: Corpus, number: int) -> list[str]:

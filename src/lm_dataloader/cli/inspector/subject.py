@@ -31,7 +31,7 @@ class Subject:
         self.name, self.corpus = name, corpus
         self.loader: Loader | None = None
         self.seq_length = seq_length or max(min(_SEQ_LENGTH, corpus.num_tokens - 1), 1)
-        self.mode = mode or ("pack" if corpus.weight_dtype is None else "fit")
+        self.mode = mode or ("pad" if corpus.has_pairs else "pack" if corpus.weight_dtype is None else "fit")
         self._rows: LMDataset | None = None
         self._given: Decoder | None = None
         if tokenizer is not None:

@@ -23,7 +23,14 @@ from ...rows.models.model_loss import count_targets
 from ...rows.patches.stock_trainer import patch_trainer
 from ..loader import Loader
 from .by_source import LossBySource
-from .settings import check_collator, check_parallelism, check_release, check_tokenizer, check_training_arguments
+from .settings import (
+    check_collator,
+    check_pairs,
+    check_parallelism,
+    check_release,
+    check_tokenizer,
+    check_training_arguments,
+)
 
 check_release(transformers)
 
@@ -32,6 +39,8 @@ _KEY = "lm_dataloader"
 
 class LoaderMixin(transformers.Trainer):
     """Feeds a trainer from Loaders. Name it before the trainer among a class's bases."""
+
+    takes_pairs = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         patch_trainer()  # A Subset of a dataset is evaluated in the stock class's way.
@@ -59,10 +68,17 @@ class LoaderMixin(transformers.Trainer):
         return given
 
     def _check_settings(self, dataset: RowDataset, training: bool) -> None:
+        check_pairs(self, dataset)
         check_parallelism(self, dataset)
         if training:
             check_tokenizer(self.processing_class, dataset)
             check_training_arguments(self.args, dataset)
+
+    def _padding(self, dataset: RowDataset) -> dict[str, Any]:
+        """The arguments of the Loader that decide a batch's width."""
+        if dataset.shares_rows or self._needs_one_shape():
+            return {}
+        return {"pad_to": "longest", "pad_to_multiple_of": getattr(self.args, "pad_to_multiple_of", None) or 1}
 
     def _try_model(self, loader: Loader, model: Any) -> None:
         loader.use_model(model)
@@ -96,12 +112,16 @@ class LoaderMixin(transformers.Trainer):
         self._source_metrics = {}
         super().log(logs, start_time)
 
+    def _mode(self) -> str:
+        """TRL's name for the metrics that are being kept."""
+        model: Any = self.model
+        return "train" if model.training else "eval"
+
     # Loaders
 
     def _make_loader(self, dataset: RowDataset, batch_size: int, **options: Any) -> Loader:
         self._check_settings(dataset, training=not options.get("evaluation"))
-        if not dataset.shares_rows and not self._needs_one_shape():
-            options.update(pad_to="longest", pad_to_multiple_of=getattr(self.args, "pad_to_multiple_of", None) or 1)
+        options.update(self._padding(dataset))
         loader = Loader(dataset, batch_size, group=self.accelerator.torch_device_mesh, **options)
         ranks = self.args.world_size // self.get_tp_size() // self.get_cp_size()
         if loader.world_size != ranks:

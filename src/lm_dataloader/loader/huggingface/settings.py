@@ -1,5 +1,6 @@
 """The releases and the settings with which a trainer can be fed by a Loader."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import tokenizers
@@ -10,6 +11,7 @@ from ...errors import DataError
 from ...rows.base import RowDataset
 from ...rows.items import collate_images
 from ...rows.models.parallelism import check_no_context_parallelism
+from ...util.reports import log
 
 # Earlier, the Trainer has no `get_resumed_dataloader`, and TRL counts the tokens of only one row of a batch.
 RELEASES = {"transformers": ">=5.25.1,<6", "trl": ">=1.20,<2"}
@@ -21,6 +23,47 @@ def check_release(library: Any) -> None:
         raise ImportError(
             f"lm_dataloader's trainers need {name}{wanted}, and this is {library.__version__}:"
             f" pip install '{name}{wanted}'"
+        )
+
+
+def check_pairs(trainer: Any, dataset: RowDataset) -> None:
+    if dataset.has_pairs and not trainer.takes_pairs:
+        raise ValueError(
+            "This dataset holds preference pairs. Use lm_dataloader.loader.trainer's DPOTrainer or RewardTrainer."
+        )
+    if trainer.takes_pairs and not dataset.has_pairs:
+        raise ValueError("This trainer needs preference pairs. Encode the data with chosen_key and rejected_key.")
+
+
+def check_defaults(args: Any, config: type, reasons: Mapping[str, str]) -> None:
+    """Refuse each of these settings of TRL's that is not at its default, with its reason."""
+    for name, reason in reasons.items():
+        default = getattr(config, name)
+        if (value := getattr(args, name, default)) != default:
+            raise ValueError(f"{name}={value!r} {reason}.")
+
+
+def check_max_length(args: Any, config: Any, dataset: RowDataset) -> None:
+    if args.max_length not in (None, config.max_length) and args.max_length < dataset.seq_length:
+        raise ValueError(
+            f"max_length is {args.max_length:,}, and the dataset's rows have {dataset.seq_length:,} tokens."
+            " Leave it out, and set the dataset's seq_length."
+        )
+
+
+def warn_of_max_length(args: Any, dataset: RowDataset) -> None:
+    if args.max_length and args.max_length < dataset.seq_length:  # It is TRL's default, which nobody may have chosen.
+        log.warning(
+            "Rows keep the dataset's %d tokens. %s's max_length, %d, is unused.",
+            *(dataset.seq_length, type(args).__name__, args.max_length),
+        )
+
+
+def check_end_token(args: Any, tokenizer: Any, dataset: RowDataset) -> None:
+    if args.eos_token is not None and tokenizer.eos_token_id != (dataset.tokenizer and dataset.tokenizer.eod_token):
+        raise ValueError(
+            f"eos_token={args.eos_token!r} is not the end token with which the data was encoded. Leave it out, and"
+            " set it on the tokenizer that you give to encode."
         )
 
 

@@ -14,9 +14,8 @@ from ...rows.base import RowDataset
 from ...rows.formats import NO_LOSS
 from ...rows.models.losses import WithLastTarget, longer_labels
 from ...rows.models.model_loss import count_targets, virtual_tokens
-from ...util.reports import log
 from .mixin import LoaderMixin
-from .settings import check_release
+from .settings import check_defaults, check_end_token, check_max_length, check_release, warn_of_max_length
 
 check_release(trl)
 
@@ -64,10 +63,8 @@ class SFTTrainer(LoaderMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
     def _base_arguments(self, given: dict[str, Any]) -> dict[str, Any]:
         if given.get("formatting_func"):
             raise ValueError("formatting_func would never be called, as the dataset holds tokens. Format, then encode.")
-        for name, instead in _PREPARATION.items():
-            default = getattr(sft_config.SFTConfig, name)
-            if (value := getattr(given.get("args"), name, default)) != default:
-                raise ValueError(f"{name}={value!r} cannot act on tokens. Leave it out: that is up to {instead}.")
+        reasons = {name: f"cannot act on tokens. Leave it out: that is up to {to}" for name, to in _PREPARATION.items()}
+        check_defaults(given.get("args"), sft_config.SFTConfig, reasons)
         if given.get("train_dataset") is None:
             return given
         # TRL insists on its own kind of dataset, and looks at one row of it.
@@ -89,25 +86,12 @@ class SFTTrainer(LoaderMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
         super()._check_settings(dataset, training)
         args: Any = self.args
         _check_packing(args, dataset, training)
-        if args.max_length not in (None, sft_config.SFTConfig.max_length) and args.max_length < dataset.seq_length:
-            raise ValueError(
-                f"max_length is {args.max_length:,}, and the dataset's rows have {dataset.seq_length:,} tokens."
-                " Leave it out, and set the dataset's seq_length."
-            )
-        end_token = dataset.tokenizer and dataset.tokenizer.eod_token
-        if args.eos_token is not None and self._tokenizer.eos_token_id != end_token:
-            raise ValueError(
-                f"eos_token={args.eos_token!r} is not the end token with which the data was encoded. Leave it out, and"
-                " set it on the tokenizer that you give to encode."
-            )
+        check_max_length(args, sft_config.SFTConfig, dataset)
+        check_end_token(args, self._tokenizer, dataset)
 
     def get_train_dataloader(self) -> Any:
         batches = super().get_train_dataloader()
-        max_length, seq_length = getattr(self.args, "max_length", None), batches.dataset.seq_length
-        if max_length and max_length < seq_length:  # It is TRL's default, which the user may not have chosen.
-            log.warning(
-                "Rows keep the dataset's %d tokens. SFTConfig's max_length, %d, is unused.", seq_length, max_length
-            )
+        warn_of_max_length(self.args, batches.dataset)
         return batches
 
     def compute_loss(
@@ -147,10 +131,6 @@ class SFTTrainer(LoaderMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
             if any(targets) and len(metrics.get(name, ())) == len(targets):
                 metrics[name] = [float(np.average(metrics[name], weights=targets))]
         super().log(logs, start_time)
-
-    def _mode(self) -> str:
-        model: Any = self.model
-        return "train" if model.training else "eval"
 
 
 def _check_packing(args: Any, dataset: RowDataset, training: bool) -> None:
