@@ -26,6 +26,7 @@ TOPICS = [
     "scaling",
     "columns",
     "recipes",
+    "objectives_fim",
 ]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .rows.blend import BlendableDataset as BlendableDataset
     from .rows.dataset import LMDataset as LMDataset
     from .rows.items import collate_images as collate_images
+    from .rows.transforms.fill_in_middle import FillInMiddle as FillInMiddle
     from .rows.transforms.keys import random_numbers as random_numbers
     from .store.reader import MMapIndexedDataset as MMapIndexedDataset
     from .stream.stream import LMStream as LMStream
@@ -35,6 +36,7 @@ _HOMES = {
     "DataError": "errors",
     "Dataset": "tables.table",
     "DatasetDict": "tables.splits",
+    "FillInMiddle": "rows.transforms.fill_in_middle",
     "IterableDataset": "tables.stream",
     "ImageTransform": "images.transform",
     "LMDataset": "rows.dataset",

@@ -58,7 +58,9 @@ class Splicer:
         self._characters = np.diff(self._lead_edges).astype(np.int32)
         self._is_control = np.diff(self._byte_edges) == 0
         self._begins_whole = np.array([not b"\x80" <= piece[:1] < b"\xc0" for piece in pieces])
-        self._ends_whole = np.array([piece[-1:] < b"\x80" for piece in pieces])  # For certain.
+        # The bytes that a token's characters need, less those that it has. Over whole characters, these add up to 0.
+        needed = bounds(np.digitize(data[self._leads[:-1]], [0, 0xC0, 0xE0, 0xF0]))
+        self._missing_bytes = np.diff(needed[self._lead_edges] - self._byte_edges)
         self._tokenizer = Tokenizer(reference)
         for context in _CONTEXTS:
             self._context, self._context_ids = context, len(reference.encode_strings([context])[0])
@@ -103,7 +105,8 @@ class Splicer:
         # A row may begin or end inside a character. Those tokens stay as they are.
         first = self._whole(tokens, edges[:-1], edges[1:], 1)
         last = np.maximum(self._whole(tokens, edges[1:] - 1, first, -1), first)
-        end = np.where(self._ends_whole.take(tokens[edges[1:] - 1], mode="clip"), edges[1:], last)
+        missing = bounds(self._missing_bytes.take(tokens[expand(last, edges[1:] - last)], mode="clip"))
+        end = np.where(np.diff(missing[bounds(edges[1:] - last)]) == 0, edges[1:], last)
         first, end = first[:, None], end[:, None]
         before = bounds(self._characters.take(tokens, mode="clip"))
         character = before[first] + (fractions * (before[end] - before[first] + 1)).astype(np.int64)
@@ -118,7 +121,9 @@ class Splicer:
     def _whole(self, tokens: Tokens, places: Ints, limits: Ints, step: int) -> Ints:
         """Each place, moved by steps to a token that begins a character, but no further than its limit."""
         while True:
-            moves = ((limits - places) * step > 0) & ~self._begins_whole.take(tokens.take(places, mode="clip"), mode="clip")
+            moves = ((limits - places) * step > 0) & ~self._begins_whole.take(
+                tokens.take(places, mode="clip"), mode="clip"
+            )
             if not moves.any():
                 return places
             places = places + step * moves

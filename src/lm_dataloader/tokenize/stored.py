@@ -9,11 +9,11 @@ from .reference import Bytes, HuggingFace, Reference, SentencePiece
 from .tiktoken import Tiktoken
 
 
-def stored_reference(file: str, contents: bytes) -> Reference:
+def stored_reference(file: str, contents: bytes, split_special_tokens: bool = False) -> Reference:
     if file == "tiktoken.json":
-        return Tiktoken(stored_encoding(contents), False)
+        return Tiktoken(stored_encoding(contents), split_special_tokens)
     if file == "tokenizer.json":
-        return HuggingFace(file, contents.decode(errors="replace"), False)
+        return HuggingFace(file, contents.decode(errors="replace"), split_special_tokens)
     return SentencePiece(file, contents) if file == "tokenizer.model" else Bytes()
 
 

@@ -4,8 +4,10 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
+
 from ..plan import Plan
-from ..rows import Rows
+from ..rows import Mask, Rows
 from .keys import Keys, subkeys
 
 if TYPE_CHECKING:
@@ -28,6 +30,10 @@ class RowTransform(ABC):
     def prepared(self, dataset: "RowDataset") -> Self:
         """A copy that knows what it needs of this dataset, such as its special tokens. Raises if it cannot serve it."""
         return self
+
+    def keeps_count(self, plan: Plan, seq_length: int) -> Mask:
+        """The rows that are sure to keep their number of targets, and so need not be read to be counted."""
+        return np.zeros(len(plan.lengths), bool)
 
     @abstractmethod
     def apply(self, rows: Rows, keys: Keys, plan: Plan) -> Rows:

@@ -31,8 +31,11 @@ def transformed_targets(dataset: "RowDataset", plan: Plan, isolate: bool | None)
     """How many targets each row has. Only the rows of sources with a transform are read."""
     assert plan.sources
     targets, step = plan.targets(), _TOKENS_AT_ONCE // dataset.seq_length + 1
-    is_transformed = np.array([*(isinstance(finisher, Transformer) for finisher in dataset.finishers()), False])
-    places = np.flatnonzero(is_transformed[plan.sources.numbers])
+    must_read = np.zeros(len(targets), bool)
+    for finisher, has_source in dataset._finisher_groups():
+        if isinstance(finisher, Transformer):
+            must_read |= has_source[plan.sources.numbers] & ~finisher.transform.keeps_count(plan, dataset.seq_length)
+    places = np.flatnonzero(must_read)
     for first in range(0, len(places), step):
         chosen = places[first : first + step]
         targets[chosen] = _targets(dataset.read(plan.pick(chosen), isolate))

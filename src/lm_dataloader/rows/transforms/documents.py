@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ...corpus.base import Spans
-from ...corpus.documents import DocumentBatch
+from ...corpus.documents import WEIGHTS, DocumentBatch
 from ...corpus.memory import MemoryCorpus
 from ...corpus.weights import Weights
 from ...util.ranges import Ints, Tokens, bounds, expand, groups
 from ..plan import Plan
-from ..rows import Rows
+from ..rows import Mask, Rows
 
 
 class RowDocuments(NamedTuple):
@@ -19,6 +19,7 @@ class RowDocuments(NamedTuple):
     rows: Ints
     columns: Ints
     lengths: Ints
+    has_weights: Mask  # Whether its corpus has any, as that of excluded documents does.
     edges: Ints  # Row i has those from edges[i] to edges[i + 1].
 
     @staticmethod
@@ -35,11 +36,14 @@ class RowDocuments(NamedTuple):
             documents, which = expand(first, last - first + 1), np.arange(len(chosen)).repeat(last - first + 1)
             begins = np.maximum(corpus.offsets(documents), starts[which])
             lengths = np.minimum(corpus.offsets(documents + 1), ends[which]) - begins
-            table = np.stack([span_rows[chosen[which]], span_columns[chosen[which]] + begins - starts[which], lengths])
+            columns = span_columns[chosen[which]] + begins - starts[which]
+            has_weights = np.full(len(which), corpus.weight_dtype is not None)
+            table = np.stack([span_rows[chosen[which]], columns, lengths, has_weights])
             found.append(table[:, lengths > 0])
         table = np.concatenate(found, axis=1)
-        rows, columns, lengths = table[:, np.lexsort(table[1::-1])]
-        return RowDocuments(rows, columns, lengths, rows.searchsorted(np.arange(len(plan.lengths) + 1)))
+        rows, columns, lengths, has_weights = table[:, np.lexsort(table[1::-1])]
+        edges = rows.searchsorted(np.arange(len(plan.lengths) + 1))
+        return RowDocuments(rows, columns, lengths, has_weights.astype(bool), edges)
 
 
 class Ranges(NamedTuple):
@@ -65,7 +69,8 @@ def refilled(rows: Rows, plan: Plan, documents: RowDocuments, new: Ranges, align
 
     old_cuts = np.arange(len(plan.lengths)).repeat(np.diff(plan.cut_edges)) * (seq_length + 1) + plan.cuts
     is_cut = np.isin(documents.rows * (seq_length + 1) + documents.columns, old_cuts) & (kept > 0)
-    corpus = MemoryCorpus(DocumentBatch.of_tokens(new.tokens, new.weights), None)
+    weights = {} if new.weights is None else {WEIGHTS: new.weights}
+    corpus = MemoryCorpus(DocumentBatch(new.tokens, np.array([len(new.tokens)]), weights), None)
     is_span = lengths > 0
     spans = Spans([corpus], np.zeros(np.count_nonzero(is_span), np.int64), new.starts[is_span], lengths[is_span])
     refill = Plan.of(spans, np.diff(bounds(kept)[documents.edges]))._replace(

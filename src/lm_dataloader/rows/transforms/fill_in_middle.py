@@ -58,6 +58,10 @@ class FillInMiddle(RowTransform):
     """
 
     predicts_next_token = True
+    # Known once it is prepared for a dataset:
+    _file: tuple[str, bytes]  # The tokenizer's.
+    _controls: tuple[int, ...]
+    _align: int
 
     def __init__(
         self,
@@ -104,21 +108,26 @@ class FillInMiddle(RowTransform):
 
     def apply_and_count(self, rows: Rows, keys: Keys, plan: Plan) -> tuple[Rows, int]:
         splicer, documents = _splicer(self._file, self._controls), RowDocuments.of(plan)
-        tokens, weights = rows.tokens.ravel(), None if rows.weights is None else rows.weights.ravel()
+        tokens, weights = rows.tokens.ravel(), rows.weights
         starts = documents.rows * (rows.inputs.shape[1] + 1) + documents.columns
         ends = starts + documents.lengths
         draws = random_numbers(subkeys(keys[documents.rows], documents.columns), 4)
-        chosen = np.flatnonzero(draws[:, 0] < self._rate)
+        chosen = np.flatnonzero((draws[:, 0] < self._rate) & ~documents.has_weights)
         first, end = _text_bounds(splicer, tokens, starts[chosen], ends[chosen])
-        chosen, first, end = chosen[end > first], first[end > first], end[end > first]  # Excluded ones have no text.
+        chosen, first, end = chosen[end > first], first[end > first], end[end > first]
         if not len(chosen):
             return rows, 0
         parts = splicer.cut(Ragged(gather(tokens, first, end - first), end - first), np.sort(draws[chosen, 2:]))
 
         pool = [tokens, np.array(self._markers, np.uint32), parts.tokens]
-        markers, ones = np.broadcast_to(len(tokens) + np.arange(3), (len(chosen), 3)), np.ones((len(chosen), 3), np.int64)
+        markers, ones = (
+            np.broadcast_to(len(tokens) + np.arange(3), (len(chosen), 3)),
+            np.ones((len(chosen), 3), np.int64),
+        )
         moved_starts = np.column_stack([starts[chosen], end, markers, parts.starts.reshape(-1, 9) + len(tokens) + 3])
-        moved_lengths = np.column_stack([first - starts[chosen], ends[chosen] - end, ones, parts.lengths.reshape(-1, 9)])
+        moved_lengths = np.column_stack(
+            [first - starts[chosen], ends[chosen] - end, ones, parts.lengths.reshape(-1, 9)]
+        )
         order = _ORDERS[(draws[chosen, 1] < self._spm_rate).astype(np.int64)]
         # The parts hardly ever take so many fewer tokens that the document would shrink, and open a full row.
         grows = moved_lengths.sum(axis=1) >= documents.lengths[chosen]
@@ -128,8 +137,8 @@ class FillInMiddle(RowTransform):
         new_starts[chosen[grows]] = np.take_along_axis(moved_starts, order, axis=1)[grows]
         new_lengths[chosen[grows]] = np.take_along_axis(moved_lengths, order, axis=1)[grows]
         if weights is not None:
-            weights = np.concatenate([weights, np.ones(3 + len(parts.tokens), weights.dtype)])
-            weights[starts[documents.columns == 0]] = ~splicer.is_control(tokens[starts[documents.columns == 0]])
+            weights = np.concatenate([weights.ravel(), np.ones(3 + len(parts.tokens), weights.dtype)])
+            weights[starts[chosen]] = 1  # A row's first token was no target, but may become one.
         new = Ranges(np.concatenate(pool), weights, new_starts, new_lengths)
         return refilled(rows, plan, documents, new, self._align)
 
