@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .rows.items import collate_images as collate_images
     from .rows.transforms.fill_in_middle import FillInMiddle as FillInMiddle
     from .rows.transforms.keys import random_numbers as random_numbers
+    from .rows.transforms.masked import MaskedLM as MaskedLM
     from .store.reader import MMapIndexedDataset as MMapIndexedDataset
     from .stream.stream import LMStream as LMStream
     from .tables.load import load_dataset as load_dataset
@@ -42,6 +43,7 @@ _HOMES = {
     "LMDataset": "rows.dataset",
     "LMStream": "stream.stream",
     "Loader": "loader.loader",
+    "MaskedLM": "rows.transforms.masked",
     "MMapIndexedDataset": "store.reader",
     "audit": "audit.run",
     "collate_images": "rows.items",

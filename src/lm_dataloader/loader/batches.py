@@ -7,7 +7,7 @@ from ..errors import positive
 from ..rows.base import RowDataset
 from ..rows.batch import HasSources
 from ..rows.formats import Convert, Format, check_isolation
-from ..rows.models.families import check_family
+from ..rows.models.families import check_family, check_not_masked
 from ..rows.rows import Rows
 from ..util.reports import log
 from .tensors import register_with_jax
@@ -44,17 +44,27 @@ class TokenBatches:
         self._padded, self._trim_to_multiple = dataset.padded, trim_to_multiple
         self._seq_length, self._tokenizer = dataset.seq_length, dataset.tokenizer
         self._is_hf = format == "hf"
-        self._packs = dataset.shares_rows and (dataset.isolated if isolate_documents is None else isolate_documents)
-        self._unchecked = self._is_hf and self._packs
+        self._masked = dataset.masked
+        isolates = dataset.isolated if isolate_documents is None else isolate_documents
+        self._packs = isolates and (dataset.shares_rows or dataset.masked)
+        self._unchecked = self._is_hf and self._packs and not dataset.masked  # The masked format refuses for itself.
 
     def use_model(self, model: "torch.nn.Module") -> None:
-        if not self._packs:  # No model can mistake these batches.
+        vocab_size = self._tokenizer.vocab_size if self._tokenizer else None
+        if self._masked and self._is_hf:
+            from ..rows.models.masked import masked_format_for  # It imports PyTorch.
+
+            self._format = masked_format_for(model, self._seq_length, vocab_size, self._packs)
+            return
+        if self._is_hf:
+            check_not_masked(model)
+        if not self._packs:  # No causal model can mistake these batches.
             return
         if not self._is_hf:
             raise ValueError("model= checks batches of the 'hf' format. Leave it out with any other.")
         from ..rows.models.isolation import format_for  # It imports PyTorch.
 
-        self._format = format_for(model, self._seq_length, self._tokenizer.vocab_size if self._tokenizer else None)
+        self._format = format_for(model, self._seq_length, vocab_size)
         self._unchecked = False
 
     def __call__(self, rows: Rows) -> Any:

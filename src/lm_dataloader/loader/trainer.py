@@ -46,6 +46,7 @@ class Trainer(LoaderMixin):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._loss_rules: LossRules | None = None
+        self._is_masked = False
         self._replaces_loss = False  # With one made from the logits, which has all the targets.
         self._takes_count = self.model_accepts_loss_kwargs
         # Our loss uses the step's count of targets with any model. A subclass's own loss keeps the stock rule, under
@@ -54,12 +55,16 @@ class Trainer(LoaderMixin):
             self.model_accepts_loss_kwargs = True
 
     def _try_model(self, loader: Loader, model: Any) -> None:
+        self._is_masked = loader.dataset.masked
+        if self._is_masked:
+            super()._try_model(loader, model)
+            return
         rules = self._loss_rules = loss_rules(model)
         if rules.copies_input and not (self._is_stock_causal_model() or self.compute_loss_func):
             raise ValueError(
                 f"{type(self._inner_model()).__name__} does not predict the next token, so these rows would teach it"
-                " to copy its input. Use a causal language model, or the stock Trainer with a collator that makes"
-                " this model's labels."
+                " to copy its input. Use a causal language model, give the dataset transform=MaskedLM(), or use the"
+                " stock Trainer with a collator that makes this model's labels."
             )
         self._replaces_loss = not rules.uses_shift_labels and (rules.is_cross_entropy or self._is_stock_causal_model())
         super()._try_model(loader, model)
@@ -81,6 +86,10 @@ class Trainer(LoaderMixin):
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         """This batch's share of the mean over all of the step's targets; with no count of those, its own mean."""
+        if self._is_masked and "labels" in inputs:
+            return self._as_result(
+                *self._masked_loss(model, inputs, num_items_in_batch), num_items_in_batch, return_outputs
+            )
         if "shift_labels" not in inputs or self._loss_rules is None:  # The batch is not a Loader's.
             count = num_items_in_batch if self._takes_count or self.compute_loss_func else None
             return super().compute_loss(model, inputs, return_outputs, count)
@@ -104,8 +113,25 @@ class Trainer(LoaderMixin):
             loss = loss_of(outputs)
         else:
             outputs = model(**fields, labels=inputs["labels"], shift_labels=inputs["shift_labels"])
-            share = (own_targets / count).to(loss_of(outputs).device)
-            loss = torch.where(share > 0, loss_of(outputs) * share, 0)  # A mean over no targets is NaN.
+            loss = _share_of_mean(loss_of(outputs), own_targets / count)
+        return self._as_result(loss, outputs, num_items_in_batch, return_outputs)
+
+    def _masked_loss(self, model: Any, inputs: Any, num_items_in_batch: Any) -> tuple[Any, Any]:
+        """As `compute_loss`, with the model's outputs. Each label is at its own place, so nothing is shifted."""
+        own_targets, labels = count_targets(inputs), inputs["labels"]
+        count = own_targets.clamp(min=1) if num_items_in_batch is None else num_items_in_batch
+        fields = {name: inputs[name] for name in inputs if name not in _LOSS_FIELDS}
+        if self.compute_loss_func:
+            outputs = model(**fields)
+            return self.compute_loss_func(outputs, labels, num_items_in_batch=count), outputs
+        if self.label_smoother:
+            outputs = model(**fields)
+            loss = summed_cross_entropy(outputs, labels, self.args.label_smoothing_factor)
+            return loss / count.to(loss.device), outputs
+        outputs = model(**fields, labels=labels)
+        return _share_of_mean(loss_of(outputs), own_targets / count), outputs
+
+    def _as_result(self, loss: Any, outputs: Any, num_items_in_batch: Any, return_outputs: bool) -> Any:
         if num_items_in_batch is not None and self.args.average_tokens_across_devices:
             loss = loss * (self.accelerator.num_processes // self.get_tp_size())  # Their gradients will be averaged.
         if not return_outputs:
@@ -119,6 +145,11 @@ class Trainer(LoaderMixin):
         if not isinstance(outputs, Mapping) or outputs.get("aux_loss") is None:
             return 0
         return getattr(self._inner_model().config.get_text_config(), "router_aux_loss_coef", 0) * outputs["aux_loss"]
+
+
+def _share_of_mean(mean: torch.Tensor, share: torch.Tensor) -> torch.Tensor:
+    share = share.to(mean.device)
+    return torch.where(share > 0, mean * share, 0)  # A mean over no targets is NaN.
 
 
 def __getattr__(name: str) -> Any:

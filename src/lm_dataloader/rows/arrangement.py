@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 from ..corpus.base import Corpus
 from ..errors import positive
 from .fit import Fit
+from .framed import Frame, Framed
 from .modes import Pack, Pad, RowLayout
 from .overlong import check_overlong, within_rows
 from .pairs import PairRows, pairs_within
@@ -20,6 +21,7 @@ class Arrangement(NamedTuple):
     stride: int
     overlong: str
     align: int
+    frame: Frame | None = None  # For a masked model: what stands around each piece of a document.
 
     @classmethod
     def of(
@@ -54,6 +56,8 @@ class Arrangement(NamedTuple):
         """The rows of a corpus. With `exact`, as for evaluation, each target is in them once."""
         if corpus.has_pairs:
             return PairRows(corpus, self.seq_length)
+        if self.frame is not None:
+            return Framed(corpus, self.seq_length, self.frame, packs=self.mode == "fit")
         if self.mode == "pack":
             return Pack(corpus, self.seq_length, self.stride, exact)
         return Fit(corpus, self.seq_length, self.align) if self.mode == "fit" else Pad(corpus, self.seq_length)

@@ -16,6 +16,7 @@ from .formats import FORMATS, Format, check_format, check_isolation
 from .images import Transform
 from .items import dict_items
 from .loadable import FILLER, Loadable
+from .masked_formats import masked_format
 from .models.families import check_family
 from .pairs import PREFERENCE, MarginReader, Preference, check_pair_format, pair_items, read_pairs
 from .patches.stock_trainer import patch_trainer, patch_trainer_in_time
@@ -41,6 +42,7 @@ class RowDataset(Uncached, Loadable[Plan, Rows]):
     isolated: bool  # Whether any row isolates its documents unless told otherwise.
     shares_rows = False  # Whether a row can hold more than one document.
     has_pairs = False  # Whether each row is a preference pair.
+    masked = False  # Whether its targets are hidden tokens, at their own places, and not next tokens.
     align = 1  # Divides the length of every isolated sequence.
     weight_dtype: np.dtype[Any] | None = None  # As on a corpus.
     image_transform: Transform | None = None  # None: it has no images.
@@ -153,6 +155,8 @@ class RowDataset(Uncached, Loadable[Plan, Rows]):
         check_pair_format(format, self.has_pairs)
         if callable(format):
             return format
+        if self.masked:
+            return masked_format(check_format(format, self.weight_dtype))
         if format == "cerebras":
             return Cerebras(pad_id=(self.tokenizer and self.tokenizer.eod_token) or 0)
         return FORMATS[check_format(format, self.weight_dtype)]
@@ -235,6 +239,8 @@ class RowDataset(Uncached, Loadable[Plan, Rows]):
         if are_arrays and all(transform.predicts_next_token for transform in self.transforms()):
             return list(rows.tokens.astype(np.int64))
         check_format(self._format or "hf", self.weight_dtype)
+        if self.masked:
+            return dict_items(rows, self.padded, self.formatter(self._format or "hf"))
         if self._format in (None, "hf") and rows.sequences and self.shares_rows:
             check_family(self.tokenizer)
         if self._format == "pair":

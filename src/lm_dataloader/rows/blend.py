@@ -119,6 +119,13 @@ class BlendableDataset(RowDataset):
         self.tokenizer = self._widest.tokenizer
         self.weight_dtype = common_weight_dtype(source.weight_dtype for source in self._sources)
         self.image_transform = common_transform([source.image_transform for source in self._sources])
+        objectives = {source.masked: name for name, source in self.datasets.items()}
+        if len(objectives) > 1:
+            raise DataError(
+                f"{objectives[True]!r} has masked rows and {objectives[False]!r} has causal ones, but a model's loss is"
+                " of one kind. Give every source a MaskedLM, or none."
+            )
+        self.masked = self._sources[0].masked
         self.padded = any(source.padded for source in self._sources)
         self.isolated = any(source.isolated for source in self._sources)
         self.shares_rows = any(source.shares_rows for source in self._sources)

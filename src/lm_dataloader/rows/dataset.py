@@ -33,11 +33,12 @@ from .overlong import kept_numbers, kinds_matter, original_numbers
 from .pairs import MarginReader, margin_reader, pair_mode
 from .patches.stock_trainer import patch_trainer_in_time
 from .plan import Plan
-from .provenance import Piece, RowRanges, TokenCounts
+from .provenance import Piece, TokenCounts
 from .transforms.base import RowTransform
 from .transforms.counting import count_transformed
 from .transforms.function import TransformFunction, choose_transform_for
 from .transforms.keys import source_key
+from .transforms.masked import arranged_for, default_mode
 
 if TYPE_CHECKING:  # Training on a store loads no tokenizer.
     from ..encoding.keywords import RawOptions
@@ -135,7 +136,10 @@ class LMDataset(RowDataset):
         self.tokenizer, self.weight_dtype = self.corpus.tokenizer, self.corpus.weight_dtype
         weighted, self.has_pairs = self.weight_dtype is not None, self.corpus.has_pairs
         mode = pair_mode(mode, transform) if self.has_pairs else mode
+        mode = default_mode(transform) if mode is None else mode
         self._arrangement = Arrangement.of(seq_length, mode, stride, overlong, align, weighted)
+        self._arrangement = arranged_for(transform, self._arrangement, self, weighted)
+        self.masked = self._arrangement.frame is not None
         self.seq_length, self.stride = self._arrangement.seq_length, self._arrangement.stride
         self.overlong, self.align, mode = self._arrangement.overlong, self._arrangement.align, self._arrangement.mode
         if isinstance(shuffle, str) and (shuffle != "block" or mode == "fit"):
@@ -232,8 +236,7 @@ class LMDataset(RowDataset):
         return fetching_blocks(plan) if self.shuffle == "block" else plan
 
     def pieces_at(self, positions: Ints) -> list[Piece]:
-        edges, starts, lengths = self.layout.ranges(self.rows_at(positions))
-        ranges = RowRanges.of(edges, starts, lengths, self.layout.widths(lengths))
+        ranges = self.layout.row_ranges(self.rows_at(positions))
         pieces = ranges.pieces(self.fitting, decoded_by=self.corpus, is_numbered=True)
         # `fitting` lacks the overlong documents, so its numbers are not those that the user knows.
         documents = original_numbers(self.fitting, np.array([piece.document for piece in pieces], np.int64))

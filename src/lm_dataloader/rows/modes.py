@@ -7,6 +7,7 @@ import numpy as np
 from ..corpus.base import Corpus
 from ..util.ranges import Ints, bounds, expand
 from .plan import Plan
+from .provenance import RowRanges
 
 
 class RowLayout(ABC):
@@ -34,6 +35,11 @@ class RowLayout(ABC):
     def widths(self, lengths: Ints) -> Ints:
         """The columns that ranges of these lengths take in a row."""
         return lengths
+
+    def row_ranges(self, rows: Ints) -> RowRanges:
+        """The `ranges`, each with its row and column."""
+        edges, starts, lengths = self.ranges(rows)
+        return RowRanges.of(edges, starts, lengths, self.widths(lengths))
 
 
 class Pack(RowLayout):

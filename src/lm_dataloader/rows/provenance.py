@@ -22,6 +22,10 @@ class HasTokenizerFile(Protocol):
     def tokenizer_file(self) -> tuple[str, bytes] | None: ...
 
 
+class AddedTokens(Corpus):
+    """Tokens that a layout puts into rows, and that are of no document."""
+
+
 class Piece(NamedTuple):
     """The tokens from `start` to `end` of a document, which begin at `column` of `row`."""
 
@@ -91,6 +95,7 @@ def unnumbered_pieces(plan: Plan, decoded_by: HasTokenizerFile) -> list[Piece]:
     return [
         piece
         for number, chosen in groups(spans.corpus)
+        if not isinstance(spans.corpora[number], AddedTokens)
         for piece in ranges.pick(chosen).pieces(spans.corpora[number], decoded_by, is_numbered=False)
     ]
 

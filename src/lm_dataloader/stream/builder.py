@@ -121,7 +121,8 @@ class PoolBuilder:
             counts["tokens_dropped"] += self._outside_windows(layout, size, overlap, is_last)
         else:
             size, context = layout.size, 0
-            overlap = 1 if pool.unfinished else 0  # One token joins a document's rows.
+            # One token joins a document's rows, unless each is its own target.
+            overlap = 1 if pool.unfinished and self.arrangement.frame is None else 0
             counts["tokens_dropped"] += layout.dropped_tokens + corpus.num_tokens - fitting.num_tokens
 
         order = np.arange(size)

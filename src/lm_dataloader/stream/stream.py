@@ -31,6 +31,7 @@ from ..rows.streamed import BuiltPool, PoolCheckpoint, Streamed
 from ..rows.transforms.base import RowTransform
 from ..rows.transforms.function import TransformFunction, choose_transform_for
 from ..rows.transforms.keys import source_key
+from ..rows.transforms.masked import arranged_for, default_mode
 from ..storage.urls import StorageOptions
 from ..tables.stream import IterableDataset
 from ..tokenize.source import TokenizerSource
@@ -114,8 +115,11 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
         self._encoder = encoder = Encoder(tokenizer, settings, self._workers, storage_options)
         if encoder.tokenizer:
             encoder.tokenizer.reserve_memory(_POOLS_OF_MEMORY * pool_bytes)
+        mode = default_mode(transform) if mode is None else mode
         self._arrangement = Arrangement.of(seq_length, mode, stride, overlong, align, encoder.samples is not None)
         self.seq_length, self.tokenizer = self._arrangement.seq_length, encoder.info
+        self._arrangement = arranged_for(transform, self._arrangement, self, encoder.samples is not None)
+        self.masked = self._arrangement.frame is not None
         self.align = self._arrangement.align
         self.padded, self.isolated = self._arrangement.mode != "pack", self._arrangement.mode == "fit"
         self.shares_rows = self._arrangement.mode != "pad"

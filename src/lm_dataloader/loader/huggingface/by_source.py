@@ -8,6 +8,7 @@ import torch
 
 from ...rows.batch import UNNAMED
 from ...rows.formats import NO_LOSS
+from ...rows.models.model_loss import targets_of
 from ...util.reports import log
 from ..source_losses import SourceLosses
 
@@ -31,12 +32,12 @@ class LossBySource:
 
         def count(module: torch.nn.Module, arguments: Any, outputs: Any) -> None:
             nonlocal is_counted
-            if is_counted or sources is None or "shift_labels" not in batch:
+            if is_counted or sources is None or "labels" not in batch:
                 return
             with torch.no_grad():
-                losses = self._token_losses(outputs, batch["shift_labels"])
+                losses = self._token_losses(outputs, targets_of(batch))
                 if losses is not None:
-                    self._losses.add(sources, losses, batch["shift_labels"].to(losses.device) != NO_LOSS)
+                    self._losses.add(sources, losses, targets_of(batch).to(losses.device) != NO_LOSS)
                     is_counted = True
 
         with model.register_forward_hook(torch.compiler.disable(count)):  # type: ignore[no-untyped-call]

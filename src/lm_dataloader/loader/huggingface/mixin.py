@@ -19,7 +19,7 @@ from ...errors import DataError
 from ...rows.base import RowDataset
 from ...rows.formats import NO_LOSS
 from ...rows.models.losses import longer_labels, token_cross_entropy
-from ...rows.models.model_loss import count_targets
+from ...rows.models.model_loss import count_targets, targets_of
 from ...rows.patches.stock_trainer import patch_trainer
 from ..loader import Loader
 from .by_source import LossBySource
@@ -207,6 +207,8 @@ class LoaderMixin(transformers.Trainer):
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         if self._evaluation:  # Each batch then gives its own mean, which `prediction_step` weighs.
             return None
+        if getattr(self.train_dataset, "masked", False):  # The stock count may leave out the first column of `labels`.
+            batch_samples = [{**batch, "shift_labels": batch["labels"]} for batch in batch_samples]
         count: Any = super()._get_num_items_in_batch(batch_samples, device)
         return None if count is None else count.clamp(min=1)  # A step may have no target.
 
@@ -254,14 +256,15 @@ class LoaderMixin(transformers.Trainer):
         # Metrics get the dataset's rows, even if the model took them as one flat row, and they get no filler.
         as_rows = partial(_as_rows, shape=inputs["input_ids"].shape, rows=self._evaluation.loader.batch_size)
         inputs["input_ids"] = as_rows(inputs["input_ids"])
-        has_targets = self.accelerator.gather((as_rows(inputs["shift_labels"]) != NO_LOSS).sum(dim=1)) > 0
+        has_targets = self.accelerator.gather((as_rows(targets_of(inputs)) != NO_LOSS).sum(dim=1)) > 0
         self.gather_function = lambda values: _kept_rows(self.accelerator.gather(values), has_targets)
         self._evaluation.rows += int(has_targets.sum())
         if loss is not None:
             losses, targets = self.accelerator.gather((loss.float().reshape(1), count_targets(inputs).reshape(1)))
             self._evaluation.add(losses.tolist(), targets.tolist())
         logits, labels = recursively_apply(as_rows, logits), recursively_apply(as_rows, labels)
-        if self.compute_metrics is not None and self.label_names == ["labels"] and labels is not None:
+        is_causal = "shift_labels" in inputs
+        if self.compute_metrics is not None and self.label_names == ["labels"] and labels is not None and is_causal:
             # A metric shifts for itself, and drops the last column of the logits. So it is given one more to drop.
             logits = recursively_apply(partial(_with_spare_column, shape=labels.shape), logits)
             labels = longer_labels({"labels": labels, "shift_labels": as_rows(inputs["shift_labels"])})

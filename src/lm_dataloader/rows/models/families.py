@@ -4,6 +4,7 @@ This guards only a loop that does not give its model. A model that is given is t
 """
 
 import sys
+from typing import Any
 
 from ...corpus.info import TokenizerInfo
 
@@ -35,3 +36,13 @@ def check_family(tokenizer: TokenizerInfo | None) -> None:
             " packed row may see each other. Give your model to a Loader, as model=, or use lm_dataloader's Trainer:"
             " they try it, and choose a layout. Or give each document its own row, with mode='pad'."
         )
+
+
+def check_not_masked(model: Any) -> None:
+    """Refuse causal rows for a masked model of transformers, however it is wrapped."""
+    for module in model.modules() if hasattr(model, "modules") else ():
+        if (name := type(module).__name__).endswith("ForMaskedLM"):
+            raise ValueError(
+                f"{name} does not predict the next token, so these rows would teach it to copy its input. Give the"
+                " dataset transform=MaskedLM(), or use a causal language model."
+            )

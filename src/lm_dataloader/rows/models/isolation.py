@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from ...errors import first_line
 from ...util.ranges import Tokens, bounds
 from ...util.reports import log
-from ..formats import Batch, Convert, hf
+from ..formats import Batch, Convert, Format, hf
 from ..rows import Rows, Sequences
 
 _TOKEN_FIELDS = ("input_ids", "labels", "shift_labels", "position_ids", "seq_idx", "image_mask")
@@ -159,7 +159,7 @@ def _probe_rows(length: int, vocab_size: int) -> Rows:
     return Rows.of(tokens, Sequences(sizes, edges=np.array([0, 3, 6])))
 
 
-def _isolates(model: torch.nn.Module, format: ModelFormat, rows: Rows) -> bool:
+def _isolates(model: torch.nn.Module, format: Format, rows: Rows) -> bool:
     """Change each row's first document, and watch the one after it. An isolated model gives the very same numbers."""
     second = _second_document(rows)
 
@@ -191,10 +191,11 @@ def _has_experts(model: torch.nn.Module) -> bool:
     )
 
 
-def _outputs(model: torch.nn.Module, format: ModelFormat, rows: Rows) -> torch.Tensor:
+def _outputs(model: torch.nn.Module, format: Format, rows: Rows) -> torch.Tensor:
     """What the model gives for each token, as `[rows, length, features]`."""
     batch = format(rows, False, torch.from_numpy).to(_device(model))
-    del batch["labels"], batch["shift_labels"]
+    del batch["labels"]
+    batch.pop("shift_labels", None)
     output: Any = model(**batch)
     output = getattr(output, "logits", output)
     if isinstance(output, Mapping):

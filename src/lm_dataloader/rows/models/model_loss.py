@@ -90,6 +90,12 @@ def has_last_target(batch: Mapping[str, Any]) -> bool:
     return bool((batch["shift_labels"][:, -1] != NO_LOSS).any())
 
 
+def targets_of(batch: Mapping[str, Any]) -> torch.Tensor:
+    """What the model must predict at each place. A masked batch has no `shift_labels`."""
+    targets: torch.Tensor = batch["shift_labels" if "shift_labels" in batch else "labels"]
+    return targets
+
+
 def count_targets(batch: Mapping[str, Any]) -> torch.Tensor:
-    count: torch.Tensor = (batch["shift_labels"] != NO_LOSS).sum()
+    count: torch.Tensor = (targets_of(batch) != NO_LOSS).sum()
     return count

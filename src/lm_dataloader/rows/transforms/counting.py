@@ -54,6 +54,6 @@ def count_transformed(dataset: "RowDataset", count: int, isolate: bool) -> tuple
         rows, more = dataset.transform.apply_and_count(rows, transformer.keys(rows), plan)
         gaps = 0 if rows.gaps is None else int(np.count_nonzero(rows.gaps))
         trained += int(_targets(rows).sum())
-        unpadded += int((rows.lengths - 1).sum()) - gaps
+        unpadded += int((rows.lengths - (not dataset.masked)).sum()) - gaps  # A causal row's first token is no target.
         lost += more
     return trained, unpadded, lost

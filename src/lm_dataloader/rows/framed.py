@@ -1,0 +1,160 @@
+"""Rows for a masked model, in which every piece of a document stands between its own [CLS] and [SEP].
+
+With `seq_length=5`, the document `[ a b c d e ]` becomes the pieces `[ a b c ]` and `[ d e ]`. No token is shared
+between rows or lost. The pieces are then padded or packed as whole documents are.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..corpus.base import Corpus
+from ..corpus.views import join_spans
+from ..util.ranges import Ints, Tokens, bounds, gather
+from .fit import Fit
+from .modes import Pad, RowLayout
+from .plan import Plan
+from .provenance import AddedTokens, RowRanges
+
+_SAMPLED_DOCUMENTS = 16
+
+
+class Frame(NamedTuple):
+    """The ids that a tokenizer puts before and after every text."""
+
+    prefix: tuple[int, ...]
+    suffix: tuple[int, ...]
+
+
+class _Lengths(Corpus):
+    """Documents of which only the lengths are known, which is all that a mode asks."""
+
+    def __init__(self, lengths: Ints) -> None:
+        self.edges, self.tokenizer = bounds(lengths), None
+
+    def __len__(self) -> int:
+        return len(self.edges) - 1
+
+    def offsets(self, documents: Ints) -> Ints:
+        return self.edges[documents]
+
+    def read(self, starts: Ints, lengths: Ints) -> Tokens:
+        raise TypeError("These documents have no tokens.")
+
+
+class _FrameTokens(AddedTokens):
+    """The prefix and then the suffix, as one document that a plan's spans can point into."""
+
+    def __init__(self, frame: Frame, like: Corpus) -> None:
+        self._ids = np.array(frame.prefix + frame.suffix, np.int64)
+        self.dtype = np.result_type(like.dtype, np.min_scalar_type(self._ids.max(initial=0)))
+        self.tokenizer = like.tokenizer
+
+    def __len__(self) -> int:
+        return 1
+
+    def offsets(self, documents: Ints) -> Ints:
+        return documents * len(self._ids)
+
+    def read(self, starts: Ints, lengths: Ints) -> Tokens:
+        return gather(self._ids.astype(self.dtype), starts, lengths)
+
+
+class _Pieces(NamedTuple):
+    """Pieces in the order of their rows: each one's range of the corpus, and the tokens added on either side."""
+
+    edges: Ints  # Row i has the pieces from edges[i] to edges[i + 1].
+    starts: Ints
+    lengths: Ints
+    before: Ints
+    after: Ints
+
+    @property
+    def widths(self) -> Ints:
+        return self.before + self.lengths + self.after
+
+
+class Framed(RowLayout):
+    """Rows of at most `seq_length` tokens, since no token is there only to be a target."""
+
+    def __init__(self, corpus: Corpus, seq_length: int, frame: Frame, packs: bool) -> None:
+        super().__init__(corpus, seq_length)
+        self._frame, self._added = frame, _FrameTokens(frame, corpus)
+        prefix, suffix = map(len, frame)
+        self._room = seq_length - prefix - suffix
+        self._has_prefix, self._has_suffix = _stored_frames(corpus, frame)
+        texts = np.maximum(corpus.sizes - prefix * self._has_prefix - suffix * self._has_suffix, 0)
+        counts = -(-texts // self._room)
+        self._first_pieces = bounds(counts)
+        widths = np.full(self._first_pieces[-1], seq_length)
+        widths[self._first_pieces[1:][counts > 0] - 1] -= (counts * self._room - texts)[counts > 0]
+        self._lengths = _Lengths(widths)
+        # Their rows hold one token more than the length that they are given.
+        self._rows = Fit(self._lengths, seq_length - 1) if packs else Pad(self._lengths, seq_length - 1)
+        self.size, self.padding_tokens = self._rows.size, self._rows.padding_tokens
+        self.dropped_tokens = self._rows.dropped_tokens + int(corpus.sizes[counts == 0].sum())
+
+    def _pieces(self, rows: Ints) -> _Pieces:
+        edges, places, widths = self._rows.ranges(rows)
+        pieces = self._lengths.edges.searchsorted(places)
+        documents = self._first_pieces.searchsorted(pieces, "right") - 1
+        number, is_last = pieces - self._first_pieces[documents], pieces + 1 == self._first_pieces[documents + 1]
+        prefix, suffix = map(len, self._frame)
+        # A document's own first and last tokens are read with it, so that most pieces are one span.
+        before = np.where((number == 0) & self._has_prefix[documents], 0, prefix)
+        after = np.where(is_last & self._has_suffix[documents], 0, suffix)
+        text_starts = self.corpus.offsets(documents) + prefix * self._has_prefix[documents] + number * self._room
+        return _Pieces(edges, text_starts - (prefix - before), widths - before - after, before, after)
+
+    def ranges(self, rows: Ints) -> tuple[Ints, Ints, Ints]:
+        return self._pieces(rows)[:3]
+
+    def row_ranges(self, rows: Ints) -> RowRanges:
+        pieces = self._pieces(rows)
+        ranges = RowRanges.of(pieces.edges, pieces.starts, pieces.lengths, pieces.widths)
+        return ranges._replace(columns=ranges.columns + pieces.before)
+
+    def rows_of(self, document: int) -> Ints:
+        rows = [self._rows.rows_of(piece) for piece in range(*self._first_pieces[document : document + 2].tolist())]
+        return np.unique(np.concatenate([np.empty(0, np.int64), *rows]))
+
+    def plan(self, rows: Ints, isolate: bool) -> Plan:
+        pieces = self._pieces(rows)
+        spans = self.corpus.locate(pieces.starts, pieces.lengths)
+        opened, closed = np.flatnonzero(pieces.before), np.flatnonzero(pieces.after)
+        if len(opened) or len(closed):
+            starts = np.repeat([0, len(self._frame.prefix)], [len(opened), len(closed)])
+            added = self._added.locate(starts, np.concatenate([pieces.before[opened], pieces.after[closed]]))
+            owners = bounds(pieces.lengths).searchsorted(bounds(spans.lengths)[:-1], "right") - 1
+            order = np.concatenate([3 * owners + 1, 3 * opened, 3 * closed + 2]).argsort(kind="stable")
+            spans = join_spans([spans, added]).pick(order)
+        positions, edges = bounds(pieces.widths), pieces.edges
+        plan = Plan.of(spans, np.diff(positions[edges]))
+        if isolate:
+            columns = positions[:-1] - positions[edges[:-1]].repeat(np.diff(edges))
+            plan = plan._replace(cuts=columns[columns > 0], cut_edges=edges - np.arange(len(edges)))
+        return plan
+
+
+def _stored_frames(corpus: Corpus, frame: Frame) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """Whether each document begins with the prefix, and whether it ends with the suffix.
+
+    `encode` stores both, and other tools may store neither, so a few documents speak for the rest. Among those are the
+    first and the last, which a split or a stream's pool may have cut.
+    """
+    sampled = np.unique(np.linspace(0, len(corpus) - 1, min(len(corpus), _SAMPLED_DOCUMENTS)).round().astype(np.int64))
+    starts, ends = corpus.offsets(sampled), corpus.offsets(sampled + 1)
+    eod = corpus.tokenizer.eod_token if corpus.tokenizer else None
+
+    def stored(ids: tuple[int, ...], places: Ints, other: int | None) -> NDArray[np.bool_]:
+        found, fit = np.zeros(len(sampled), bool), np.flatnonzero(ends - starts >= len(ids))
+        if ids and len(fit):
+            tokens = corpus.read(places[fit], np.full(len(fit), len(ids))).reshape(len(fit), -1)
+            found[fit] = (tokens == ids).all(axis=1) | (tokens[:, -1] == other)
+        every = np.full(len(corpus), found.any())
+        every[sampled] = found
+        return every
+
+    # A document that ends in another end token than the suffix is closed all the same.
+    return stored(frame.prefix, starts, None), stored(frame.suffix, ends - len(frame.suffix), eod)
