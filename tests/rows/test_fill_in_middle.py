@@ -177,7 +177,9 @@ def test_excluded_documents_get_no_markers(store):
 
 def test_a_stream(tmp_path):
     texts = some_texts(50)
-    stream = lmdl.LMStream([{"text": text} for text in texts], 1024, tokenizer="bytes", mode="pad", shuffle=False, transform=fim(1))
+    stream = lmdl.LMStream(
+        [{"text": text} for text in texts], 1024, tokenizer="bytes", mode="pad", shuffle=False, transform=fim(1)
+    )
     first = [item["input_ids"].tolist() for item in stream]
     assert [bytes(restored(row[: row.index(256)])).decode() for row in first] == texts
     stream.set_epoch(1)

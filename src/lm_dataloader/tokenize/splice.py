@@ -68,7 +68,7 @@ class Splicer:
                 return
         raise DataError(
             "Text cannot be cut inside a word with this tokenizer, since the parts' tokens would not spell it again."
-            " Encode the data with a BPE or Unigram tokenizer."
+            " Encode the data with a BPE or Unigram tokenizer that has a decoder."
         )
 
     def is_control(self, tokens: Tokens) -> NDArray[np.bool_]:

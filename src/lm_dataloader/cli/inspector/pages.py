@@ -118,6 +118,8 @@ def row(subject: Subject, number: int, look: Look) -> Page:
     dataset, position = subject.rows, np.array([number])
     if dataset.has_pairs:
         return _pair_row(subject, number, look)
+    if dataset.transforms():
+        return _transformed_row(subject, number, look)
     rows = dataset.plan(position, None).read(dataset.seq_length, dataset.isolated)
     ids, length = rows.tokens[0].tolist(), int(rows.lengths[0])
     weights = np.ones(len(ids)) if rows.weights is None else rows.weights[0].astype(float)
@@ -137,6 +139,32 @@ def row(subject: Subject, number: int, look: Look) -> Page:
         facts.append(subject.mode)
     facts += [f"{trained:,} trained, {length - 1 - trained:,} masked, {padding:,} padded"]
     return Page(" · ".join(facts), text)
+
+
+def _transformed_row(subject: Subject, number: int, look: Look) -> Page:
+    """A transform may move any token, so the documents are listed above the text."""
+    from ...rows.formats import loss_weights
+
+    dataset, position = subject.rows, np.array([number])
+    rows, [transform] = dataset.read(dataset.plan_rows(position, None), None), dataset.transforms()
+    text = Text()
+    for piece in dataset.pieces_at(position):
+        facts = [f"from document {piece.document:,}", f"tokens {piece.start:,} to {piece.end:,}"]
+        facts += _origin(piece.corpus, piece.document) + _values(piece.corpus, piece.document)
+        text.append(f"── {' · '.join(facts)}\n", _HEADING)
+    length = int(rows.lengths[0])
+    weights = [0.0, *loss_weights(rows)[0].tolist()]
+    if transform.predicts_next_token:
+        sections = {printable(repr(transform)): (rows.tokens[0], weights)}
+    else:
+        inputs = f"inputs of {printable(repr(transform))}"
+        sections = {inputs: (rows.inputs[0], [1.0] * dataset.seq_length), "targets": (rows.targets[0], weights[1:])}
+    for heading, (ids, shown) in sections.items():
+        text.append(f"── {heading}\n", _HEADING)
+        text.append(styled(subject.decoder, ids[:length].tolist(), shown[:length], look)).append("\n")
+    trained, padding = np.count_nonzero(weights), len(weights) - length
+    counts = f"{trained:,} trained, {length - 1 - trained:,} masked, {padding:,} padded"
+    return Page(f"Row {number:,} of {len(dataset):,} · seq_length {dataset.seq_length:,} · {counts}", text)
 
 
 def _pair_row(subject: Subject, number: int, look: Look) -> Page:
