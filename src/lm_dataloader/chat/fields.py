@@ -51,6 +51,7 @@ _REMARKS = {"redacted": (False, True), "toxic": (False,), "flagged": (False,), "
 _SWITCHES = {"yes": True, "no": False, "on": True, "off": False, "1": 1, "0": 0}
 _SCHEMA_KEYS = frozenset(("parameters", "input_schema", "inputSchema", "arguments"))
 _NUMBERS = (int, float)
+_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 _BAD_LABELS = ("bad", "negative", "rejected", "undesirable")
 
 
@@ -163,6 +164,8 @@ def meaning_of(name: str, value: Any, holder: Holder, sample: Sample = ()) -> st
         return None  # The usual case, such as an id.
     value = from_cell(value)
     if isinstance(value, str):
+        if meaning == _PAIR and _by_name(name).describes and _NUMBER.fullmatch(value):
+            return None  # CSV has only text, even for `score_chosen`.
         value = _SWITCHES.get(value.lower(), value)
     if isinstance(value, _NUMBERS):
         return _of_number(name, value, holder)

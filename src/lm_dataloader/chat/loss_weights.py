@@ -188,10 +188,12 @@ class SampleTokenizer:
         self, passages: Sequence[Passage], tokenizer: Tokenizer, dtypes: _Dtypes
     ) -> tuple[DocumentBatch, NDArray[np.bool_]]:
         """The documents, and the passages for which they are right: those that their tokens spell exactly."""
-        with _SPELLINGS_LOCK.get():  # Or every thread would spell the whole vocabulary at the start.
-            spellings = self._spellings
-        if spellings is None:
-            return _empty_documents(len(passages), dtypes), np.zeros(len(passages), bool)
+        spellings = None
+        if not self._needs_only_ids(passages):
+            with _SPELLINGS_LOCK.get():  # Or every thread would spell the whole vocabulary at the start.
+                spellings = self._spellings
+            if spellings is None:
+                return _empty_documents(len(passages), dtypes), np.zeros(len(passages), bool)
         data, piece_edges = utf8(text_array(list(chain.from_iterable(passage.texts for passage in passages))))
         counts = np.array([len(passage.texts) for passage in passages])
         text_edges = piece_edges[bounds(counts)]
@@ -200,6 +202,9 @@ class SampleTokenizer:
             tokens = tokenizer.encode(texts)
         except UncuttableError:  # The slow way finds out which text it is.
             return _empty_documents(len(passages), dtypes), np.zeros(len(passages), bool)
+        if spellings is None:
+            zeros = {name: np.zeros(len(tokens.ids), dtype) for name, dtype in dtypes.items()}
+            return DocumentBatch(tokens.ids, tokens.sizes, zeros), np.ones(len(passages), bool)
         token_edges, exact = spellings.edges(tokens, texts)
         if not isinstance(self._reference, HuggingFace) and self._controls.keys() - self._reference.specials.keys():
             exact &= [not self._specials.occur_in("".join(passage.texts)) for passage in passages]
@@ -216,6 +221,12 @@ class SampleTokenizer:
             columns[name] = values.repeat(token_counts)
             np.maximum.at(columns[name], firsts[straddled] - 1, values[straddled])
         return DocumentBatch(tokens.ids, tokens.sizes, columns), exact
+
+    def _needs_only_ids(self, passages: Sequence[Passage]) -> bool:
+        """With no weight or flag to place, there is no need to know which tokens spell which piece."""
+        if not isinstance(self._reference, HuggingFace) or self._reference.split_special_tokens:
+            return False
+        return not any(any(passage.weights) or passage.flags for passage in passages)
 
     def _encode_slowly(self, passage: Passage, tokenizer: Tokenizer, dtypes: _Dtypes) -> DocumentBatch:
         try:  # The text is tokenized whole, so first hold it to the limit that any other text has.

@@ -98,8 +98,9 @@ class PreferenceParser(RecordParser):
                 )
             if any(turn.role in ("system", "user") for turn in first[:1] + second[:1]):
                 skip_log.counts["pairs_whose_prompts_differ"] += 1
-        history = [] if "history" in self._keys else read_turns(history_of(record), 0.0, self.fields, skip_log)
-        shared = [untrained(turn) if turn.role == ASSISTANT or turn.weight else turn for turn in shared]
+        has_history = "history" in record and "history" not in self._keys
+        history = read_turns(history_of(record), 0.0, self.fields, skip_log) if has_history else []
+        shared = [untrained(turn) for turn in shared]
         variables = self._variables(record, shared + first + second, skip_log)
 
         def chat(answer: list[Turn]) -> Chat:

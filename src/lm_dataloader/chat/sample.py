@@ -99,7 +99,8 @@ class Turn(NamedTuple):
 
 
 def untrained(turn: Turn) -> Turn:
-    return turn._replace(regions=[Region(one.text, 0.0) if one.weight else one for one in turn.regions], weight=0.0)
+    regions = [Region(one.text, 0.0) if one.weight else one for one in turn.regions]
+    return Turn(turn.role, regions, 0.0, turn.fields, turn.in_parts)
 
 
 class Chat(NamedTuple):

@@ -91,7 +91,7 @@ class PairEncoder(SampleEncoder):
         rendered.records += (number, number)
 
     def _half_passage(self, half: Sample, skip_log: SkipLog) -> Passage:
-        if Image in map(type, regions_of(half)):
+        if isinstance(half, Chat) and any(turn.in_parts and Image in map(type, turn.regions) for turn in half.turns):
             raise BadRecord("the row has an image, which a preference pair cannot hold. Remove the row.")
         passage = self.sample_tokenizer.passage(half, skip_log)
         if not {0.0, 1.0}.issuperset(passage.weights):
@@ -99,7 +99,8 @@ class PairEncoder(SampleEncoder):
                 "the row has a loss weight other than 0 and 1, and a preference loss takes only a mask. Remove it, or"
                 " name its field in ignore_fields (--ignore-fields)."
             )
-        return passage
+        # Text gets its mask from `_with_text_masks`.
+        return passage if passage.templated else Passage(passage.texts, (0.0, 0.0), passage.quoted, templated=False)
 
     def _as_template_takes(self, chosen: Chat, rejected: Chat, skip_log: SkipLog) -> Halves:
         first, *others = self.sample_tokenizer.samples(chosen, skip_log)
@@ -133,7 +134,9 @@ class PairEncoder(SampleEncoder):
         if not len(pairs):
             return halves
         unheard = SkipLog(False)
-        passages = [self.sample_tokenizer.passage(regions_of(samples[2 * pair])[:1], unheard) for pair in pairs]
+        passages = [
+            self.sample_tokenizer.passage(regions_of(samples[2 * pair])[:1], unheard) for pair in pairs.tolist()
+        ]
         prompts, _ = self.sample_tokenizer.encode(passages, tokenizer)
         sizes = np.maximum(prompts.sizes - len(self._suffix), 0)
         for own in (2 * pairs, 2 * pairs + 1):
