@@ -14,6 +14,7 @@ TOPICS = [
     "encoding",
     "inputs",
     "loading",
+    "balance",
     "streaming",
     "tables",
     "chats",

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, TypedDict, Unpack
 
 from ..corpus.base import Corpus
@@ -41,7 +41,9 @@ class LoaderOptions(TypedDict, total=False):
     """The arguments of `Loader` that apply to rows of tokens. A test keeps the two in step."""
 
     batch_size: int
-    global_batch_size: int | None
+    global_batch_size: int | Mapping[int, int] | None
+    seq_length: int | Mapping[int, int] | None
+    balance: bool
     rank: int | None
     world_size: int | None
     group: object
@@ -142,6 +144,8 @@ def _batch_sizes(in_config: int | None, options: dict[str, Any]) -> dict[str, An
         return {"global_batch_size": total} | options
     if total is None:
         raise DataError("The config has no batch_size. Add it, or pass batch_size.")
+    if isinstance(total, Mapping):
+        raise ValueError("With a schedule of global_batch_size, also pass batch_size, the rows in each rank's batch.")
     _, world_size = find_rank(options.get("rank"), options.get("world_size"), options.get("group"))
     if total % world_size:
         raise DataError(f"batch_size, {total}, is global, and {world_size} ranks cannot share it evenly. Change it.")

@@ -8,7 +8,7 @@ _NO_SAMPLER = (
     "Leave it out. A Loader gives each rank its own rows, in the dataset's order. To choose documents, use"
     " corpus.select; to weigh them, a BlendableDataset."
 )
-_ROW_OPTIONS = ("seq_length", "mode", "stride", "align", "overlong", "tokenizer", "transform", "image_transform")
+_ROW_OPTIONS = ("mode", "stride", "align", "overlong", "tokenizer", "transform", "image_transform")
 
 ADVICE = {
     # The habits of PyTorch's DataLoader.

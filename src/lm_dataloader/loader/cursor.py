@@ -9,7 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..rows.loadable import Loadable
+from .balance import PinnedStep
 from .phases import UNKNOWN_LENGTH, BatchSizePhase
+from .schedule import Schedule, later_phases
 
 
 @dataclass
@@ -26,6 +28,12 @@ class Cursor:
     """The epoch's last batch was delivered, but its `for` loop has not ended. A resume must not run it again."""
     earliest_row: int = 0
     """After a resume, streams cannot be read before this row."""
+    later: tuple[BatchSizePhase, ...] = ()
+    """The phases that a schedule of sizes has yet to begin. They are not saved, since the future may change."""
+    lengths: Schedule | None = None
+    """To which rows are cut, in the past and the future. None if they never are."""
+    pinned: tuple[PinnedStep, ...] = ()
+    """Balanced steps in which the run was resumed."""
 
     @staticmethod
     def at_start(dataset: Loadable[Any, Any]) -> "Cursor":
@@ -64,12 +72,19 @@ class Cursor:
 
     def epoch_end(self) -> int:
         """The first step of the next epoch."""
-        return self.phase.step_at(self.phase.epoch_end(self.phase.first_row(self.step)))
+        return self.step_at(self.phase.epoch_end(self.phase.first_row(self.step)))
+
+    def step_at(self, row: int) -> int:
+        """The step that begins at `row`, which is the first of an epoch."""
+        return self.phase_of_row(row).step_at(row)
+
+    def phase_of_row(self, row: int) -> BatchSizePhase:
+        return next(phase for phase in reversed((*self.phases, *self.later)) if phase.row <= row)
 
     def phase_at(self, step: int) -> BatchSizePhase:
         if step < 0:
             raise IndexError(f"Steps count from 0; got {step}.")
-        return next(phase for phase in reversed(self.phases) if phase.step <= step)
+        return next(phase for phase in reversed((*self.phases, *self.later)) if phase.step <= step)
 
     def phase_with_end(self, step: int, dataset: Loadable[Any, Any]) -> BatchSizePhase:
         """The phase of `step`. A stream is read far enough to know whether that step ends its epoch."""
@@ -79,6 +94,18 @@ class Cursor:
         return phase.with_end(dataset, max(phase.row_if_no_end(step), self.earliest_row), step + 1)
 
     # Moves
+
+    def follow(self, sizes: Schedule, batch_rows: int, epoch_rows: int, drop_last: bool) -> None:
+        """Go on from the same row, in steps whose sizes follow a schedule. `batch_rows` is a batch on every rank."""
+        if not sizes.varies:
+            self.resize(sizes.values[0], sizes.values[0] // batch_rows, epoch_rows, drop_last)
+            self.later = ()
+            return
+        row = -1
+        while row != self.phase.first_row(self.step):  # A new size may make the step begin at a later row.
+            row = self.phase.first_row(self.step)
+            self.resize(sizes.at(row), sizes.at(row) // batch_rows, epoch_rows, drop_last)
+        self.later = later_phases(self.phase, sizes, sizes.next_change(row))
 
     def resize(self, step_rows: int, batches_per_step: int, epoch_rows: int, drop_last: bool) -> None:
         """Go on from the same row with these sizes.
@@ -123,7 +150,8 @@ class Cursor:
         """Go to the start of an epoch of known length. Phases that lie after it are forgotten."""
         phase = self.phase
         row = max(phase.first_row(self.step) // phase.epoch_rows + epoch - self.epoch, 0) * phase.epoch_rows
-        self.phases = [earlier for earlier in self.phases if earlier.row <= row]
+        self.phases = [earlier for earlier in (*self.phases, *self.later) if earlier.row <= row]
+        self.later, self.pinned = (), tuple(pin for pin in self.pinned if pin.first < row)
         self.epoch, self.step, self.batch, self.epoch_end_pending = epoch, self.phase.step_at(row), 0, False
         if self.phase != phase:
             self._begin_phase(phase._replace(step=self.step, row=row))

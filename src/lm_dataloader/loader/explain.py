@@ -1,7 +1,7 @@
 """What a step holds, and which steps hold a document."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,6 +10,7 @@ import numpy as np
 from ..corpus.base import Corpus
 from ..encoding.decoding import given_decoder, own_decoder
 from ..errors import positive
+from ..rows.base import RowDataset
 from ..rows.loadable import FILLER, Loadable
 from ..rows.provenance import HasTokenizerFile, Piece, fields_of, origins_of, pieces_at, shown_fields
 from ..tokenize.decode import Decoder
@@ -18,8 +19,10 @@ from ..util.cached import cached
 from ..util.ranges import Ints, Tokens
 from .cursor import Cursor
 from .phases import UNKNOWN_LENGTH
+from .prefetch import Feed
 from .progress import Progress
 from .report import shown_name, table
+from .warm_up import cut_piece
 
 _SHOWN_SPANS, _SHOWN_TOKENS = 200, 12
 
@@ -89,21 +92,21 @@ class History(NamedTuple):
 
     dataset: Loadable[Any, Any]
     cursor: Cursor
-    batch_size: int
-    evaluation: bool
+    feed: Feed
+    has_schedule: bool  # Of the sizes of steps.
     own_from: int  # Earlier steps were another process's, and a state does not say how many ranks shared them.
 
     @staticmethod
     def of(progress: Progress) -> "History":
         """A lone process that has only loaded a state is there to look at that run, so it keeps the run's steps."""
         settings, loaded, own_from = progress.settings, progress.loaded, 0
-        cursor, feed = progress.outlook()
+        cursor, feed, sizes = progress.outlook()
         if loaded:
             only_looks = feed.world_size == 1 and settings.ranks.world_size is None and loaded.row == cursor.row
             own_from = UNKNOWN_LENGTH if only_looks else loaded.next_whole_step
             if only_looks and settings.global_batch_size is None and loaded.phase.step_rows != settings.batch_size:
                 cursor = loaded
-        return History(progress.dataset, cursor, settings.batch_size, settings.evaluation, own_from)
+        return History(progress.dataset, cursor, feed, sizes.varies, own_from)
 
     def explain(
         self, step: int, rank: int | None, world_size: int | None, tokenizer: TokenizerSource | None
@@ -113,12 +116,11 @@ class History(NamedTuple):
         pieces = pieces_at(self.dataset, positions)
         origins, spans = _by_document(pieces, origins_of), Explanation()
         all_values = _StepValues(pieces)
-        for piece in pieces:
+        for place, piece in self._placed(step, pieces, places):
             file, line = origins.get((piece.source, piece.document), (None, None))
-            place = places[piece.row]
             if piece.corpus.has_pairs and piece.start:  # A batch has the rejected halves below all the chosen.
                 piece = piece._replace(column=0)
-                place = place if place.rank is None else place._replace(row=place.row + self.batch_size)
+                place = place if place.rank is None else place._replace(row=place.row + self.feed.batch_size)
             span = Span(
                 source=shown_name(piece.source),
                 document=piece.document if piece.is_numbered else None,
@@ -138,33 +140,46 @@ class History(NamedTuple):
             spans.append(span)
         return spans
 
+    def _placed(self, step: int, pieces: list[Piece], places: list[_RowPlace]) -> list[tuple[_RowPlace, Piece]]:
+        """Each piece with the place of its row, after a length warm-up has cut both."""
+        if self.cursor.lengths is None or not isinstance(self.dataset, RowDataset):
+            return [(places[piece.row], piece) for piece in pieces]
+        length = self.cursor.lengths.at(self.cursor.phase_at(step).first_row(step))
+        parts = self.dataset.seq_length // length
+        cut = [found for piece in pieces for found in cut_piece(piece, length, parts)]
+        cut.sort(key=lambda found: (found[1].row, found[0], found[1].column))
+        return [(places[piece.row]._replace(row=places[piece.row].row * parts + part), piece) for part, piece in cut]
+
     def _rows(self, step: int, rank: int | None, stated: int | None) -> tuple[Ints, list[_RowPlace]]:
         """The positions of a step's rows, and each one's place. `stated` is the world size that the user gave."""
-        phase = self.cursor.phase_with_end(step, self.dataset)
+        phase, batch_size = self.cursor.phase_with_end(step, self.dataset), self.feed.batch_size
         if stated is None:
-            world_size, misfit = divmod(phase.step_rows, self.batch_size * self.cursor.batches_per_step)
-            known = not misfit and step >= self.own_from and phase.step_rows == self.cursor.phase.step_rows
+            world_size = self.feed.world_size
+            is_own_size = self.has_schedule or phase.step_rows == self.cursor.phase.step_rows
+            known = step >= self.own_from and is_own_size and not phase.step_rows % (batch_size * world_size)
         else:
             world_size, known = positive("world_size", stated), True
-            if phase.step_rows % (self.batch_size * world_size):
+            if phase.step_rows % (batch_size * world_size):
                 raise ValueError(
                     f"Step {step:,} has {phase.step_rows:,} rows, which {world_size:,} ranks cannot take in batches of"
-                    f" {self.batch_size:,}. Give the Loader the run's batch_size, and load the run's state."
+                    f" {batch_size:,}. Give the Loader the run's batch_size, and load the run's state."
                 )
         if rank is not None and not known:
             raise ValueError(f"The ranks of step {step:,} are not known. Give its world_size, or leave rank out.")
         if rank is not None and not 0 <= rank < world_size:
             raise ValueError(f"There is no rank {rank} among {world_size:,}. Give the run's world_size.")
-        size = self.batch_size if known else phase.step_rows
+        size = batch_size if known else phase.step_rows
         slots = np.arange(phase.step_rows // size)
-        positions = phase.positions(np.full(len(slots), step), slots, len(slots), size)
+        feed = replace(self.feed, phase=phase, batch_size=size, world_size=world_size)
+        feed = feed if known else replace(feed, world_size=1, dealer=None)
+        positions = feed.positions(np.full(len(slots), step), slots)
         chosen, places = [], []
         for number in np.flatnonzero(positions != FILLER).tolist():
             batch, holder = divmod(number // size, world_size) if known else (None, None)
             if rank in (None, holder):
                 chosen.append(number)
                 places.append(_RowPlace(rank=holder, batch=batch, row=number % size))
-        return positions[chosen] % phase.epoch_rows if self.evaluation else positions[chosen], places
+        return feed.in_dataset(positions[chosen]), places
 
     def find(self, document: int, source: str | int | None, until: int | None) -> list[int]:
         names = {shown_name(name): name for name in self.dataset.source_rows(0)}
@@ -174,20 +189,25 @@ class History(NamedTuple):
         self.dataset.find_document(names[shown], document, end=0)  # A source that cannot be searched says so first.
         if until is None and not self.dataset.sized:
             raise ValueError("Nobody knows where a stream's epoch ends. Give until=, the step at which to stop.")
+        evaluation = self.feed.repeat_first_epoch
         if until is None:
-            until = self.cursor.phase.steps_for(len(self.dataset)) if self.evaluation else self.cursor.epoch_end()
+            until = self.cursor.phase.steps_for(len(self.dataset)) if evaluation else self.cursor.epoch_end()
         end = self.cursor.phase_at(until).first_row(until)
-        end = min(end, len(self.dataset)) if self.evaluation else end
-        positions = self.dataset.find_document(names[shown], document, end)
-        return sorted({step for step in map(self._step_of, positions.tolist()) if step is not None})
+        end = min(end, len(self.dataset)) if evaluation else end
+        pinned = self.cursor.pinned
+        positions = self.dataset.find_document(names[shown], document, max([end, *(pin.end for pin in pinned)]))
+        for pin in pinned:
+            positions = pin.inverse().rows_at(positions)
+        return sorted({step for step in map(self._step_of, positions[positions < end].tolist()) if step is not None})
 
     def _step_of(self, position: int) -> int | None:
         """None for a row that `drop_last` leaves out."""
-        phase = next(phase for phase in reversed(self.cursor.phases) if phase.row <= position)
+        phase = self.cursor.phase_of_row(position)
         epoch_end = phase.epoch_end(position)
         first = max(phase.row, epoch_end - phase.epoch_rows)
         steps = (position - first) // phase.step_rows
-        return phase.step_at(first) + steps if steps < phase.steps_for(epoch_end - first) else None
+        step = phase.step_at(first) + steps
+        return step if steps < phase.steps_for(epoch_end - first) and self.cursor.phase_at(step) == phase else None
 
 
 def _by_document(pieces: list[Piece], read: Callable[[Corpus, Ints], list[T]]) -> dict[tuple[str, int], T]:

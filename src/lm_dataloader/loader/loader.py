@@ -15,14 +15,17 @@ from ..util.arguments import refuse_unknown
 from ..util.extras import require
 from ..util.fixed import fixed
 from .advice import ADVICE, refuse_table_options
+from .balance import Dealer
 from .batches import BatchMaker, TokenBatches, trim_multiple
 from .deepspeed import fill_auto_batch_size
 from .pair_batches import PairBatches
 from .progress import Progress, StepSettings
 from .ranks import DeviceMesh, ProcessGroup, RankChoice
+from .schedule import EpochPart, Schedule, epoch_parts
 from .targets import CountedSteps, count_steps
 from .tensors import converter
 from .under_lightning import watched
+from .warm_up import check_lengths
 
 if TYPE_CHECKING:
     import torch
@@ -34,7 +37,8 @@ if TYPE_CHECKING:
     from .iterable import LoaderDataset
 
 
-@fixed("batch_size", "global_batch_size", "format", "isolate_documents", "evaluation", "drop_last", "tensors", "device")
+@fixed("batch_size", "global_batch_size", "seq_length", "balance", "evaluation", "drop_last")
+@fixed("format", "isolate_documents", "tensors", "device")
 class Loader:
     """Batches of `batch_size` rows for this rank. Each `for` loop goes on from the last batch to the end of an epoch.
 
@@ -45,6 +49,10 @@ class Loader:
         dataset: An `LMDataset`, an `LMStream` or a blend; or a table or a stream from `load_dataset`.
         batch_size: The rows in each batch of this rank.
         global_batch_size: The rows in a step, over all ranks. A step is then `accumulation_steps` batches.
+            `{row: size}` is a schedule, in which a step has the size that holds at its first row.
+        seq_length: `{row: length}` is a warm-up. Each of a batch's rows is cut into rows of that length, which must
+            divide the dataset's, so a step keeps its tokens.
+        balance: Whether each step's rows are dealt among the ranks by their cost, so that none waits for another.
         rank: This process's data-parallel rank. Give it with `world_size`.
         world_size: The number of data-parallel ranks.
         group: A process group or a DeviceMesh, in the place of `rank` and `world_size`.
@@ -76,7 +84,9 @@ class Loader:
         dataset: "RowDataset | Dataset | IterableDataset",
         batch_size: int,
         *,
-        global_batch_size: int | None = None,
+        global_batch_size: int | Mapping[int, int] | None = None,
+        seq_length: int | Mapping[int, int] | None = None,
+        balance: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
         group: ProcessGroup | DeviceMesh | None = None,
@@ -105,13 +115,19 @@ class Loader:
         format = format or (PREFERENCE if has_pairs else "hf")
         check_pair_format(format, has_pairs, isolate_documents)
         self.batch_size = positive("batch_size", batch_size)
-        self.global_batch_size = None if global_batch_size is None else positive("global_batch_size", global_batch_size)
+        sizes = None if global_batch_size is None else Schedule.given("global_batch_size", global_batch_size)
+        lengths = None if seq_length is None else Schedule.given("seq_length", seq_length)
+        if evaluation and (lengths or (sizes and sizes.varies)):
+            raise ValueError("Evaluation gives the same whole rows every time. Leave out seq_length and any schedule.")
+        self.global_batch_size = None if sizes is None else sizes.as_given()
+        self.seq_length, self.balance = None if lengths is None else lengths.as_given(), bool(balance)
         self.format, self.isolate_documents = format, isolate_documents
         self.evaluation, self.drop_last = evaluation, bool(drop_last)
         self.tensors, self.device = tensors or ("np" if format == "segments" else "pt"), device
 
         rows: Loadable[Any, Any]
         self._make_batch: BatchMaker
+        trims = False
         if isinstance(dataset, RowDataset) and has_pairs:
             refuse_table_options(shuffle=shuffle, seed=seed)
             check_unchanged_items(dataset)
@@ -119,12 +135,14 @@ class Loader:
             self._make_batch = PairBatches(
                 rows, format, converter(self.tensors, device), pad_to, pad_to_multiple_of, pad_token_id
             )
+            trims = not isinstance(pad_to, int)
         elif isinstance(dataset, RowDataset):
             refuse_table_options(shuffle=shuffle, seed=seed, pad_token_id=pad_token_id)
             trim = trim_multiple(pad_to, pad_to_multiple_of)
             check_unchanged_items(dataset)
             rows = (dataset.for_evaluation() if evaluation else dataset).reopened()
             self._make_batch = TokenBatches(rows, format, isolate_documents, converter(self.tensors, device), trim)
+            trims = bool(trim) and not rows.shares_rows
         else:
             from .records.batches import RecordBatches, record_rows  # Rows of tokens have no need of the tables.
 
@@ -141,9 +159,21 @@ class Loader:
                 raise ValueError(f"Records come as dicts, so there is no format {format!r} for them. See LMDataset.")
             self._make_batch = RecordBatches(rows.collate, converter(self.tensors, device))
 
+        if lengths:
+            check_lengths(lengths, rows)
+        # It is made with no balance too, since `summary` shows what that would change.
+        knows_lengths = isinstance(rows, RowDataset) and rows.is_random_access
+        self._dealer = Dealer(isolate_documents, self.batch_size, trims) if knows_lengths else None
+        if balance and not knows_lengths:
+            raise ValueError(
+                "balance=True needs the lengths of documents ahead, which a stream or a table does not know. Use an"
+                " LMDataset, or a blend of them."
+            )
         settings = StepSettings(
             batch_size=self.batch_size,
-            global_batch_size=self.global_batch_size,
+            global_batch_size=sizes,
+            lengths=lengths,
+            dealer=self._dealer if balance else None,
             ranks=RankChoice(rank, world_size, group),
             drop_last=self.drop_last,
             evaluation=evaluation,
@@ -244,8 +274,14 @@ class Loader:
 
     @property
     def accumulation_steps(self) -> int:
-        """Batches in a step."""
-        return self.progress.outlook().feed.batches_per_step
+        """Batches in a step. Under a schedule, in that of the latest batch, or before any, of the next."""
+        _, feed, sizes = self.progress.outlook()
+        return ((sizes.varies and self.progress.latest) or feed).batches_per_step
+
+    @property
+    def ends_step(self) -> bool:
+        """Whether the latest batch was the last of its step, so that it is time for the optimizer."""
+        return not self.progress.is_inside_step
 
     @property
     def epoch(self) -> int:
@@ -259,13 +295,17 @@ class Loader:
 
     @property
     def dropped_rows(self) -> int:
-        """Rows that `drop_last` leaves out of each epoch."""
-        return len(self.dataset) % self.progress.outlook().feed.phase.step_rows if self.drop_last else 0
+        """Rows that `drop_last` leaves out of this epoch."""
+        return len(self.dataset) - sum(part.rows for part in self._epoch_parts()) if self.drop_last else 0
 
     def __len__(self) -> int:
-        """Batches in a whole epoch."""
-        feed = self.progress.outlook().feed
-        return feed.phase.steps_for(len(feed.dataset)) * feed.batches_per_step
+        """Batches in a whole epoch. Under a schedule, in that of the next batch."""
+        batch_rows = self.batch_size * self.world_size
+        return sum(part.steps * -(-part.phase.step_rows // batch_rows) for part in self._epoch_parts())
+
+    def _epoch_parts(self) -> list[EpochPart]:
+        (cursor, _, sizes), rows = self.progress.outlook(), len(self.dataset)
+        return epoch_parts(sizes, cursor.phase.first_row(cursor.step) // rows * rows, rows, self.drop_last)
 
     def batch(self, step: int, index: int = 0) -> Any:
         """One of this rank's batches, of any step. A stream cannot look past its next step.
@@ -279,11 +319,11 @@ class Loader:
             >>> bytes(loader.batch(0)["input_ids"][0].tolist()), loader.step
             (b'x0 = 0', 0)
         """
-        cursor, feed = self.progress.outlook()
+        cursor, feed, _ = self.progress.outlook()
         feed = replace(feed, phase=cursor.phase_with_end(step, feed.dataset))
         if not 0 <= index < feed.batches_per_step:
             raise IndexError(f"Step {step:,} has {feed.batches_per_step:,} batches; got index {index}.")
-        return self._make_batch(feed.read(feed.plan(step * feed.batches_per_step + index, 1)))
+        return self._make_batch(feed.cut(feed.read(feed.plan(step * feed.batches_per_step + index, 1)), step))
 
     def num_targets(self, step: int | None = None) -> int:
         """The targets of a step over all ranks and batches, by which to divide its summed loss. No rank is asked.
@@ -295,7 +335,7 @@ class Loader:
             >>> lmdl.Loader(lmdl.LMDataset("web.lmd", 64), 2, global_batch_size=8).num_targets(0)
             512
         """
-        cursor, feed = self.progress.outlook()
+        cursor, feed, _ = self.progress.outlook()
         if step is None:
             step = max(cursor.next_whole_step - 1, 0)
         phase, counted = cursor.phase_with_end(step, feed.dataset), self._counted
@@ -348,6 +388,8 @@ class Loader:
     def summary(self, *, quiet: bool = False) -> dict[str, Any]:
         """Print and return each source's tokens in the first epoch: trained, masked, padded and dropped.
 
+        With several ranks, it also shows how long they would wait for the slowest, with `balance` and without.
+
         Args:
             quiet: If true, nothing is printed.
 
@@ -358,7 +400,9 @@ class Loader:
         """
         from .summary import summarize, summary_table
 
-        summary = summarize(self.progress.outlook().feed)
+        _, feed, sizes = self.progress.outlook()
+        can_gain = self._dealer and (feed.world_size > 1 or self._dealer.trims)
+        summary = summarize(feed, sizes, self._dealer if can_gain else None)
         if not quiet:
             print(summary_table(summary))
         return summary

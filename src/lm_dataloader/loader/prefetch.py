@@ -4,13 +4,18 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from ..rows.base import RowDataset
 from ..rows.loadable import FILLER, Divisible, Loadable, Planned
+from ..rows.rows import Mask, Rows
 from ..util.ranges import Ints
+from .balance import Dealer, PinnedStep
 from .phases import BatchSizePhase
+from .schedule import Schedule
+from .warm_up import cut_rows
 
 # Each plan has a fixed cost for every source in it, which large plans spread thin. These bound their memory.
 _PLAN_ROWS = 2**17
@@ -36,22 +41,56 @@ class Feed:
     batch_size: int
     isolate: bool | None
     repeat_first_epoch: bool
+    lengths: Schedule | None
+    dealer: Dealer | None  # None with no balance.
+    pinned: tuple[PinnedStep, ...]
 
     @property
     def batches_per_step(self) -> int:
         return -(-self.phase.step_rows // (self.batch_size * self.world_size))
 
-    def plan_rows(self, positions: Ints) -> Planned:
+    def in_dataset(self, positions: Ints) -> Ints:
+        """The dataset's positions for those of the run."""
+        for pin in self.pinned:
+            positions = pin.rows_at(positions)
         if self.repeat_first_epoch:
             positions = np.where(positions == FILLER, FILLER, positions % self.phase.epoch_rows)
-        plan: Planned = self.dataset.plan_rows(positions, self.isolate)
+        return positions
+
+    def plan_rows(self, positions: Ints) -> Planned:
+        plan: Planned = self.dataset.plan_rows(self.in_dataset(positions), self.isolate)
         return plan
 
     def plan(self, first: int, count: int) -> Planned:
         """The rows of `count` batches, from number `first` on."""
         steps, batches = np.divmod(np.arange(first, first + count), self.batches_per_step)
-        slots, slots_per_step = batches * self.world_size + self.rank, self.batches_per_step * self.world_size
-        return self.plan_rows(self.phase.positions(steps, slots, slots_per_step, self.batch_size))
+        return self.plan_rows(self.positions(steps, batches * self.world_size + self.rank))
+
+    def positions(self, steps: Ints, slots: Ints) -> Ints:
+        """The rows of some batches, end to end. A slot is one batch of one rank, and `steps` never fall."""
+        size = self.batch_size
+        positions = self.phase.positions(steps, slots, self.batches_per_step * self.world_size, size)
+        if self.dealer and (is_dealt := self.is_dealt(steps)).any():
+            distinct, which = np.unique(steps[is_dealt], return_inverse=True)
+            firsts = self.phase.rows_of(distinct).first[:, None]
+            rows = self.in_dataset(firsts + np.arange(self.phase.step_rows))
+            dealt = firsts + self.dealer.deal(self.dealer.costs(cast(RowDataset, self.dataset), rows), self.world_size)
+            positions.reshape(-1, size)[is_dealt] = dealt.reshape(len(distinct), -1, size)[which, slots[is_dealt]]
+        return positions
+
+    def is_dealt(self, steps: Ints) -> Mask:
+        """Balance leaves alone an epoch's short last step, and the rows of one whose order a state has settled."""
+        first, count = self.phase.rows_of(steps)
+        is_dealt: Mask = count == self.batches_per_step * self.world_size * self.batch_size
+        for pin in self.pinned:
+            is_dealt &= (first >= pin.end) | (first + count <= pin.first)
+        return is_dealt
+
+    def cut(self, rows: Divisible, step: int) -> Divisible:
+        """A batch's rows, at the length that its step has."""
+        if self.lengths is None:
+            return rows
+        return cut_rows(cast(Rows, rows), self.lengths.at(self.phase.first_row(step)))
 
     def read(self, plan: Planned) -> Divisible:
         rows: Divisible = self.dataset.read(plan, self.isolate)
@@ -92,7 +131,8 @@ class Feed:
     def _reads(self, first: int) -> Iterator[_Read]:
         """Plans and reads both start small and grow, so that the first batches do not wait for later ones."""
         size = self.batch_size
-        per_plan, per_read = 16, 1
+        most_batches = max(_PLAN_ROWS // (size * self.world_size if self.dealer else size), 1)
+        per_plan, per_read = min(16, most_batches), 1
         while True:
             plan = self.plan(first, per_plan)
             read_limit = max(self.dataset.rows_per_read(plan) // size, 1)
@@ -103,4 +143,4 @@ class Feed:
                 done, per_read = done + per_read, min(2 * per_read, read_limit)
             first += per_plan
             entries = plan.entries() + 1
-            per_plan = max(min(16 * per_plan, _PLAN_ROWS // size, per_plan * _PLAN_ENTRIES // entries), 1)
+            per_plan = max(min(16 * per_plan, most_batches, per_plan * _PLAN_ENTRIES // entries), 1)

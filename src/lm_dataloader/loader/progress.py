@@ -5,13 +5,18 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..errors import DataError
+from ..rows.base import RowDataset
 from ..rows.loadable import Divisible, Loadable
 from ..util.reports import log
+from .balance import Dealer, PinnedStep
 from .cursor import Cursor
 from .phases import UNKNOWN_LENGTH
 from .prefetch import Feed
 from .ranks import RankChoice
+from .schedule import Schedule
 from .state import load_state, save_state
 
 MakeBatch = Callable[[Any], Any]  # From the rows that the dataset has read, whatever their type, to a batch.
@@ -22,7 +27,9 @@ class StepSettings:
     """The arguments of a Loader that decide which rows a rank gets in each batch, and how they are read."""
 
     batch_size: int
-    global_batch_size: int | None
+    global_batch_size: Schedule | None
+    lengths: Schedule | None
+    dealer: Dealer | None
     ranks: RankChoice
     drop_last: bool
     evaluation: bool
@@ -34,6 +41,7 @@ class Outlook(NamedTuple):
 
     cursor: Cursor
     feed: Feed
+    sizes: Schedule  # The rows in a step.
 
 
 @dataclass
@@ -57,8 +65,13 @@ class Progress:
         self.dataset, self.settings = dataset, settings
         self.loaded: Cursor | None = None
         """The cursor as the latest loaded state had it."""
-        self._cursor = Cursor.at_start(dataset)
-        self._cursor = self.outlook().cursor
+        self.latest: Feed | None = None
+        """What gave the latest batch, unless the Loader has been moved since."""
+        self._cursor = replace(Cursor.at_start(dataset), lengths=settings.lengths)
+        if not (settings.global_batch_size and settings.global_batch_size.varies):
+            self._cursor = self.outlook().cursor
+        else:  # The first sizes need not suit these ranks, if a state is about to take the run past them.
+            self._check_multiple(settings.global_batch_size.values[-1], settings.ranks.find()[1])
         self._skip_next_loop = False
         self._ahead: _ReadAhead | None = None
 
@@ -72,18 +85,14 @@ class Progress:
         settings, dataset = self.settings, self.dataset
         rank, world_size = settings.ranks.find()
         batch_rows = settings.batch_size * world_size
-        step_rows = settings.global_batch_size or batch_rows
-        if step_rows % batch_rows:
-            raise ValueError(
-                f"global_batch_size, {step_rows:,}, is not a multiple of batch_size {settings.batch_size:,}"
-                f" times {world_size:,} ranks."
-            )
-        cursor = self._cursor.copy()
+        sizes = settings.global_batch_size or Schedule((0,), (batch_rows,))
+        has_new_ranks = self.latest and self.latest.world_size != world_size
+        cursor = self._with_step_pinned() if has_new_ranks else self._cursor.copy()
         epoch_rows = len(dataset) if dataset.sized else cursor.phase.epoch_rows
-        self._check_steps(epoch_rows, step_rows)
-        cursor.resize(step_rows, step_rows // batch_rows, epoch_rows, settings.drop_last)
-        if not dataset.sized:
-            cursor.pass_stream_end()
+        for step_rows in sizes.values_from(cursor.phase.first_row(cursor.step)) if sizes.varies else sizes.values:
+            self._check_multiple(step_rows, world_size)
+            self._check_steps(epoch_rows, step_rows)
+        self._follow(cursor, sizes, batch_rows)
         feed = Feed(
             dataset=dataset,
             phase=cursor.phase,
@@ -92,21 +101,65 @@ class Progress:
             batch_size=settings.batch_size,
             isolate=settings.isolate_documents,
             repeat_first_epoch=settings.evaluation,
+            lengths=cursor.lengths,
+            dealer=settings.dealer,
+            pinned=cursor.pinned,
         )
-        return Outlook(cursor, feed)
+        return Outlook(cursor, feed, sizes)
+
+    def _check_multiple(self, step_rows: int, world_size: int) -> None:
+        if step_rows % (self.settings.batch_size * world_size):
+            raise ValueError(
+                f"global_batch_size, {step_rows:,}, is not a multiple of batch_size {self.settings.batch_size:,}"
+                f" times {world_size:,} ranks."
+            )
+
+    def _follow(self, cursor: Cursor, sizes: Schedule, batch_rows: int) -> None:
+        dataset, drop_last = self.dataset, self.settings.drop_last
+        cursor.follow(sizes, batch_rows, len(dataset) if dataset.sized else cursor.phase.epoch_rows, drop_last)
+        if not dataset.sized:
+            cursor.pass_stream_end()
+            if sizes.varies:  # The next epoch has a phase of its own.
+                cursor.follow(sizes, batch_rows, cursor.phase.epoch_rows, drop_last)
+
+    def _with_step_pinned(self) -> Cursor:
+        """A copy of the cursor. In the middle of a balanced step, it holds that step's order."""
+        cursor, feed = self._cursor.copy(), self.latest
+        if not (cursor.batch and feed and feed.dealer and feed.pinned == cursor.pinned):
+            return cursor
+        if feed.is_dealt(np.array([cursor.step]))[0]:
+            slots, first = np.arange(feed.batches_per_step * feed.world_size), feed.phase.first_row(cursor.step)
+            order = feed.positions(np.full_like(slots, cursor.step), slots) - first
+            cursor.pinned += (PinnedStep(first, tuple(order.tolist())),)
+        return cursor
 
     @property
     def epoch_end_pending(self) -> bool:
         """Whether the latest batch was its epoch's last, and the loop over it has not ended yet."""
         return self._cursor.epoch_end_pending
 
+    @property
+    def is_inside_step(self) -> bool:
+        """Whether the step of the latest batch has more to come, if only filler."""
+        return bool(self._cursor.batch)
+
     def save(self) -> dict[str, Any]:
-        return save_state(self._cursor, self.dataset)
+        return save_state(self._with_step_pinned(), self.dataset)
 
     # Moving
 
     def load(self, state: Mapping[str, Any]) -> None:
-        self._cursor, dataset = load_state(state, self.dataset)
+        cursor, dataset = load_state(state, self.dataset)
+        if (cursor.lengths or self.settings.lengths) and isinstance(dataset, RowDataset):
+            whole, row = Schedule((0,), (dataset.seq_length,)), cursor.row
+            lengths = (self.settings.lengths or whole).with_past((cursor.lengths or whole).before(row), row)
+            cursor.lengths = None if lengths == whole else lengths
+        first, count = map(int, cursor.phase.rows_of(cursor.step))
+        is_pinned = any(pin.first < first + count and first < pin.end for pin in cursor.pinned)
+        if cursor.batch and self.settings.dealer and count == cursor.phase.step_rows and not is_pinned:
+            # The step began with no balance, and must end with none.
+            cursor.pinned += (PinnedStep(first, tuple(range(count))),)
+        self._cursor, self.latest = cursor, None
         if not self.settings.evaluation:  # There, every loop needs its streams from their start.
             self.dataset = dataset
         self._ahead, self._skip_next_loop = None, False
@@ -130,7 +183,7 @@ class Progress:
                 " To resume there, count epochs from loader.epoch.",
                 *(epoch, f"{cursor.step:,}", cursor.epoch, epoch),
             )
-        self._ahead = None
+        self._ahead = self.latest = None
         if self.dataset.sized:
             cursor.go_to_epoch(epoch)
             return
@@ -149,19 +202,22 @@ class Progress:
             self._skip_next_loop = self._cursor.epoch_end_pending = False
             return
         reached_end = False
-        self._cursor, feed = self.outlook()
+        self._cursor, feed, sizes = self.outlook()
         cursor = self._cursor
         while not reached_end:
-            reached_end = yield from self._deliver(cursor, feed, make_batch)
+            reached_end = yield from self._deliver(cursor, feed, sizes, make_batch)
             # Otherwise it was moved in mid-loop, and goes on from there. Each loop of an evaluation keeps its own.
             if not (reached_end or self.settings.evaluation):
-                self._cursor, feed = self.outlook()
+                self._cursor, feed, sizes = self.outlook()
                 cursor = self._cursor
 
-    def _deliver(self, cursor: Cursor, feed: Feed, make_batch: MakeBatch) -> Generator[Any, None, bool]:
+    def _deliver(
+        self, cursor: Cursor, feed: Feed, sizes: Schedule, make_batch: MakeBatch
+    ) -> Generator[Any, None, bool]:
         """Yield batches and move `cursor`. Returns True at the epoch's end, and False if something else took over.
 
-        That is another loop, `set_epoch` or `load`, each of which replaces `_ahead`; or a fork. Invariants:
+        That is another loop, `set_epoch` or `load`, each of which replaces `_ahead`; or a fork; or the next size
+        of a schedule. Invariants:
 
         1. The cursor moves after a batch is made, and before it is yielded. So a state saved in the loop's body resumes
            at the next batch, and after an error the next loop gives the batch that failed.
@@ -179,11 +235,12 @@ class Progress:
         holds_stream, is_evaluation = not dataset.is_random_access, self.settings.evaluation
         number = cursor.step * per_step + cursor.batch
         dataset.release(cursor.step_start)
-        end = self._find_epoch_end(cursor) * per_step
+        end_step = self._find_epoch_end(cursor)
+        end, change = end_step * per_step, cursor.later[0].step * per_step if cursor.later else None
         if number == end:  # After a resize, drop_last drops what was left of a stream's epoch.
             cursor.epoch += 1
             return True
-        self._check_last_step(cursor, end // per_step)
+        self._check_last_step(cursor, end_step)
         ahead = self._take_read_ahead(process, replace(feed, phase=cursor.phase), number)
         while True:
             self._ahead = None  # After an error, the next loop starts afresh at the same batch.
@@ -192,7 +249,8 @@ class Progress:
                 if not dataset.sized:
                     end = self._find_epoch_end(cursor) * per_step
                     self._check_last_step(cursor, end // per_step)
-            batch = make_batch(next(ahead.batches))
+            rows = next(ahead.batches)
+            batch = make_batch(rows if feed.lengths is None else feed.cut(rows, cursor.step))
             ahead.number = number = number + 1
             cursor.step, cursor.batch = divmod(number, per_step)
             cursor.epoch_end_pending = False
@@ -200,12 +258,16 @@ class Progress:
                 cursor.end_epoch()
                 if not dataset.sized:
                     cursor.pass_stream_end()
-            self._ahead = ahead
+            elif number == change:
+                self._follow(cursor, sizes, feed.batch_size * feed.world_size)
+                if cursor.epoch_end_pending:  # drop_last drops the rest of the epoch at the new size.
+                    end = number
+            self._ahead, self.latest = ahead, feed
             yield batch
             if number == end:
                 cursor.epoch_end_pending = False
                 return True
-            if (self._ahead is not ahead and not is_evaluation) or os.getpid() != process:
+            if number == change or (self._ahead is not ahead and not is_evaluation) or os.getpid() != process:
                 return False
 
     def _take_read_ahead(self, process: int, feed: Feed, number: int) -> _ReadAhead:
@@ -229,7 +291,7 @@ class Progress:
 
     def _check_last_step(self, cursor: Cursor, end_step: int) -> None:
         """If some batch will have no row, check that on every rank, so that none waits for one that failed."""
-        phase = cursor.phase
+        phase = cursor.phase_at(end_step - 1) if self.dataset.sized else cursor.phase
         batches = phase.step_rows // self.settings.batch_size
         if phase.epoch_rows != UNKNOWN_LENGTH and phase.rows_of(end_step - 1).size < batches:
             self.dataset.check_filler()

@@ -1,11 +1,12 @@
 """The saved state: plain data, the same on every rank.
 
 No dict is nested in it, because PyTorch's distributed checkpoints load only the keys that a fresh state has.
-The keys can never change: "closing" holds the cursor's `epoch_end_pending`, and "paces" its phases.
+The keys can never change: "closing" holds the cursor's `epoch_end_pending`, and "paces" its phases. What only
+some runs have is among the pairs of "data", where a release that does not know it refuses the state.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -16,18 +17,27 @@ from ..rows.loadable import Loadable
 from ..rows.streamed import PoolCheckpoint
 from ..store.checksums import CHECKSUMS, checksums_differ
 from ..util.checksum import checksum_of
+from .balance import PinnedStep
 from .cursor import Cursor
 from .phases import BatchSizePhase
+from .schedule import Schedule
 
 _SHOWN = 6
 _ORDER = " order"  # Ends the name of a kind of dataset whose order is not that of version 1.
 _POSITION = ("epoch", "row", "step", "batch", "batches_per_step", "closing", "paces", "streams")
+_LENGTHS, _PINNED = "warm-up lengths", "orders of balanced steps"
 
 
 def save_state(cursor: Cursor, dataset: Loadable[Any, Any]) -> dict[str, Any]:
     row = cursor.row
     streams = dataset.streams(cursor.step_start)  # From there, so that a resumed run can count the step's targets.
     orders = [[f"{kind}{_ORDER}", version] for kind, version in dataset.order_versions().items()]
+    # A step's order matters for as long as some step begins in the middle of it.
+    starts = [row, *(phase.row for phase in cursor.phases)]
+    pinned = [pin for pin in cursor.pinned if any(pin.first < n < pin.end for n in starts)]
+    lengths = cursor.lengths.before(row) if cursor.lengths else ()
+    optional = [[name, json.dumps(value)] for name, value in ((_LENGTHS, lengths), (_PINNED, pinned)) if value]
+    described = dataset.describe(_settled_rows(row, pinned))
     state = {
         "version": ORDER_VERSION,
         "epoch": cursor.epoch,
@@ -37,7 +47,7 @@ def save_state(cursor: Cursor, dataset: Loadable[Any, Any]) -> dict[str, Any]:
         "batches_per_step": cursor.batches_per_step,
         "closing": cursor.epoch_end_pending,
         "paces": [list(phase) for phase in cursor.phases],
-        "data": [[name, value] for name, value in dataset.describe(row).items()] + orders,
+        "data": [[name, value] for name, value in described.items()] + orders + optional,
         "streams": json.dumps({name: stream.checkpoint_at(own) for name, (stream, own) in streams.items()}),
     }
     return state | {"checksum": _checksum(state)}
@@ -45,7 +55,13 @@ def save_state(cursor: Cursor, dataset: Loadable[Any, Any]) -> dict[str, Any]:
 
 def _checksum(state: Mapping[str, Any]) -> str:
     """Checksums the position, because a corrupt one is still a valid one. The rest is compared with the dataset."""
-    return checksum_of([state[key] for key in _POSITION])
+    optional = [value for name, value in state["data"] if name in (_LENGTHS, _PINNED)]
+    return checksum_of([state[key] for key in _POSITION] + optional)
+
+
+def _settled_rows(row: int, pinned: Iterable[PinnedStep]) -> int:
+    """The rows that can no longer change. A balanced step that has begun may have delivered any of its own."""
+    return max([row, *(pin.end for pin in pinned)])
 
 
 def load_state(state: Mapping[str, Any], dataset: Loadable[Any, Any]) -> tuple[Cursor, Loadable[Any, Any]]:
@@ -65,6 +81,8 @@ def load_state(state: Mapping[str, Any], dataset: Loadable[Any, Any]) -> tuple[C
             epoch_end_pending=state["closing"],
         )
         row, saved = state["row"], dict(state["data"])
+        cursor.lengths = Schedule.of(json.loads(saved.pop(_LENGTHS))) if _LENGTHS in saved else None
+        cursor.pinned = tuple(PinnedStep(first, tuple(order)) for first, order in json.loads(saved.pop(_PINNED, "[]")))
         orders = {name.removesuffix(_ORDER): saved.pop(name) for name in list(saved) if name.endswith(_ORDER)}
         checkpoints = {name: PoolCheckpoint(*checkpoint) for name, checkpoint in json.loads(state["streams"]).items()}
     except DataError:
@@ -72,7 +90,8 @@ def load_state(state: Mapping[str, Any], dataset: Loadable[Any, Any]) -> tuple[C
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise DataError(f"This is not a Loader's state ({error!r}). Pass what state_dict() returned.") from None
     dataset = dataset.with_order_versions(orders).reopened()
-    current = dataset.describe(row)
+    settled = _settled_rows(row, cursor.pinned)
+    current = dataset.describe(settled)
     changes = [
         f"{name} was {_show(saved.get(name))} and is now {_show(current.get(name))}"
         for name in {**saved, **current}
@@ -92,7 +111,7 @@ def load_state(state: Mapping[str, Any], dataset: Loadable[Any, Any]) -> tuple[C
         )
         raise DataError(
             f"The state is from other data: {'; '.join(changes[:_SHOWN])}{more}. Restore what differs."
-            f" To change a blend, keep its past and add to its schedule at row {row} or later.{about_caps}"
+            f" To change a blend, keep its past and add to its schedule at row {settled} or later.{about_caps}"
         )
     streams = dataset.streams(row)
     begun = [name for name, (_, own) in streams.items() if own]

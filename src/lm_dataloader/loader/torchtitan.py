@@ -56,6 +56,8 @@ class TitanLoader(BaseDataLoader):  # type: ignore[misc]
         """An LMDataset, an LMStream or a blend. A microbatch is a whole number of its rows, end to end."""
         global_batch_size: int | None = None
         """The rows in one of the trainer's steps. With it, each step has the same rows on any number of ranks."""
+        balance: bool = False
+        """Deal each step's rows among the ranks by their cost. With accumulation, give `global_batch_size` too."""
         isolate_documents: bool | None = None
         """Whether positions restart at each document of a row. By default the dataset's mode decides."""
         evaluation: bool = False
@@ -82,6 +84,11 @@ class TitanLoader(BaseDataLoader):  # type: ignore[misc]
         dp_ranks: Sequence[int] | None = None,  # Only loaders whose ranks communicate need these.
     ) -> None:
         _check_dataset(config.dataset)
+        if isinstance(config.global_batch_size, Mapping):
+            raise ValueError(
+                "torchtitan's steps have a fixed number of microbatches, so it cannot follow a schedule of"
+                " global_batch_size. Give one size, and resume from a checkpoint with the next."
+            )
         rows = _rows_per_microbatch(config.dataset.seq_length, max_context_length, num_tokens_per_microbatch)
         if config.check_tokenizer:
             _check_tokenizer(config.dataset, tokenizer)
@@ -100,6 +107,7 @@ class TitanLoader(BaseDataLoader):  # type: ignore[misc]
             config.dataset,
             rows,
             global_batch_size=config.global_batch_size,
+            balance=config.balance,
             rank=dp_rank,
             world_size=dp_world_size,
             format=_Microbatches(context),

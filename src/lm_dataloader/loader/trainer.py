@@ -28,7 +28,8 @@ class Trainer(LoaderMixin):
 
     It takes the stock class's arguments. It trains in the dataset's own order, resumes at the next row on any number
     of GPUs, checks that the model keeps packed documents apart, and reports an `eval_loss` that weighs each target
-    alike. With a blend, it also logs each source's loss. A setting that it cannot honour is an error.
+    alike. With a blend, it also logs each source's loss. A setting that it cannot honour is an error. It also
+    takes the Loader's `balance` and `seq_length`.
 
     Example:
         >>> from tiny import tiny_model

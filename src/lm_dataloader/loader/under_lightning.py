@@ -82,6 +82,11 @@ def _check_ranks(trainer: Any, loader: "Loader") -> None:
 
 
 def _check_accumulation(trainer: Any, loader: "Loader") -> None:
+    if isinstance(loader.global_batch_size, dict):
+        raise ValueError(
+            "Lightning ends steps and epochs by fixed counts of batches, so it cannot follow a schedule of"
+            " global_batch_size. Give one size, and resume from a checkpoint with the next."
+        )
     if loader.global_batch_size is None or not trainer.lightning_module.automatic_optimization:
         return
     if trainer.accumulate_grad_batches != loader.accumulation_steps:

@@ -141,6 +141,10 @@ class RowDataset(Uncached, Loadable[Plan, Rows]):
         groups = self._finisher_groups()
         return finish(groups, plan, rows) if groups else rows
 
+    def attention(self, positions: Ints, isolate: bool | None) -> Ints:
+        """As on a `Plan`. A Loader balances by it, for the rows of all ranks, so a subclass may know a quicker way."""
+        return self.plan(positions, isolate).attention(self.seq_length)
+
     def rows_per_read(self, plan: Plan | None) -> int:
         if self.image_transform:  # Pixels take far more room and time than tokens.
             return 1

@@ -390,6 +390,12 @@ class BlendableDataset(RowDataset):
     def source_names(self) -> tuple[str, ...]:
         return tuple(_path(name, inner) for name, dataset in self.datasets.items() for inner in dataset.source_names)
 
+    def attention(self, positions: Ints, isolate: bool | None) -> Ints:
+        found = np.empty((2, len(positions)), np.int64)
+        for name, places, own in self.deal(positions):
+            found[:, places] = self.datasets[name].attention(own, isolate)
+        return found
+
     def pieces_at(self, positions: Ints) -> list[Piece]:
         return [
             piece._replace(row=int(places[piece.row]), source=_path(name, piece.source))

@@ -235,6 +235,9 @@ class LMDataset(RowDataset):
         plan = self.layout.plan(self.rows_at(positions), self.isolated if isolate is None else isolate)
         return fetching_blocks(plan) if self.shuffle == "block" else plan
 
+    def attention(self, positions: Ints, isolate: bool | None) -> Ints:
+        return self.layout.attention(self.rows_at(positions), self.isolated if isolate is None else isolate)
+
     def pieces_at(self, positions: Ints) -> list[Piece]:
         ranges = self.layout.row_ranges(self.rows_at(positions))
         pieces = ranges.pieces(self.fitting, decoded_by=self.corpus, is_numbered=True)

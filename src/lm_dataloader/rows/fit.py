@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..corpus.base import Corpus
+from ..util.cached import cached
 from ..util.ranges import Ints, bounds, expand
 from .modes import RowLayout, count_pieces
 from .plan import Plan
@@ -153,6 +154,16 @@ class Fit(RowLayout):
             columns = positions[:-1] - positions[edges[:-1]].repeat(np.diff(edges))
             plan = plan._replace(cuts=columns[columns > 0], cut_edges=edges - np.arange(len(edges)))
         return plan
+
+    def attention(self, rows: Ints, isolate: bool) -> Ints:
+        groups = self._group_edges.searchsorted(rows, "right") - 1
+        inputs, pairs = self._group_attention.take(groups, axis=1)
+        return np.stack([inputs, pairs if isolate else inputs**2])
+
+    @cached
+    def _group_attention(self) -> Ints:
+        """The rows of a group are alike, so its first speaks for all. Those of long documents come last, as one."""
+        return super().attention(self._group_edges[self._group_edges < self.size], isolate=True)
 
     def _packed_pieces(self, rows: Ints) -> tuple[Ints, Ints, Ints]:
         """How many pieces each row has, and their starts and lengths."""

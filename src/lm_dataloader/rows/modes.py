@@ -32,6 +32,10 @@ class RowLayout(ABC):
     def rows_of(self, document: int) -> Ints:
         """The rows that hold any of a document."""
 
+    def attention(self, rows: Ints, isolate: bool) -> Ints:
+        """As on a `Plan`."""
+        return self.plan(rows, isolate).attention(self.seq_length)
+
     def widths(self, lengths: Ints) -> Ints:
         """The columns that ranges of these lengths take in a row."""
         return lengths

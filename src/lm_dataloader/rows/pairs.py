@@ -105,6 +105,11 @@ class PairRows(RowLayout):
         starts, lengths = _halves(self.corpus, rows)
         return 2 * np.arange(len(rows) + 1), starts.ravel(), np.minimum(lengths.ravel(), self.seq_length)
 
+    def attention(self, rows: Ints, isolate: bool) -> Ints:
+        """Both halves are padded to the longer, so that one stands for the pair."""
+        longer = self.ranges(rows)[2].reshape(-1, 2).max(axis=1)
+        return np.stack([longer, longer**2])
+
     def rows_of(self, document: int) -> Ints:
         return np.array([document])
 

@@ -132,6 +132,15 @@ class Plan(NamedTuple):
         """How many tokens of each row are not padding."""
         return self.lengths if self.gaps is None else np.diff(bounds(self.spans.lengths)[self.span_edges])
 
+    def attention(self, seq_length: int) -> Ints:
+        """Two lines: the inputs of each row, and the sum of the squared lengths of its sequences."""
+        inputs = np.minimum(self.lengths, seq_length)
+        counts, before = np.diff(self.cut_edges), np.append(0, self.cuts)
+        last_starts = np.where(counts > 0, before[self.cut_edges[1:]], 0)
+        before[self.cut_edges[:-1]] = 0  # Now, where the sequence that ends at each cut begins.
+        pairs = np.diff(bounds((self.cuts - before[:-1]) ** 2)[self.cut_edges]) + (inputs - last_starts) ** 2
+        return np.stack([inputs, pairs])
+
     def targets(self) -> Ints:
         """How many targets each row has. That takes a look at the loss weights, if there are any."""
         width = int(self.lengths.max(initial=1))

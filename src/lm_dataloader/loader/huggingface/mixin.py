@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -42,7 +42,10 @@ class LoaderMixin(transformers.Trainer):
 
     takes_pairs = False
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, balance: bool = False, seq_length: Mapping[int, int] | None = None, **kwargs: Any
+    ) -> None:
+        self._training_options = {"balance": balance, "seq_length": seq_length}  # For the Loader.
         patch_trainer()  # A Subset of a dataset is evaluated in the stock class's way.
         given = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
         dataset = given.get("train_dataset")
@@ -174,6 +177,7 @@ class LoaderMixin(transformers.Trainer):
             self._train_batch_size,
             global_batch_size=self.get_total_train_batch_size(self.args),
             drop_last=self.args.dataloader_drop_last,
+            **self._training_options,
         )
         if self._checkpoint and not self.args.ignore_data_skip:
             _restore(loader, self._checkpoint)
@@ -297,7 +301,7 @@ def _restore(loader: Loader, checkpoint: str) -> None:
 
 def _extra_steps(loader: Loader, steps_per_epoch: int) -> int:
     """How many more steps the run has taken than steps of today's size would need to get this far."""
-    if not loader.step or not loader.dataset.sized or not loader.global_batch_size:
+    if not loader.step or not loader.dataset.sized or not isinstance(loader.global_batch_size, int):
         return 0
     epoch, row = divmod(int(loader.state_dict()["row"]), len(loader.dataset))
     steps_left = (len(loader.dataset) - row) / loader.global_batch_size
