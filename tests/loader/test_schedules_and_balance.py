@@ -319,7 +319,7 @@ def test_pairs_are_balanced_and_never_cut(tmp_path):
 
 
 def test_transformed_rows_are_the_same_when_dealt_and_cut():
-    data = dataset(transform=lambda inputs, targets, keys: (inputs, targets + (keys % 5).astype(int)[:, None]))
+    data = dataset(transform=lambda inputs, targets, keys: (inputs, np.where(keys[:, None] % 3, targets, -100)))
     steps = run_epoch(ranks(data, 2, global_batch_size=8))
     assert run_epoch(ranks(data, 2, global_batch_size=8, balance=True, seq_length={0: 6, 40: 24})) == steps
 

@@ -82,6 +82,19 @@ class Pack(RowLayout):
             plan = plan._replace(cuts=(positions - starts[row])[distinct], cut_edges=bounds(distinct)[bounds(counts)])
         return plan
 
+    def attention(self, rows: Ints, isolate: bool) -> Ints:
+        _, starts, lengths = self.ranges(rows)
+        inputs = np.minimum(lengths, self.seq_length)
+        if not isolate:
+            return np.stack([inputs, inputs**2])
+        first, last = self.corpus.document_at(np.concatenate([starts, starts + inputs - 1])).reshape(2, -1)
+        counts = last - first + 2  # A row's documents have one more edge than they are many.
+        edges, places = self.corpus.offsets(expand(first, counts)), bounds(counts)
+        edges[places[:-1]], edges[places[1:] - 1] = starts, starts + inputs
+        sizes = np.diff(edges)
+        sizes[places[1:-1] - 1] = 0  # From the end of one row to the start of the next.
+        return np.stack([inputs, np.add.reduceat(sizes * sizes, places[:-1])])
+
 
 class ShortPack(Pack):
     """A corpus that cannot fill one window, as one padded row."""
