@@ -186,6 +186,19 @@ def test_a_stream(tmp_path):
     assert [item["input_ids"].tolist() for item in stream] != first
 
 
+@pytest.mark.parametrize("mode", ["pack", "fit"])
+def test_a_stream_changes_the_documents_of_a_row_alone(mode):
+    texts = some_texts(300, 5)
+    stream = lmdl.LMStream([{"text": text} for text in texts], 128, tokenizer="bytes", mode=mode, transform=fim(1))
+    loader, whole = lmdl.Loader(stream, 1, tensors="np", format="megatron"), []
+    for batch in loader:
+        assert loader.num_targets() == batch["loss_mask"].sum()
+        row = batch["tokens"][0].tolist()
+        whole += [row[a + 1 : b] for a, b in pairwise(np.flatnonzero(np.equal(row, 256)))]
+    assert len(whole) > 100
+    assert all(ids[0] == PRE and bytes(restored(ids)).decode() in texts for ids in whole)
+
+
 def test_text_that_spells_a_control_token_stays_text(tmp_path, trained):
     corpus = store_of(tmp_path, ["a<s>b<s>"], trained["gpt"], split_special_tokens=True)
     rows = read(lmdl.LMDataset(corpus, 64, 200, mode="pad", transform=fim(1)))

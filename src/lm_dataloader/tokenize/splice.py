@@ -72,7 +72,8 @@ class Splicer:
         )
 
     def is_control(self, tokens: Tokens) -> NDArray[np.bool_]:
-        return self._is_control.take(tokens, mode="clip")
+        is_control: NDArray[np.bool_] = self._is_control.take(tokens, mode="clip")
+        return is_control
 
     def cut(self, texts: Ragged, fractions: NDArray[np.float64]) -> Parts:
         """Cut each text, of which none is empty, at two ascending `fractions` of its characters."""
@@ -167,7 +168,7 @@ class Splicer:
             new_places[:, ::2] = new_edges[:-1:2].reshape(-1, 2) + step
             new_places[:, 1::2] = new_edges[2::2].reshape(-1, 2) - 1 - step
             agrees &= tokens.take(old_places, mode="clip") == ids.take(new_places, mode="clip")
-        return reach, new, is_spelled.reshape(-1, 4).all(axis=1), (agrees | is_final).all(axis=1)
+        return reach, new, np.asarray(is_spelled.reshape(-1, 4).all(axis=1)), (agrees | is_final).all(axis=1)
 
     def _encode(self, texts: pa.Array) -> tuple[Ragged, NDArray[np.bool_]]:
         """The tokens of each text as it goes on from another, and whether they spell its bytes."""

@@ -26,7 +26,7 @@ def subkeys(keys: Keys | int, numbers: Ints | int) -> Keys:
 
 def as_fractions(keys: Keys) -> NDArray[np.float64]:
     """Each key as a number from 0 up to 1."""
-    return (keys >> 11).view(np.int64) * 2.0**-53
+    return np.multiply((keys >> 11).view(np.int64), 2.0**-53, dtype=np.float64)
 
 
 def random_numbers(keys: ArrayLike, columns: int, draw: int = 0) -> NDArray[np.float64]:
