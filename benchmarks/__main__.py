@@ -19,6 +19,7 @@ TOPICS = [
     "tables",
     "chats",
     "pairs",
+    "objectives_mlm",
     "images",
     "remote",
     "cluster",

@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import torch
 from transformers import AutoTokenizer, DataCollatorForLanguageModeling
 
 import lm_dataloader as lmdl
@@ -42,6 +43,7 @@ def run(corpora: list[Path], scratch: Path) -> list[Result]:
             {"input_ids": row.tolist(), "special_tokens_mask": mask} for row, mask in zip(ids, specials, strict=True)
         ],
         "collator, padded arrays": padded,
+        "collator, padded tensors": [torch.from_numpy(row) for row in padded],
     }
     collator = DataCollatorForLanguageModeling(tokenizer)
     peers = {name: len(rows) / best_of(partial(their_batches, collator, rows)) for name, rows in forms.items()}

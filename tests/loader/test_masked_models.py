@@ -112,3 +112,19 @@ def test_the_trainer_has_the_loss_of_each_document_alone(tmp_path, family, mode)
     assert [before[f"eval_{key}"] for key in ("loss", "own", "source/web_loss")] == pytest.approx([whole] * 3, rel=1e-5)
     assert trainer.train().training_loss == pytest.approx(first_step, rel=1e-5)
     assert trainer.evaluate()["eval_loss"] < whole
+
+
+def test_the_stock_trainer_takes_the_items_as_they_are(tmp_path):
+    model, dataset = tiny("bert"), masked(tmp_path)
+    args = transformers.TrainingArguments(tmp_path / "run", per_device_eval_batch_size=999, use_cpu=True, report_to=[])
+
+    def loss(model, **options):
+        return transformers.Trainer(model, args, eval_dataset=dataset, **options).evaluate()["eval_loss"]
+
+    assert loss(model) == pytest.approx(loss_alone(model, dataset, len(dataset)), rel=1e-5)
+    names = {"pad_token": "[PAD]", "mask_token": "[MASK]"}
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer_of("bert"), **names)
+    with pytest.raises(ValueError, match="masked already"):
+        loss(model, data_collator=transformers.DataCollatorForLanguageModeling(tokenizer))
+    with pytest.raises(ValueError, match="is causal"):
+        loss(transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=128, n_embd=16, n_layer=1, n_head=2)))

@@ -88,9 +88,8 @@ class Trainer(LoaderMixin):
     ) -> Any:
         """This batch's share of the mean over all of the step's targets; with no count of those, its own mean."""
         if self._is_masked and "labels" in inputs:
-            return self._as_result(
-                *self._masked_loss(model, inputs, num_items_in_batch), num_items_in_batch, return_outputs
-            )
+            loss, outputs = self._masked_loss(model, inputs, num_items_in_batch)
+            return self._as_result(loss, outputs, num_items_in_batch, return_outputs)
         if "shift_labels" not in inputs or self._loss_rules is None:  # The batch is not a Loader's.
             count = num_items_in_batch if self._takes_count or self.compute_loss_func else None
             return super().compute_loss(model, inputs, return_outputs, count)

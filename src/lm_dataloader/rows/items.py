@@ -7,8 +7,9 @@ import numpy as np
 
 from .formats import Batch, Format, hf_fields, image_fields
 from .images import joined
+from .masked_formats import MaskedFormat
 from .patches.default_collate import collate_isolated, isolated_item_class
-from .patches.stock_trainer import HfItem
+from .patches.stock_trainer import HfItem, MaskedItem
 from .patches.tokenizer_pad import as_packed
 from .rows import Rows
 
@@ -22,6 +23,8 @@ def dict_items(rows: Rows, padded: bool, format: Format | None) -> list[Any]:
     """A dict for each row, by default in the `hf` format."""
     fields = (format or hf_fields)(rows._replace(images=None) if rows.images else rows, padded, np.asarray)
     kind: type[dict[str, Any]] = Batch if format else HfItem
+    if isinstance(format, MaskedFormat):
+        kind = MaskedItem
     if format is None and rows.sequences:
         kind, fields["position_ids"] = isolated_item_class(), as_packed(fields["position_ids"])
     items = [kind(zip(fields, values, strict=True)) for values in zip(*fields.values(), strict=True)]

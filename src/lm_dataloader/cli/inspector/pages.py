@@ -162,8 +162,8 @@ def _transformed_row(subject: Subject, number: int, look: Look) -> Page:
     for heading, (ids, shown) in sections.items():
         text.append(f"── {heading}\n", _HEADING)
         text.append(styled(subject.decoder, ids[:length].tolist(), shown[:length], look)).append("\n")
-    trained, padding = np.count_nonzero(weights), len(weights) - length
-    counts = f"{trained:,} trained, {length - 1 - trained:,} masked, {padding:,} padded"
+    trained, places = np.count_nonzero(weights), length if dataset.masked else length - 1
+    counts = f"{trained:,} trained, {places - trained:,} masked, {dataset.seq_length - places:,} padded"
     return Page(f"Row {number:,} of {len(dataset):,} · seq_length {dataset.seq_length:,} · {counts}", text)
 
 

@@ -83,6 +83,8 @@ class SFTTrainer(LoaderMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
         super()._reject_skip_prepare_without_labels(others, data_collator)
 
     def _check_settings(self, dataset: RowDataset, training: bool) -> None:
+        if dataset.masked:
+            raise ValueError("SFTTrainer is for causal models. For masked rows, use lm_dataloader's Trainer.")
         super()._check_settings(dataset, training)
         args: Any = self.args
         _check_packing(args, dataset, training)

@@ -7,10 +7,11 @@ import torch
 
 from ...util.reports import log
 from ..models.isolation import ModelFormat, format_for
+from ..models.masked import masked_format_for
 from ..models.model_loss import LossRules, has_last_target, loss_rules
 from ..models.parallelism import check_no_context_parallelism, splits_rows
 from .default_collate import boundaries
-from .stock_trainer import MARK
+from .stock_trainer import MARK, MASKED_MARK
 
 _REMEDY = "Use lm_dataloader's own trainer: from lm_dataloader.loader.trainer import Trainer"
 _BATCH_FIELDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
@@ -45,6 +46,16 @@ def for_model(trainer: Any, inputs: Any) -> dict[str, Any]:
         batch.update(boundaries(batch["position_ids"]))
         return {name: value for name, value in batch.items() if name not in found.format.without}
     return batch
+
+
+def for_masked_model(trainer: Any, inputs: Any) -> dict[str, Any]:
+    """Masked rows need no change, but the model must not be causal."""
+    model = trainer.model_wrapped if trainer.is_deepspeed_enabled else trainer.model
+    if getattr(trainer, "_lm_dataloader_masked_model", None) is not model:
+        with trainer.accelerator.autocast():
+            masked_format_for(model, inputs["input_ids"].shape[1], None, packs=False)
+        trainer._lm_dataloader_masked_model = model
+    return {name: value for name, value in inputs.items() if name != MASKED_MARK}
 
 
 def _check_targets(trainer: Any, rules: LossRules, batch: dict[str, Any]) -> None:

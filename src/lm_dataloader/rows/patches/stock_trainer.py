@@ -25,10 +25,15 @@ _wrapped: set[type] = set()
 # This key marks a batch as ours, and says whether its rows are packed. It has a value for each row, since accelerate
 # rebuilds, joins and slices batches.
 MARK = "lm_dataloader_packed"
+MASKED_MARK = "lm_dataloader_masked"  # The same for masked rows, which are never packed.
 
 
 class HfItem(Batch):
     """An `hf` item whose row is one sequence."""
+
+
+class MaskedItem(Batch):
+    """An `hf` item that is masked already."""
 
 
 def patch_trainer() -> bool:
@@ -78,6 +83,10 @@ def _wrap(trainer: Any) -> None:
             from .stock_batches import for_model
 
             inputs = for_model(self, inputs)
+        elif hasattr(inputs, "keys") and MASKED_MARK in inputs:
+            from .stock_batches import for_masked_model
+
+            inputs = for_masked_model(self, inputs)
         return prepare_inputs(self, inputs)
 
     trainer._get_collator_with_removed_columns, trainer._prepare_inputs = get_our_collator, prepare_our_inputs
@@ -91,6 +100,8 @@ class _Collator:
 
     def __call__(self, items: Any) -> Any:
         first = items[0] if isinstance(items, list) and items else None
+        if isinstance(first, MaskedItem):
+            return self._masked_batch(items)
         packed = is_packed(first)
         if not (packed or isinstance(first, HfItem)) or not {"input_ids", "labels"} <= items[0].keys():
             return self._collator(items)
@@ -112,6 +123,17 @@ class _Collator:
             for name in boundaries(batch["position_ids"]):  # They come back once accelerate has cut the batch.
                 batch.pop(name, None)
         return batch
+
+    def _masked_batch(self, items: Any) -> Any:
+        import torch
+
+        own = {name: _stack(items, name) for name in ("input_ids", "labels")}
+        batch = self._collator(items)
+        if not all(np.array_equal(batch.get(name), values) for name, values in own.items()):
+            raise ValueError(
+                "The data_collator changes tokens or labels that MaskedLM has masked already. Leave it out."
+            )
+        return {**batch, MASKED_MARK: torch.ones(len(items), dtype=torch.bool)}
 
 
 def _stack(items: Sequence[Any], name: str) -> Any:
