@@ -11,6 +11,9 @@ from masked_data import STYLES, documents, naive_pieces, originals, tokenizer_of
 from stores import ListCorpus
 
 import lm_dataloader as lmdl
+from lm_dataloader.cli.inspector import pages
+from lm_dataloader.cli.inspector.subject import Subject
+from lm_dataloader.cli.inspector.tokens import Look
 
 TEXTS = documents(120)
 
@@ -175,3 +178,12 @@ def test_what_would_be_wrong_is_refused(stores, tmp_path):
         lmdl.MaskedLM(15)
     with pytest.raises(lmdl.DataError, match="mask_token="):
         lmdl.LMDataset(lmdl.encode(iter(TEXTS), tmp_path / "bytes", tokenizer="bytes"), 16, transform=lmdl.MaskedLM())
+
+
+def test_the_inspector_counts_a_row_as_the_batch_has_it(stores):
+    subject = Subject("", stores["bert"])
+    subject.loader = lmdl.Loader(lmdl.LMDataset(stores["bert"], 200, transform=lmdl.MaskedLM(0.5)), 1, tensors="np")
+    page, batch = pages.row(subject, 2, Look()), subject.loader.batch(2)
+    trained, seen = (batch["labels"] != -100).sum(), batch["attention_mask"].sum()
+    assert f"{trained} trained, {seen - trained} masked, {200 - seen} padded" in page.title
+    assert page.text.plain.count("[MASK]") == (batch["input_ids"] == 4).sum() > 0

@@ -164,6 +164,8 @@ def _check_documents(count: int, max_num_documents: int | None) -> None:
 def _check_dataset(dataset: RowDataset) -> None:
     if not isinstance(dataset, RowDataset):
         raise TypeError(f"dataset must be an LMDataset, an LMStream or a blend; got {type(dataset).__name__}.")
+    if dataset.masked:
+        raise DataError("These rows are masked, and torchtitan's models are causal. Leave out transform=MaskedLM().")
     if dataset.image_transform:
         raise DataError("This data has images, and TitanLoader gives only tokens. Use data with text alone.")
     if dataset.weight_dtype == np.float32:
