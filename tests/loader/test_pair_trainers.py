@@ -5,6 +5,7 @@ Run under torchrun, it takes each through an epoch: test_pair_trainers.py FOLDER
 
 import json
 import os
+import runpy
 import subprocess
 import sys
 import time
@@ -142,6 +143,17 @@ def test_data_of_another_kind_is_refused(folder, tmp_path):
         build(ours, "DPOTrainer", folder, lmdl.LMDataset(text, 8), 2)
     with pytest.raises(ValueError, match="holds preference pairs"):
         make_trainer("Trainer", make_model(), tmp_path, stored(folder))
+
+
+def test_the_example(tmp_path, monkeypatch):
+    examples = Path(__file__).parents[2] / "examples"
+    rows = [{"prompt": f"{n}+1=", "chosen": str(n + 1), "rejected": str(n)} for n in range(20)]
+    pairs = lmdl.encode(rows, tmp_path / "sums", tokenizer="bytes", **KEYS)
+    monkeypatch.syspath_prepend(examples)
+    for steps in (2, 3):
+        monkeypatch.setattr(sys, "argv", ["with_dpo.py", str(pairs.path), str(tmp_path / "run"), f"--steps={steps}"])
+        trainer = runpy.run_path(str(examples / "with_dpo.py"))["trainer"]
+    assert (trainer.state.global_step, trainer.loader.step) == (3, 3)
 
 
 if __name__ == "__main__":

@@ -139,7 +139,8 @@ def test_each_pair_has_its_own_margin(pairs, tmp_path):
     blend = lmdl.BlendableDataset(
         {"none": lmdl.LMDataset(pairs.select([6, 7]), LENGTH), "one": dataset, "twin": dataset}
     )
-    for batch in [*lmdl.Loader(blend, 5, tensors="np"), *blend]:
+    balanced = lmdl.Loader(blend, 2, global_batch_size=4, balance=True, tensors="np")
+    for batch in [*lmdl.Loader(blend, 5, tensors="np"), *balanced, *blend]:
         firsts = batch["input_ids"][: len(batch["margin"]), 0].tolist()
         assert batch["margin"].tolist() == [id - 65 if 65 <= id < END else 0 for id in firsts]
 

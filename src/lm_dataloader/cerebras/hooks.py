@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -137,6 +138,41 @@ def finetuning_llava_hook_prompt_completion(row: Row, image_key: str, **argument
     return [turn | {"type": types.get(turn["type"], turn["type"])} for turn in turns]
 
 
+def dpo_read_hook(
+    row: Row, chosen_key: str, rejected_key: str, prompt_key: str | None = None, assistant_role: str = "assistant:"
+) -> Turns:
+    if isinstance(_field(row, chosen_key), list):
+        (prompt, chosen), (other_prompt, rejected) = _exchange(row, chosen_key), _exchange(row, rejected_key)
+        if prompt_key and _text(row, prompt_key).strip() != prompt.strip():
+            raise BadRecord(f"{prompt_key!r} is not the first message of {chosen_key!r}. Fix the row.")
+    elif prompt_key:
+        prompt = other_prompt = _text(row, prompt_key)
+        chosen, rejected = _text(row, chosen_key), _text(row, rejected_key)
+    else:
+        chosen, rejected = _text(row, chosen_key), _text(row, rejected_key)
+        ends = [found.end() for found in re.finditer(re.escape(assistant_role), chosen, re.IGNORECASE)]
+        if not ends or chosen[: ends[-1]] != rejected[: ends[-1]]:  # No prompt that both answers follow.
+            return []
+        prompt = other_prompt = chosen[: ends[-1]]
+        chosen, rejected = chosen[ends[-1] :], rejected[ends[-1] :]
+    if prompt != other_prompt:
+        raise BadRecord(f"{chosen_key!r} and {rejected_key!r} begin with different messages. Fix the row.")
+    return [_turn("prompt", prompt), _turn("chosen", chosen), _turn("rejected", rejected)]
+
+
+def _exchange(row: Row, key: str) -> list[str]:
+    """The texts of a user's message and its reply."""
+    messages = _messages(row, key)
+    roles = [role_of(one.get("role") or usual) for one, usual in zip(messages, ("user", ASSISTANT), strict=False)]
+    others = {name for one in messages for name, value in one.items() if value is not None} - {"role", "content"}
+    if len(messages) != 2 or roles != ["user", ASSISTANT] or others:
+        raise BadRecord(
+            f"this hook reads only the content of a user's message and its reply, and {key!r} holds something else."
+            " Use encode's chosen_key and rejected_key, without a config."
+        )
+    return [_text(message, "content") for message in messages]
+
+
 _ALL: tuple[Callable[..., Turns], ...] = (
     text_read_hook,
     pretraining_image_captions_hook,
@@ -146,6 +182,7 @@ _ALL: tuple[Callable[..., Turns], ...] = (
     chat_read_hook,
     finetuning_llava_hook,
     finetuning_llava_hook_prompt_completion,
+    dpo_read_hook,
 )
 BUILT_IN = {hook.__name__: hook for hook in _ALL}
 

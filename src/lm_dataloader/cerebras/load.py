@@ -11,13 +11,15 @@ from ..errors import DataError
 from ..loader.loader import Loader
 from ..loader.ranks import find_rank
 from ..raw.open import open_corpus
-from ..rows.cerebras import Cerebras
+from ..rows.cerebras import Cerebras, ImageSlots
 from ..rows.dataset import LMDataset
 from ..rows.formats import Format
 from ..storage.held_out import HELD_OUT_WORDS, TRAINING_WORDS
 from ..store.open import CorpusSource
 from ..store.reader import MMapIndexedDataset
 from ..util.arguments import refuse_unknown
+from .dpo import CerebrasPairs
+from .objectives import CerebrasMasked, gathered, transform_of
 from .read import suggestion
 from .stores import open_store, write_splits
 from .translate import Translation
@@ -65,7 +67,7 @@ def from_config(
     split: str | None = None,
     store: CorpusSource | None = None,
     skip_bad: bool = False,
-    overlong: str = "drop",
+    overlong: str | None = None,
     exclude: Iterable[int] | Corpus = (),
     **loader_options: Unpack[LoaderOptions],
 ) -> Loader:
@@ -80,7 +82,8 @@ def from_config(
         split: One of the config's `data_splits`. By default the one that suits the section's name.
         store: What `lm-dataloader encode --config` wrote for this config. Without it, text is tokenized as it is read.
         skip_bad: Skip and count bad rows and missing images, which are otherwise errors.
-        overlong: What to do with a sample that is longer than a row: "drop", "truncate" or "error".
+        overlong: What to do with a sample that is longer than a row: "drop", "truncate" or "error". By default
+            it is dropped, but a pair is truncated.
         exclude: Documents to blank, as on `LMDataset`.
         **loader_options: Arguments of `Loader`, which win over the config. `batch_size` is for each rank, and the
             config's batch is then made up by accumulation.
@@ -119,7 +122,9 @@ def from_config(
         corpus = corpus if split is None else translation.splits(corpus)[split]
     else:
         corpus = open_store(translation, store, split)
+    overlong = overlong or ("truncate" if corpus.has_pairs else "drop")
     rows: dict[str, Any] = {"mode": config.mode, "overlong": overlong, "exclude": exclude}
+    rows["transform"] = transform_of(config, translation.tokenizer)
     slots = None
     if config.multimodal:
         from .images import image_settings  # Text has no need of Pillow.
@@ -129,8 +134,17 @@ def from_config(
     seed = _first_given(config.shuffle_seed, processing.shuffle_seed, processing.seed)
     dataset = LMDataset(corpus, processing.max_seq_length, seed=seed, shuffle=shuffle, **rows)
     if options.get("format", "cerebras") == "cerebras":
-        options["format"] = Cerebras(translation.pad_id, processing.inverted_mask, slots)
+        options["format"] = _format(translation, slots)
     return Loader(dataset, **options)
+
+
+def _format(translation: Translation, slots: ImageSlots | None) -> Format:
+    config, pad_id = translation.config, translation.pad_id
+    if config.setup.mode == "dpo":
+        return CerebrasPairs(pad_id, least_width=config.processing.max_seq_length)
+    if config.dataset.training_objective == "mlm":
+        return CerebrasMasked(pad_id, config.dataset.ignore_index, gathered(config))
+    return Cerebras(pad_id, config.processing.inverted_mask, slots)
 
 
 def _first_given(*choices: Any) -> Any:

@@ -9,6 +9,14 @@ Text = Annotated[str | None, _NULLABLE]
 Weight = Annotated[float, Field(ge=0, lt=1e30)]
 # Marks a key that changes neither which documents there are nor their lengths, so sections may differ in it.
 KEEPS_DOCUMENTS = object()
+Share = Annotated[float, Field(ge=0, le=1)]
+
+FIM_TOKENS = ("fim_prefix_tok", "fim_middle_tok", "fim_suffix_tok")
+# The keys of `dataset` that each `training_objective` has.
+OBJECTIVE_KEYS = {
+    "fim": ("fim_rate", "spm_rate", *FIM_TOKENS),
+    "mlm": ("mlm_fraction", "mlm_with_gather", "ignore_index", "excluded_tokens"),
+}
 
 
 class Section(BaseModel):
@@ -54,7 +62,7 @@ class Setup(Section):
         "slurm": None,
     }
 
-    mode: Literal["pretraining", "finetuning"]
+    mode: Literal["pretraining", "finetuning", "dpo"]
     data: Data
     metadata_files: str | list[str] | None = None
     output_dir: Annotated[str, KEEPS_DOCUMENTS] = "output"
@@ -113,15 +121,13 @@ class DatasetSection(Section):
 
     without_effect = frozenset(
         {"position_ids_dtype", "split_text_to_tokenize", "chunk_len_to_split", "remove_bos_in_chunks"}
-        | {"register_special_image_token"}
+        | {"register_special_image_token", "response_delimiter"}
     )
     unsupported: ClassVar[dict[str, Any]] = {
         "fold_long_doc": True,
         "use_single_image_token": False,
-        "mlm_with_gather": False,
-        **dict.fromkeys(("training_objective", "mlm_fraction", "excluded_tokens", "ignore_index")),
-        **dict.fromkeys(("fim_rate", "spm_rate", "fim_prefix_tok", "fim_middle_tok", "fim_suffix_tok")),
-        **dict.fromkeys(("max_prompt_length", "response_delimiter", "user_role", "assistant_role")),
+        "user_role": "user",
+        "assistant_role": "assistant",
     }
 
     pack_sequences: Annotated[bool | None, KEEPS_DOCUMENTS] = None
@@ -133,6 +139,24 @@ class DatasetSection(Section):
     num_patches: PositiveInt = 196
     max_num_img: PositiveInt = 1
     image_token: Text = None
+    max_prompt_length: PositiveInt = 512
+    training_objective: Annotated[Literal["fim", "mlm"] | None, _NULLABLE, KEEPS_DOCUMENTS] = None
+    fim_rate: Annotated[Share, KEEPS_DOCUMENTS] = 0.5
+    spm_rate: Annotated[Share, KEEPS_DOCUMENTS] = 0.5
+    fim_prefix_tok: Annotated[Text, KEEPS_DOCUMENTS] = None
+    fim_middle_tok: Annotated[Text, KEEPS_DOCUMENTS] = None
+    fim_suffix_tok: Annotated[Text, KEEPS_DOCUMENTS] = None
+    mlm_fraction: Annotated[float, Field(gt=0, le=1), KEEPS_DOCUMENTS] = 0.15
+    mlm_with_gather: Annotated[bool, KEEPS_DOCUMENTS] = False
+    ignore_index: Annotated[int, Field(ge=-(2**31), lt=2**31), KEEPS_DOCUMENTS] = -100
+    excluded_tokens: Annotated[tuple[str, ...], KEEPS_DOCUMENTS] = (
+        "<cls>",
+        "<pad>",
+        "<eos>",
+        "<unk>",
+        "<null_1>",
+        "<mask>",
+    )
 
 
 Sides = Annotated[
@@ -206,6 +230,8 @@ class Config(Section):
     @property
     def mode(self) -> str:
         """As on `LMDataset`."""
+        if self.dataset.training_objective == "mlm":
+            return "pad"
         if self.dataset.use_vsl:
             return "fit"
         packs = self.setup.mode == "pretraining" and not self.multimodal and self.dataset.pack_sequences is not False
@@ -213,6 +239,8 @@ class Config(Section):
 
     @property
     def min_tokens(self) -> int:
+        if self.setup.mode == "dpo" and "min_sequence_len" not in self.processing.model_fields_set:
+            return 0
         return 0 if self.mode == "pack" else self.processing.min_sequence_len
 
 

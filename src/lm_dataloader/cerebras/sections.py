@@ -69,10 +69,11 @@ def _deciding(config: Config) -> dict[str, Any]:
     del keys["processing.min_sequence_len"]
     # A bad row stops a section that does not skip it. A damaged image does so only when its batch is read.
     skips = config.processing.UNSAFE_skip_jsonl_decoding_errors
+    truncates = bool(config.dataset.truncate_to_msl) or config.setup.mode == "dpo"
     return keys | {
         "setup.data": (list(map(_resolved, _inputs(config))), config.setup.data.split, config.setup.data.model_extra),
         "data_processor": config.multimodal,
         "processing.UNSAFE_skip_jsonl_decoding_errors": config.multimodal and skips,
         "processing.min_sequence_len (which packed rows ignore)": config.min_tokens,
-        "processing.max_seq_length": config.dataset.truncate_to_msl and config.processing.max_seq_length,
+        "processing.max_seq_length": truncates and config.processing.max_seq_length,
     }

@@ -12,9 +12,11 @@ from ..encoding.options import Options
 from ..errors import DataError
 from ..tokenize.reference import Reference
 from ..util.cached import cached
-from .hooks import find_hook, region_names, text_read_hook
+from .dpo import KEYS, PairReader
+from .hooks import BUILT_IN, dpo_read_hook, find_hook, region_names, text_read_hook
 from .read import read_config, suggestion
 from .regions import RegionReader
+from .schema import FIM_TOKENS, OBJECTIVE_KEYS
 from .sections import listed_in
 from .tokenizer import load_tokenizer, token_id
 
@@ -28,6 +30,7 @@ class Translation:
         self._hook = find_hook(config.processing.read_hook, config.processing.read_hook_kwargs, self._folder)
         self._pretraining = config.setup.mode == "pretraining"
         self._skip_bad = skip_bad or config.processing.UNSAFE_skip_jsonl_decoding_errors
+        self._check_objective()
         self._check()
         self._check_region_names()
 
@@ -51,6 +54,30 @@ class Translation:
         fractions = [split.split_fraction for split in (config.setup.data_splits or {}).values()]
         if fractions and not math.isclose(math.fsum(fractions), 1, abs_tol=1e-6):
             raise DataError(f"The fractions of setup.data_splits add up to {math.fsum(fractions):g}. Make that 1.")
+
+    def _check_objective(self) -> None:
+        """Each key of DPO, FIM and MLM needs its objective, which in turn has no use for some other keys."""
+        config, dataset, objective = self.config, self.config.dataset, self.config.dataset.training_objective
+        is_dpo, given = config.setup.mode == "dpo", dataset.model_dump(exclude_defaults=True)
+        for name, keys in OBJECTIVE_KEYS.items():
+            for key in keys if objective != name else ():
+                if key in dataset.model_fields_set and getattr(dataset, key) not in (None, False):
+                    raise DataError(f"dataset.{key} needs dataset.training_objective: {name}. Add that, or remove it.")
+        if "max_prompt_length" in given and not is_dpo:
+            raise DataError("dataset.max_prompt_length is for setup.mode: dpo. Remove it.")
+        if self._hook.func in BUILT_IN.values() and is_dpo != (self._hook.func is dpo_read_hook):
+            raise DataError("setup.mode: dpo and dpo_read_hook go together. Change the mode or the hook.")
+        if objective and (not self._pretraining or config.multimodal):
+            raise DataError(f"dataset.training_objective: {objective} is for setup.mode: pretraining, with no images.")
+        if 0 < len(given.keys() & FIM_TOKENS) < len(FIM_TOKENS):
+            raise DataError(f"Give dataset all of {', '.join(FIM_TOKENS)}, or none for the tokenizer's own.")
+        if not (is_dpo or objective == "mlm"):
+            return
+        unused = {f"dataset.{key}": getattr(dataset, key) for key in ("use_vsl", "truncate_to_msl", "sep_token")}
+        unused |= {f"processing.{key}": value for key, value in config.processing if key.startswith("semantic_")}
+        unused |= {"processing.inverted_mask": config.processing.inverted_mask, "is_multimodal": config.multimodal}
+        if found := [key for key, value in unused.items() if value]:
+            raise DataError(f"{found[0]} is not supported with {objective or 'dpo'}. Remove it.")
 
     def _check_region_names(self) -> None:
         if (names := region_names(self._hook.func)) is None:
@@ -122,10 +149,24 @@ class Translation:
             "wikitext": processing.wikitext_detokenize,
             "min_tokens": self.config.min_tokens,
         }
+        if self.config.setup.mode == "dpo":
+            return options | self._pairs()
         weighted = processing.semantic_loss_weight.get("text", 1) != 1 or processing.semantic_drop_mask.get("text")
         if self._hook.func is text_read_hook and not (weighted or self.config.multimodal):  # No Python for each row.
             return options | {"json_key": self._hook.keywords.get("text_key", "text"), "strip": True}
         return options | {"read_hook": self._reader()} | self._fine_tuning() | self._images()
+
+    def _pairs(self) -> dict[str, Any]:
+        """Every pair goes through a chat template, and an overlong one first loses the start of its prompt."""
+        dataset, length = self.config.dataset, self.config.processing.max_seq_length
+        return {
+            "read_hook": PairReader(self._hook),
+            **KEYS,
+            "chat_template": self._fine_tuning()["chat_template"] or "default",
+            "truncate_to": length,
+            "truncate_keep": "end",
+            "truncate_floor": dataset.max_prompt_length,
+        }
 
     def _reader(self) -> RegionReader:
         dataset, eos = self.config.dataset, self._eos_id

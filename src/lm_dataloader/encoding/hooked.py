@@ -31,12 +31,7 @@ class Hooked:
         return self.hook if isinstance(self.hook, Accounting) else None
 
     def __call__(self, record: Any, skip_log: SkipLog) -> Sample | None:
-        try:
-            sample = self.hook(record)
-        except (BadRecord, DataError):
-            raise
-        except Exception as error:  # A hook is a program, and can fail in any way.
-            raise BadRecord(f"the read hook raised {error!r:.300}. Fix the row, or the hook.") from error
+        sample: Sample | None = called(self.hook, record)
         if sample is None:
             return None
         if not isinstance(sample, Chat | list | tuple):
@@ -44,6 +39,16 @@ class Hooked:
         if self._accounting:
             self._accounting.account_for_fields(record, sample, skip_log)
         return _each_region(sample, lambda region: _checked(region, skip_log))
+
+
+def called(hook: Callable[[Any], Any], record: Any) -> Any:
+    """What a hook returns. Its failure is the record's."""
+    try:
+        return hook(record)
+    except (BadRecord, DataError):
+        raise
+    except Exception as error:  # A hook is a program, and can fail in any way.
+        raise BadRecord(f"the read hook raised {error!r:.300}. Fix the row, or the hook.") from error
 
 
 def is_text(sample: Sample) -> bool:

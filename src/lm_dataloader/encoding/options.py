@@ -212,7 +212,7 @@ class Options(ColumnOptions, EditingOptions, ImageOptions, ChatOptions, TextOpti
             raise DataError("ignore_fields needs messages_key, prompt_key or caption_key. Remove it.")
 
     def _check_pairs(self) -> None:
-        for name in ("completion_key", "read_hook", "caption_key", "image_key", "image_dir"):
+        for name in ("completion_key", "caption_key", "image_key", "image_dir"):
             if getattr(self, name):
                 raise DataError(f"{name} does not go with chosen_key and rejected_key. Remove it.")
         if self.train_on == "all":
@@ -233,9 +233,10 @@ class Options(ColumnOptions, EditingOptions, ImageOptions, ChatOptions, TextOpti
             raise DataError("json_key is for plain text, and does not go with messages_key or prompt_key.")
         if self.strip:
             raise DataError("strip is for plain text, and not for chats, prompts and completions. Remove it.")
-        if self.read_hook and (self.messages_key or self.prompt_key or self.train_on != Options.train_on):
+        gives_samples = self.read_hook and not self.chosen_key  # For pairs, a hook only rewrites each record.
+        if gives_samples and (self.messages_key or self.prompt_key or self.train_on != Options.train_on):
             raise DataError("A read_hook does the work of messages_key, prompt_key and train_on. Remove those.")
-        if self.read_hook and self.ignore_fields:
+        if gives_samples and self.ignore_fields:
             raise DataError("ignore_fields needs messages_key, prompt_key or caption_key, not a read_hook. Remove it.")
         keys = {self.messages_key, self.prompt_key, self.completion_key, self.caption_key, self.image_key}
         keys |= {self.chosen_key, self.rejected_key}

@@ -18,7 +18,7 @@ from ..tokenize.reference import Reference
 from ..tokenize.tokenizer import Tokenizer
 from ..util.ranges import Ints, bounds, gather
 from .cleaning import long_enough
-from .hooked import repaired
+from .hooked import called, repaired
 from .options import Options
 from .samples import Rendered, SampleEncoder
 from .truncation import Truncator
@@ -78,6 +78,9 @@ class PairEncoder(SampleEncoder):
         return batch if len(pairs) == len(batch) else batch.take(pairs), records[pairs]
 
     def _add(self, rendered: Rendered, record: object, chunk: Chunk, number: int, skip_log: SkipLog) -> None:
+        if self._options.read_hook and (record := called(self._options.read_hook, record)) is None:
+            skip_log.counts["rows_skipped_by_the_read_hook"] += 1
+            return
         halves = self._parser.halves(record, skip_log)
         if self._cleaner.repairs:
             halves = repaired(halves[0], self._cleaner, skip_log), repaired(halves[1], self._cleaner, skip_log)

@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..errors import positive
 from ..rows.base import RowDataset
@@ -43,7 +43,7 @@ class PairBatches:
 
     def use_model(self, model: "torch.nn.Module") -> None:
         """A reward model scores the last token that is not its own pad id, whatever the mask says."""
-        config = getattr(getattr(model, "module", model), "config", None)
+        config: Any = getattr(getattr(model, "module", model), "config", None)
         own = getattr(config.get_text_config() if hasattr(config, "get_text_config") else config, "pad_token_id", None)
         if own is None:
             return

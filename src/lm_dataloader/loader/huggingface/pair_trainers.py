@@ -85,7 +85,7 @@ class _PairMixin(LoaderMixin):
         sizes = sizes_of(batch["completion_mask"]) if has_pairs else [0, 0, 0, 0]
         tokens = int(batch["attention_mask"].sum()) if has_pairs else 0
         with self._on_own_rank() as own_metrics:
-            result = super().compute_loss(model, self._model_inputs(batch), return_outputs)
+            result: Any = super().compute_loss(model, self._model_inputs(batch), return_outputs)
         loss = result[0] if return_outputs else result
         self._record({name: values[-1] for name, values in own_metrics.items()}, loss.item(), sizes, tokens)
         if num_items_in_batch is not None:  # The ranks' gradients will be averaged.
