@@ -62,7 +62,7 @@ def on_a_model(mode: str, world_size: int = 8) -> Result:
     import torch
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    seq_length, median, width = (32_768, 700, 2048) if device == "cuda" else (2048, 128, 64)
+    seq_length, median, width = (32_768, 700, 2048) if device == "cuda" else (1024, 96, 32)
     seconds_for = _timed_model(width, device)
     dataset = lmdl.LMDataset(_LogNormal(20_000, median), seq_length, mode=mode)
     batch_size, pad_to = (4, "longest") if mode == "pad" else (1, None)

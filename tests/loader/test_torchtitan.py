@@ -327,3 +327,10 @@ def test_the_example_stops_on_two_processes_and_resumes_on_one(tmp_path, monkeyp
     resumed = losses(tmp_path / "stopped", 2, ranks=2) + losses(tmp_path / "stopped", 4)
     unbroken = losses(tmp_path / "unbroken", 4)
     assert resumed == pytest.approx(unbroken, abs=1e-3) and unbroken[-1] < unbroken[0]
+
+
+def test_balance_reaches_the_loader_and_a_schedule_of_sizes_is_refused():
+    dataset = lmdl.LMDataset(numbered_corpus([5, 9, 30, 12] * 8), LENGTH, mode="fit")
+    assert build(dataset, None, balance=True).loader.balance
+    with pytest.raises(ValueError, match="cannot follow a schedule"):
+        build(dataset, None, global_batch_size={0: 12, 24: 24})

@@ -83,11 +83,16 @@ class Pack(RowLayout):
         return plan
 
     def attention(self, rows: Ints, isolate: bool) -> Ints:
+        order, found = rows.argsort(), np.empty((2, len(rows)), np.int64)
+        found[:, order] = self._attention(rows[order], isolate)  # Documents are found much sooner in their order.
+        return found
+
+    def _attention(self, rows: Ints, isolate: bool) -> Ints:
         _, starts, lengths = self.ranges(rows)
         inputs = np.minimum(lengths, self.seq_length)
         if not isolate:
             return np.stack([inputs, inputs**2])
-        first, last = self.corpus.document_at(np.concatenate([starts, starts + inputs - 1])).reshape(2, -1)
+        first, last = self.corpus.document_at(np.stack([starts, starts + inputs - 1], axis=1).ravel()).reshape(-1, 2).T
         counts = last - first + 2  # A row's documents have one more edge than they are many.
         edges, places = self.corpus.offsets(expand(first, counts)), bounds(counts)
         edges[places[:-1]], edges[places[1:] - 1] = starts, starts + inputs
