@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ..chat.preferences import Halves, PreferenceParser
 from ..chat.sample import Chat, Image, Passage, Region, Sample, regions_of
-from ..corpus.documents import CHOSEN_LENGTH, KINDS, WEIGHTS, DocumentBatch
+from ..corpus.documents import CHOSEN_LENGTH, KINDS, WEIGHTS, ColumnValues, DocumentBatch
 from ..corpus.kinds import PAIR
 from ..records.chunk import Chunk
 from ..records.objects import BadRecord
@@ -147,8 +147,8 @@ class PairEncoder(SampleEncoder):
             sizes = _common_lengths(prompts, prompts.offsets[:-1], halves, halves.offsets[own], sizes)
         weights, edges = halves.token_columns[WEIGHTS], halves.offsets.tolist()
         for pair, size in zip(pairs.tolist(), np.maximum(sizes, 1).tolist(), strict=True):
-            for own in (2 * pair, 2 * pair + 1):
-                weights[edges[own] + size : edges[own + 1]] = 1
+            for half in (2 * pair, 2 * pair + 1):
+                weights[edges[half] + size : edges[half + 1]] = 1
         return halves
 
 
@@ -164,11 +164,12 @@ def _are_equal(halves: DocumentBatch) -> NDArray[np.bool_]:
     """For each pair, whether its halves have the same tokens."""
     sizes, starts = halves.sizes[::2], halves.offsets[:-1]
     alike = sizes == halves.sizes[1::2]
-    return alike & (_common_lengths(halves, starts[::2], halves, starts[1::2], sizes * alike) == sizes)
+    common = _common_lengths(halves, starts[::2], halves, starts[1::2], sizes * alike)
+    return np.asarray(alike & (common == sizes))
 
 
 def _joined(halves: DocumentBatch) -> DocumentBatch:
     """Each two halves as one document."""
     chosen = halves.sizes[::2]
-    columns = {KINDS: np.full(len(chosen), PAIR, np.uint8), CHOSEN_LENGTH: chosen.astype(np.int64)}
+    columns: ColumnValues = {KINDS: np.full(len(chosen), PAIR, np.uint8), CHOSEN_LENGTH: chosen.astype(np.int64)}
     return replace(halves, sizes=chosen + halves.sizes[1::2], document_columns=columns)
