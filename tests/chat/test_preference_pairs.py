@@ -1,5 +1,6 @@
 """Preference pairs are read in every layout, and give the ids and masks that TRL's trainers prepare."""
 
+import copy
 import json
 from types import SimpleNamespace
 
@@ -320,3 +321,40 @@ def test_pairs_are_never_taken_for_other_documents(tmp_path, encode):
         lmdl.merge_datasets([pairs.path, text.path], tmp_path / "both")
     with pytest.raises(lmdl.DataError, match="does not read preference pairs"):
         lmdl.LMStream([ROW], 64, tokenizer="bytes", **KEYS)
+
+
+def test_a_split_keeps_the_pairs_of_one_prompt_together(encode, tmp_path, monkeypatch):
+    monkeypatch.setattr("lm_dataloader.corpus.prompts._TOKENS_AT_ONCE", 100)
+    rows = [{"prompt": f"Question {n % 20}?", "chosen": f"{n} yes", "rejected": f"No {n}"} for n in range(80)]
+    raw = lmdl.open_corpus(write_rows(tmp_path / "rows.jsonl", rows), tokenizer="bytes", **KEYS)
+    for corpus in (encode(rows, **KEYS), raw):
+        parts = corpus.split([0.75, 0.25])
+        train, val = ({bytes(part[n][:12].tolist()).split(b"?")[0] for n in range(len(part))} for part in parts)
+        assert (list(map(len, parts)), len(train), len(val), train & val) == ([60, 20], 15, 5, set())
+
+
+def test_pairs_with_no_prompt_are_split_one_by_one(encode):
+    rows = [{"chosen": f"Yes {n}", "rejected": f"No {n}"} for n in range(8)]
+    assert list(map(len, encode(rows, **ANSWERS).split([6, 2]))) == [6, 2]
+
+
+def test_messages_that_copy_the_chosen_conversation_are_no_prompt(encode, tokenizer):
+    question = says("user", "Tea?")
+    row = {"chosen": [question, YES], "rejected": [question, NO]}
+    copied = encode([{**row, "messages": row["chosen"]}], tokenizer, "copied", messages_key="messages", **ANSWERS)
+    assert halves(copied) == halves(encode([row], tokenizer, **ANSWERS))
+
+
+def test_the_remedy_for_an_unread_prompt_is_to_read_it(encode):
+    with pytest.raises(lmdl.DataError, match=r"'question'.*prompt_key") as error:
+        encode([{"question": "Tea?", "chosen": "Yes.", "rejected": "No.", "original_chosen": "Ay."}], **ANSWERS)
+    assert "chosen_key" not in str(error.value)
+
+
+def test_only_chats_get_the_note_on_where_replies_end(encode, tokenizer):
+    other_eos = copy.deepcopy(tokenizer)
+    other_eos.eos_token = "<|endoftext|>"
+    row = {"prompt": [says("user", "Tea?")], "chosen": [YES], "rejected": [NO]}
+    [note] = encode([row, row], other_eos, **KEYS).meta.encoding["notes"]
+    assert "replies end with '<stop>'" in note
+    assert not encode([ROW], other_eos, "plain", **KEYS).meta.encoding.get("notes")

@@ -71,6 +71,8 @@ class KnownFields:
     template_variables: frozenset[str] = frozenset()
     template_keys: frozenset[str] = frozenset()  # What the template looks up in a message.
     remedy: str = ""  # For a reader that has no `ignore_fields`.
+    reads_pairs: bool = False
+    lacks_prompt_key: bool = False  # For pairs. To ignore their prompt's field would train them with no prompt.
 
     def without_ignored(self, values: Mapping[str, Any], skip_log: SkipLog) -> Mapping[str, Any]:
         if not self.ignored or self.ignored.isdisjoint(values):
@@ -114,8 +116,10 @@ class KnownFields:
             raise BadRecord(f"the row has an image in {name!r}. Pass image_key (--image-key). {ignoring(refused)}")
         found = "; ".join(f"{name!r}, which may hold {meaning}" for name, meaning in refused.items())
         remedy = self.remedy or ignoring(refused)
-        if holder == "row" and _PAIR in refused.values() and not self.remedy:
+        if holder == "row" and _PAIR in refused.values() and not (self.remedy or self.reads_pairs):
             remedy = f"For pairs, pass chosen_key and rejected_key (--chosen-key, --rejected-key). {remedy}"
+        if holder == "row" and self.lacks_prompt_key and not {_PROMPT, _MESSAGES}.isdisjoint(refused.values()):
+            remedy = f"Name the field that holds the prompt with prompt_key (--prompt-key). {remedy}"
         raise BadRecord(f"a {holder} has fields that nothing would use: {found}. {remedy}")
 
 

@@ -166,6 +166,8 @@ def _are_whole(prompt: list[Turn], first: list[Turn], second: list[Turn]) -> boo
 
     if all(starts) and texts(prompt) <= texts(first) & texts(second):
         return True
+    if all(starts) and list(map(_said, prompt)) in (list(map(_said, first)), list(map(_said, second))):
+        return True  # A copy of one answer, as UltraFeedback's `messages` is.
     if all(starts) and prompt[-1].role != "user":  # The answers go on from it, each with a question of its own.
         return False
     raise BadRecord(

@@ -402,6 +402,8 @@ class Corpus(Uncached, ABC):
     ) -> list["Corpus"]:
         """Views that share no token. Copies of a document stay in one part, as do the samples of one chat.
 
+        So do preference pairs with the same prompt, unless `by` is given.
+
         Args:
             fractions: Shares that add up to 1, or counts of documents, of which one may be -1 for the rest. With
                 shares, a document that is larger than the smallest part may be cut.

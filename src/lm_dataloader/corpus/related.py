@@ -6,15 +6,21 @@ import numpy as np
 
 from ..util.ranges import Ints, bounds
 from .base import Corpus
+from .hashes import Hashes
 from .kinds import FURTHER_SAMPLE
+from .prompts import prompt_hashes
 from .views import View, held_documents, holders
 
 
 def related_documents(corpus: Corpus) -> Ints | None:
     """A group number for each document, from 0 in order of appearance; None if each document is alone in its group.
 
-    Copies of one document, as `select` can make, are one group. So are the samples that were made from one chat.
+    Copies of one document, as `select` can make, are one group. So are the samples that were made from one chat,
+    and the preference pairs that have one prompt.
     """
+    if corpus.has_pairs and len(corpus):  # Copies of a pair have one prompt too.
+        groups = _numbered(prompt_hashes(corpus))
+        return groups if groups.max() + 1 < len(corpus) else None
     held = holders(corpus)
     first_with: dict[Hashable, int] = {}
     same_as = np.array([first_with.setdefault(holder.identity, number) for number, holder in enumerate(held)])
@@ -24,7 +30,10 @@ def related_documents(corpus: Corpus) -> Ints | None:
     holder, numbers = held_documents(corpus)
     for number, firsts in chats.items():
         numbers[holder == number] = firsts[numbers[holder == number]]
-    keys = bounds(np.array([len(holder) for holder in held]))[same_as[holder]] + numbers
+    return _numbered(bounds(np.array([len(holder) for holder in held]))[same_as[holder]] + numbers)
+
+
+def _numbered(keys: Ints | Hashes) -> Ints:
     _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
     return firsts.argsort().argsort()[groups]
 

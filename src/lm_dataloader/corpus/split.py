@@ -1,4 +1,4 @@
-"""Divides a corpus into parts that share no token. Unless it has copies, time and memory do not grow with it."""
+"""Divides a corpus into parts that share no token. Without copies or pairs, the cost does not grow with it."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -72,7 +72,8 @@ def split(corpus: Corpus, sizes: Sequence[float], seed: int, shuffle: bool, vers
     parts: list[Corpus] = [_Part(corpus, recipe, earliest) for recipe in recipes]
     for size, part in zip(sizes, parts, strict=True):
         if not part.num_tokens:
-            raise DataError(f"A part of {size} would be empty in {corpus}. Ask for a larger part.")
+            why = " Pairs with one prompt stay together, unless by='content' is given." if corpus.has_pairs else ""
+            raise DataError(f"A part of {size} would be empty in {corpus}. Ask for a larger part.{why}")
     if sum(map(len, parts)) > len(corpus):
         log.warning(
             "%s has too few or too large documents for these fractions, so some are cut between the parts."

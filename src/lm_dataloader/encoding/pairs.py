@@ -31,13 +31,14 @@ class PairEncoder(SampleEncoder):
         self, reference: Reference, options: Options, suffix: Sequence[int], storage_options: StorageOptions = None
     ) -> None:
         super().__init__(reference, options, suffix, None, storage_options)
+        has_prompt_key = bool(options.prompt_key or options.messages_key or options.read_hook)
         self._parser = PreferenceParser(
             messages_key=options.messages_key,
             prompt_key=options.prompt_key,
             completion_key=None,
             train_on=options.train_on,
             templated=options.chat_template is not None or bool(options.messages_key),
-            fields=self._fields,
+            fields=replace(self._fields, reads_pairs=True, lacks_prompt_key=not has_prompt_key),
             chosen_key=str(options.chosen_key),
             rejected_key=str(options.rejected_key),
         )
@@ -85,6 +86,7 @@ class PairEncoder(SampleEncoder):
         if self._cleaner.repairs:
             halves = repaired(halves[0], self._cleaner, skip_log), repaired(halves[1], self._cleaner, skip_log)
         if isinstance(halves[0], Chat) and isinstance(halves[1], Chat):
+            self._note_stops()  # Only the rows say whether these are chats.
             halves = self._as_template_takes(halves[0], halves[1], skip_log)
         else:
             halves = self._without_start_and_end(halves[0]), self._without_start_and_end(halves[1])

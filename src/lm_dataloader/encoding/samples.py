@@ -81,14 +81,23 @@ class SampleEncoder:
             self.read = ImageLayout(layout, options.image_key, options.caption_key, options.image_token, trim)
         self._options, self._cleaner = options, Cleaner(options)
         self.notes: list[str] = []
-        if (options.messages_key or templated) and (note := self.sample_tokenizer.stop_note()):
-            self.notes.append(note)
-            counts_log.warning("With this chat template, %s", note)
+        self._stops_noted = False
+        if options.messages_key or templated:
+            self._note_stops()
         self.placer = None
         if options.has_images:
             ids = (options.image_token_id, reference.specials.get(options.image_token), *suffix[-1:], reference.eos, 0)
             patches = np.full(options.num_patches, next(id for id in ids if id is not None), np.int64)
             self.placer = Placer(self.sample_tokenizer, options.image_dir, patches, processor)
+
+    def _note_stops(self) -> None:
+        """Warn, once, if replies do not end with the tokenizer's EOS."""
+        if self._stops_noted:
+            return
+        self._stops_noted = True
+        if note := self.sample_tokenizer.stop_note():
+            self.notes.append(note)
+            counts_log.warning("With this chat template, %s", note)
 
     def settings_text(self, dated: bool) -> str:
         """All of the templates that decides the ids."""

@@ -1,0 +1,27 @@
+"""Finds the preference pairs that have the same prompt."""
+
+import numpy as np
+
+from ..util.ranges import Ints, bounds, gather
+from .base import Corpus
+from .documents import CHOSEN_LENGTH
+from .hashes import Hashes, hash_documents
+
+_TOKENS_AT_ONCE = 2**21
+
+
+def prompt_hashes(corpus: Corpus) -> Hashes:
+    """For each pair, a hash of the tokens before its chosen answer. If it has no prompt, of that whole half."""
+    starts = corpus.offsets(np.arange(len(corpus)))
+    lengths = corpus.read_document_column(CHOSEN_LENGTH, np.arange(len(corpus))).astype(np.int64)
+    cuts = np.flatnonzero(np.diff(starts // _TOKENS_AT_ONCE)) + 1
+    parts = zip(np.split(starts, cuts), np.split(lengths, cuts), strict=True)
+    return np.concatenate([_hashes(corpus, *part) for part in parts])
+
+
+def _hashes(corpus: Corpus, starts: Ints, lengths: Ints) -> Hashes:
+    edges = bounds(lengths)
+    trained = np.append(np.flatnonzero(corpus.read_weights(starts, lengths)), edges[-1])
+    sizes = np.minimum(trained[trained.searchsorted(edges[:-1])] - edges[:-1], lengths)
+    sizes = np.where(sizes > 1, sizes, lengths)  # A first token has no weight even where there is no prompt.
+    return hash_documents(gather(corpus.read(starts, lengths), edges[:-1], sizes), sizes)
