@@ -106,6 +106,7 @@ def test_masked_batches(tmp_path, gather):
     )
     batch = {name: np.array(values) for name, values in fields(path).items()}
     ids, labels, is_real = batch["input_ids"], batch["labels"], batch["attention_mask"] == 1
+    assert set(ids[~is_real].tolist()) == {tokenizer.token_to_id("[PAD]")}
     if gather:
         assert labels.shape == (len(ids), 8)
         assert ((labels != -1) == batch["masked_lm_mask"]).all()

@@ -107,6 +107,8 @@ class Translation:
     def pad_id(self) -> int:
         processing = self.config.processing
         own = token_id(self.tokenizer, self.tokenizer.named_tokens.get("pad_token"))
+        if own is None and self.config.dataset.training_objective == "mlm":  # BERT's and RoBERTa's files name none.
+            own = self.tokenizer.specials.get("[PAD]", self.tokenizer.specials.get("<pad>"))
         return next(id for id in (processing.pad_id, processing.eos_id, own, self._eos_id, 0) if id is not None)
 
     def source(self) -> RawInput:
