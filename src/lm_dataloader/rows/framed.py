@@ -10,14 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..corpus.base import Corpus
-from ..corpus.views import join_spans
-from ..util.ranges import Ints, Tokens, bounds, gather
+from ..corpus.views import held_documents, join_spans
+from ..util.ranges import Ints, Tokens, bounds, gather, groups
 from .fit import Fit
 from .modes import Pad, RowLayout
 from .plan import Plan
 from .provenance import AddedTokens, RowRanges
 
-_SAMPLED_DOCUMENTS = 16
+_SAMPLED_DOCUMENTS = 64
+_DOCUMENTS_AT_ONCE = 2**18
 
 
 class Frame(NamedTuple):
@@ -137,24 +138,41 @@ class Framed(RowLayout):
         return plan
 
 
-def _stored_frames(corpus: Corpus, frame: Frame) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-    """Whether each document begins with the prefix, and whether it ends with the suffix.
+def _stored_frames(corpus: Corpus, frame: Frame) -> NDArray[np.bool_]:
+    """Two lines: whether each document begins with the prefix, and whether it ends with the suffix.
 
-    `encode` stores both, and other tools may store neither, so a few documents speak for the rest. Among those are the
-    first and the last, which a split or a stream's pool may have cut.
+    `encode` stores both, and other tools may store neither. A few documents of each file speak for its others if they
+    agree, and otherwise all are read. The first and the last have no say, since a split or a stream's pool may have cut
+    them.
     """
-    sampled = np.unique(np.linspace(0, len(corpus) - 1, min(len(corpus), _SAMPLED_DOCUMENTS)).round().astype(np.int64))
-    starts, ends = corpus.offsets(sampled), corpus.offsets(sampled + 1)
+    stored = np.zeros((2, len(corpus)), bool)
+    if not len(corpus) or not (frame.prefix or frame.suffix):
+        return stored
+    for _, documents in groups(held_documents(corpus)[0]):
+        places = np.linspace(0, len(documents) - 1, min(len(documents), _SAMPLED_DOCUMENTS)).round().astype(np.int64)
+        found = _read_frames(corpus, frame, documents[places])
+        if len(places) < len(documents):
+            if (found[:, 1:-1] == found[:, 1:2]).all():
+                stored[:, documents] = found[:, 1:2]
+            else:
+                for first in range(0, len(documents), _DOCUMENTS_AT_ONCE):
+                    block = documents[first : first + _DOCUMENTS_AT_ONCE]
+                    stored[:, block] = _read_frames(corpus, frame, block)
+        stored[:, documents[places]] = found
+    return stored
+
+
+def _read_frames(corpus: Corpus, frame: Frame, documents: Ints) -> NDArray[np.bool_]:
+    """As `_stored_frames`, by reading the ends of these documents."""
+    starts, ends = corpus.offsets(documents), corpus.offsets(documents + 1)
     eod = corpus.tokenizer.eod_token if corpus.tokenizer else None
 
     def stored(ids: tuple[int, ...], places: Ints, other: int | None) -> NDArray[np.bool_]:
-        found, fit = np.zeros(len(sampled), bool), np.flatnonzero(ends - starts >= len(ids))
+        found, fit = np.zeros(len(documents), bool), np.flatnonzero(ends - starts >= len(ids))
         if ids and len(fit):
             tokens = corpus.read(places[fit], np.full(len(fit), len(ids))).reshape(len(fit), -1)
             found[fit] = (tokens == ids).all(axis=1) | (tokens[:, -1] == other)
-        every = np.full(len(corpus), found.any())
-        every[sampled] = found
-        return every
+        return found
 
     # A document that ends in another end token than the suffix is closed all the same.
-    return stored(frame.prefix, starts, None), stored(frame.suffix, ends - len(frame.suffix), eod)
+    return np.stack([stored(frame.prefix, starts, None), stored(frame.suffix, ends - len(frame.suffix), eod)])

@@ -37,7 +37,9 @@ class _Vocabulary:
 
 
 @lru_cache(maxsize=4)  # The sources of a blend share their tokenizer.
-def _vocabulary(file: tuple[str, bytes], mask_token: int | str | None, eod: int, whole_words: bool) -> _Vocabulary:
+def _vocabulary(
+    file: tuple[str, bytes], mask_token: int | str | None, eod: int | None, whole_words: bool
+) -> _Vocabulary:
     from ...tokenize.masking import MASK_TOKENS, PAD_TOKENS, special_ids, word_joints
     from ...tokenize.stored import stored_reference
 
@@ -52,9 +54,10 @@ def _vocabulary(file: tuple[str, bytes], mask_token: int | str | None, eod: int,
             f"The data's tokenizer has no token {mask_token or ' or '.join(MASK_TOKENS)}. Give the model's mask token,"
             " or its id, as MaskedLM(mask_token=)."
         )
-    is_ordinary = np.zeros(max(*ids.values(), mask_id, eod) + 2, bool)
+    controls = [mask_id] if eod is None else [mask_id, eod]
+    is_ordinary = np.zeros(max(*ids.values(), *controls) + 2, bool)
     is_ordinary[list(ids.values())] = True
-    is_ordinary[[*special_ids(reference), mask_id, eod]] = False
+    is_ordinary[[*special_ids(reference), *controls]] = False
     return _Vocabulary(
         frame=Frame(reference.prefix, reference.suffix),
         mask_id=mask_id,
@@ -123,27 +126,28 @@ class MaskedLM(RowTransform):
                 " model's tokenizer, given by name, by path or as an object."
             )
         prepared = copy.copy(self)
-        # An excluded document is all end tokens, or zeros where there is none.
-        prepared._vocabulary = _vocabulary(file, self.mask_token, dataset.tokenizer.eod_token or 0, self.whole_words)
+        prepared._vocabulary = _vocabulary(file, self.mask_token, dataset.tokenizer.eod_token, self.whole_words)
         return prepared
 
     def apply(self, rows: Rows, keys: Keys, plan: Plan) -> Rows:
         count, width = rows.inputs.shape
         dtype = np.result_type(rows.inputs, np.min_scalar_type(len(self._vocabulary.is_ordinary)))
         inputs, no_loss = np.empty((count, width), dtype), np.ones((count, width), bool)
-        step = _TOKENS_AT_ONCE // width + 1
+        step, excluded = _TOKENS_AT_ONCE // width + 1, _excluded(rows, plan)
         for first in range(0, count, step):
             part = slice(first, first + step)
             inputs[part] = rows.inputs[part]
-            self._mask(inputs[part], no_loss[part], rows.lengths[part], keys[part])
+            is_real = np.arange(width, dtype=np.int32) < rows.lengths[part].astype(np.int32)[:, None]
+            if self._vocabulary.pad_id:  # The rows come padded with zeros.
+                np.copyto(inputs[part], self._vocabulary.pad_id, where=~is_real)
+            self._mask(
+                inputs[part], no_loss[part], is_real if excluded is None else is_real & ~excluded[part], keys[part]
+            )
         return rows._replace(inputs=inputs, targets=rows.inputs, no_loss=no_loss)
 
-    def _mask(self, tokens: Tokens, no_loss: Mask, lengths: Ints, keys: Keys) -> None:
+    def _mask(self, tokens: Tokens, no_loss: Mask, is_real: Mask, keys: Keys) -> None:
         """Change the chosen `tokens` in place, and mark them in `no_loss`."""
         vocabulary, width, flat = self._vocabulary, tokens.shape[1], tokens.reshape(-1)
-        is_real = np.arange(width, dtype=np.int32) < lengths.astype(np.int32)[:, None]
-        if vocabulary.pad_id:  # The rows come padded with zeros.
-            np.copyto(tokens, vocabulary.pad_id, where=~is_real)
         hashes = subkeys(keys[:, None], np.arange(-(-width // 4)))
         draws = hashes.astype("<u8", copy=False).view("<u2")[:, :width]
         if vocabulary.joints:
@@ -181,6 +185,17 @@ class MaskedLM(RowTransform):
         lowest = draws[bare].min(axis=1, where=eligible, initial=_STEPS - 1, keepdims=True)
         row, column = np.nonzero(eligible & (draws[bare] == lowest))
         return np.concatenate([places, bare[row] * width + column])
+
+
+def _excluded(rows: Rows, plan: Plan) -> Mask | None:
+    """The places of excluded documents, which alone have weights. With no end token, their id 0 may be ordinary."""
+    spans = plan.spans
+    if spans.weight_dtype is None:
+        return None
+    has_weights = np.array([corpus.weight_dtype is not None for corpus in spans.corpora])[spans.corpus]
+    excluded = np.zeros(rows.inputs.shape, bool)
+    excluded[np.arange(excluded.shape[1]) < rows.lengths[:, None]] = has_weights.repeat(spans.lengths)
+    return excluded
 
 
 def default_mode(transform: object) -> str | None:
