@@ -134,6 +134,9 @@ def test_split_merge_and_blend(data, tmp_path, tokenizer):
     loader = lmdl.Loader(lmdl.LMDataset(merged, 48, image_transform=PLAIN), 4)
     assert sorted(captions(loader, tokenizer)) == list(range(COUNT))
 
+    with pytest.raises(ValueError, match="images cannot be cut"):
+        lmdl.Loader(loader.dataset, 4, seq_length={0: 24, 8: 48})
+
     parts = [lmdl.LMDataset(part, 48, image_transform=PLAIN) for part in (one, other)]
     blend = lmdl.BlendableDataset([*parts, lmdl.LMDataset(text, 48)])
     assert sorted(captions(lmdl.Loader(blend, 1), tokenizer)) == list(range(COUNT))

@@ -128,3 +128,15 @@ def test_the_stock_trainer_takes_the_items_as_they_are(tmp_path):
         loss(model, data_collator=transformers.DataCollatorForLanguageModeling(tokenizer))
     with pytest.raises(ValueError, match="is causal"):
         loss(transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=128, n_embd=16, n_layer=1, n_head=2)))
+
+
+@pytest.mark.parametrize("family", ["bert", "modernbert"])
+def test_a_batch_of_only_filler_adds_nothing_in_the_documented_loop(tmp_path, family):
+    model, dataset = tiny(family), masked(tmp_path, FAMILIES[family][0], num_samples=3)
+    loader, total = lmdl.Loader(dataset, 1, global_batch_size=4), 0
+    for batch in loader:
+        loss = model(**batch).loss
+        if batch.sources == [None]:
+            assert not any(g.any() for g in torch.autograd.grad(loss, list(model.parameters()), retain_graph=True))
+        total += loss.nan_to_num() * (batch["labels"] != -100).sum() * loader.world_size / loader.num_targets()
+    assert total.item() == pytest.approx(loss_alone(model, dataset, 3), rel=1e-5)

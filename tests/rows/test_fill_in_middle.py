@@ -235,3 +235,16 @@ def test_what_it_cannot_serve_is_refused(store):
         lmdl.FillInMiddle(50)
     with pytest.raises(lmdl.DataError, match="loss weights"):
         lmdl.LMStream([{"p": "a", "c": "b"}], 8, tokenizer="bytes", prompt_key="p", completion_key="c", transform=fim())
+
+
+def test_a_token_file_takes_the_tokenizer_that_is_given(tmp_path, trained):
+    corpus = store_of(tmp_path, some_texts(30), trained["gpt"])
+    np.concatenate(list(corpus)).astype(np.uint16).tofile(tmp_path / "flat.bin")
+    flat = lmdl.open_corpus(tmp_path / "flat.bin", dtype="uint16", eod_token=corpus.tokenizer.eod_token)
+    with pytest.raises(lmdl.DataError, match=r"FillInMiddle\(tokenizer="):
+        lmdl.LMDataset(flat, 512, transform=fim())
+    given = lmdl.FillInMiddle(1, 0, MARKERS, tokenizer=trained["gpt"])
+    rows = read(lmdl.LMDataset(flat, 512, mode="pad", shuffle=False, transform=given))
+    tokenizer = pytest.importorskip("tokenizers").Tokenizer.from_file(str(trained["gpt"] / "tokenizer.json"))
+    found = [parts_of(row[:length].tolist()) for row, length in zip(rows.tokens, rows.lengths, strict=True)]
+    assert ["".join(map(tokenizer.decode, parts)) for parts in found] == some_texts(30)

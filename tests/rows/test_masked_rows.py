@@ -3,17 +3,21 @@
 import json
 import pickle
 from collections import Counter
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 import pytest
 from masked_data import STYLES, documents, naive_pieces, originals, tokenizer_of
 from stores import ListCorpus
+from tokenizers import Tokenizer, models
 
 import lm_dataloader as lmdl
 from lm_dataloader.cli.inspector import pages
 from lm_dataloader.cli.inspector.subject import Subject
 from lm_dataloader.cli.inspector.tokens import Look
+from lm_dataloader.corpus.views import concatenate
+from lm_dataloader.rows.transforms import counting
 
 TEXTS = documents(120)
 
@@ -174,6 +178,8 @@ def test_what_would_be_wrong_is_refused(stores, tmp_path):
         masked(2)
     with pytest.raises(ValueError, match="causal"):
         batches(masked(), format="pair")
+    with pytest.raises(ValueError, match="masked tokens cannot be cut"):
+        batches(masked(), seq_length={0: 8, 40: 16})
     with pytest.raises(ValueError, match="share of tokens"):
         lmdl.MaskedLM(15)
     with pytest.raises(lmdl.DataError, match="mask_token="):
@@ -187,3 +193,44 @@ def test_the_inspector_counts_a_row_as_the_batch_has_it(stores):
     trained, seen = (batch["labels"] != -100).sum(), batch["attention_mask"].sum()
     assert f"{trained} trained, {seen - trained} masked, {200 - seen} padded" in page.title
     assert page.text.plain.count("[MASK]") == (batch["input_ids"] == 4).sum() > 0
+
+
+def listed(ids, like, **changes):
+    corpus = ListCorpus(ids)
+    corpus.tokenizer, corpus.tokenizer_file = replace(like.tokenizer, **changes), like.tokenizer_file
+    return corpus
+
+
+@pytest.mark.parametrize("joined", [False, True])
+def test_documents_with_frames_and_without_may_be_mixed(stores, joined):
+    texts, bare = documents(600), range(301, 304) if joined else range(100, 300)
+    ids = [tokenizer_of("bert").encode(text, add_special_tokens=n not in bare).ids for n, text in enumerate(texts)]
+    parts = [ids[: bare.start], ids[bare.start : bare.stop], ids[bare.stop :]] if joined else [ids]
+    corpus = concatenate([listed(part, stores["bert"]) for part in parts])
+    found = batches(lmdl.LMDataset(corpus, 16, transform=lmdl.MaskedLM()), 512)
+    assert pieces_of(found, "bert") == Counter(naive_pieces("bert", texts, 16))
+
+
+@pytest.mark.parametrize("mode", ["pad", "fit"])
+def test_id_0_is_chosen_where_there_is_no_end_token_but_not_in_an_excluded_document(tmp_path, mode):
+    tokenizer = Tokenizer(models.WordLevel({"a": 0, "b": 1, "[MASK]": 2, "[END]": 3}, "b"))
+    tokenizer.add_special_tokens(["[MASK]", "[END]"])
+    like = lmdl.encode(iter(["a"]), tmp_path / "store", tokenizer=tokenizer, eod_token=3)
+    corpus = listed([[0, 1, 0], [1, 1, 1, 1], [0, 0]], like, eod_token=None)
+    dataset = lmdl.LMDataset(corpus, 9, mode=mode, transform=lmdl.MaskedLM(1), exclude=[1])
+    (batch,) = batches(dataset, isolate_documents=False)
+    assert sorted(batch["labels"][batch["labels"] != -100].tolist()) == [0, 0, 0, 0, 1]
+
+
+def test_the_summary_of_a_long_run_is_a_stated_estimate(stores, monkeypatch, capsys):
+    def summary(rows):
+        return lmdl.Loader(lmdl.LMDataset(stores["bert"], 32, rows, transform=lmdl.MaskedLM()), 8).summary()
+
+    exact = summary(10**4)
+    assert "estimated_from_rows" not in exact and "estimated" not in capsys.readouterr().out
+    monkeypatch.setattr(counting, "_SAMPLED_TOKENS", 32 * 4096)
+    long = summary(10**10)
+    assert long["estimated_from_rows"] == {"dataset": 4096} and "estimated" in capsys.readouterr().out
+    counts = {name: long["total"][name] for name in ("trained", "masked", "padded")}
+    assert counts == pytest.approx({name: exact["total"][name] * 10**6 for name in counts}, rel=0.08)
+    assert sum(counts.values()) == 32 * 10**10

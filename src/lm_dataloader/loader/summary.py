@@ -46,6 +46,8 @@ def summarize(feed: Feed, sizes: Schedule, dealer: Dealer | None) -> dict[str, A
         summary["capped"] = {shown_name(name): cap._asdict() for name, cap in capped.items()}
     if lost := {shown_name(name): counts.lost for name, counts in by_source.items() if counts.lost is not None}:
         summary["lost_to_transform"] = lost
+    if sampled := {shown_name(name): counts.sampled_rows for name, counts in by_source.items() if counts.sampled_rows}:
+        summary["estimated_from_rows"] = sampled
     return summary
 
 
@@ -91,4 +93,6 @@ def summary_table(summary: dict[str, Any]) -> str:
         text += "\n\n" + table(["capped by max_passes", "rows by weight", "rows"], caps)
     if lost := [[name, tokens] for name, tokens in summary.get("lost_to_transform", {}).items() if tokens]:
         text += "\n\n" + table(["transformed", "tokens lost at the ends of rows"], lost)
+    if sampled := [list(entry) for entry in summary.get("estimated_from_rows", {}).items()]:
+        text += "\n\n" + table(["tokens are estimated for", "from a sample of rows"], sampled)
     return text

@@ -259,9 +259,9 @@ class LMDataset(RowDataset):
 
     def count_tokens(self, rows: int, isolate: bool | None) -> dict[str, TokenCounts]:
         self.check_alignment(isolate)
-        isolate, lost = self.isolated if isolate is None else isolate, None
+        isolate, lost, sampled_rows = self.isolated if isolate is None else isolate, None, None
         if self.transform:
-            trained, unpadded, lost = count_transformed(self, rows, isolate)
+            trained, unpadded, lost, sampled_rows = count_transformed(self, rows, isolate)
         else:
             trained, unpadded = self._count_targets(rows, isolate)
         counts = TokenCounts(
@@ -273,6 +273,7 @@ class LMDataset(RowDataset):
             padded=rows * self.row_tokens - unpadded,
             dropped=self.dropped_tokens,
             lost=lost,
+            sampled_rows=sampled_rows,
         )
         return {"": counts}
 

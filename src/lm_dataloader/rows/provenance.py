@@ -52,6 +52,7 @@ class TokenCounts(NamedTuple):
     padded: int
     dropped: int  # In each pass.
     lost: int | None = None  # With a transform: tokens that no longer had room in these rows.
+    sampled_rows: int | None = None  # If the tokens of transformed rows are estimated: from how many rows.
 
 
 class RowRanges(NamedTuple):

@@ -1,9 +1,10 @@
 """Counts the targets of transformed rows. A plan cannot tell what a transform will do, so this reads them."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from ...order import permute
 from ...util.ranges import Ints
 from ..plan import Plan
 from ..rows import Rows
@@ -14,6 +15,15 @@ if TYPE_CHECKING:
     from ..loadable import Loadable
 
 _TOKENS_AT_ONCE = 2**21
+# A summary reads this much of a source, or so many rows if that is more.
+_SAMPLED_TOKENS, _SAMPLED_ROWS = 2**24, 1024
+
+
+class TransformedCounts(NamedTuple):
+    trained: int
+    unpadded: int
+    lost: int
+    sampled_rows: int | None  # How many rows the counts are estimated from. None if they are exact.
 
 
 def has_transform(dataset: "Loadable[Any, Any]") -> bool:
@@ -42,18 +52,22 @@ def transformed_targets(dataset: "RowDataset", plan: Plan, isolate: bool | None)
     return targets
 
 
-def count_transformed(dataset: "RowDataset", count: int, isolate: bool) -> tuple[int, int, int]:
-    """In a source's first `count` rows: the targets, the places that are not padding, and the tokens that were lost."""
+def count_transformed(dataset: "RowDataset", count: int, isolate: bool) -> TransformedCounts:
+    """What a source's first `count` rows hold. Of a long run, a random sample is read, and its counts are scaled up."""
     assert dataset.transform
     transformer = Transformer(dataset.transform, dataset.transform_key())
     trained = unpadded = lost = 0
     step = _TOKENS_AT_ONCE // dataset.seq_length + 1
-    for first in range(0, count, step):
-        plan = dataset.plan_rows(np.arange(first, min(first + step, count)), isolate)
+    size = min(count, max(_SAMPLED_TOKENS // dataset.seq_length, _SAMPLED_ROWS))
+    for first in range(0, size, step):
+        positions = np.arange(first, min(first + step, size))
+        plan = dataset.plan_rows(positions if size == count else permute(positions, count, 0), isolate)
         rows = plan.read(dataset.seq_length, isolate, dataset.align)
         rows, more = dataset.transform.apply_and_count(rows, transformer.keys(rows), plan)
         gaps = 0 if rows.gaps is None else int(np.count_nonzero(rows.gaps))
         trained += int(_targets(rows).sum())
         unpadded += int((rows.lengths - (not dataset.masked)).sum()) - gaps  # A causal row's first token is no target.
         lost += more
-    return trained, unpadded, lost
+    if size == count:
+        return TransformedCounts(trained, unpadded, lost, None)
+    return TransformedCounts(trained * count // size, unpadded * count // size, lost * count // size, size)
