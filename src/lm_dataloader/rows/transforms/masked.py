@@ -194,7 +194,7 @@ def _excluded(rows: Rows, plan: Plan) -> Mask | None:
         return None
     has_weights = np.array([corpus.weight_dtype is not None for corpus in spans.corpora])[spans.corpus]
     excluded = np.zeros(rows.inputs.shape, bool)
-    excluded[np.arange(excluded.shape[1]) < rows.lengths[:, None]] = has_weights.repeat(spans.lengths)
+    excluded[np.arange(rows.inputs.shape[1]) < rows.lengths[:, None]] = has_weights.repeat(spans.lengths)
     return excluded
 
 
