@@ -50,7 +50,7 @@ def test_dpo_batches(tmp_path, row, keys):
     assert fields(path) == expected
     [store] = encode_config(path, output=str(tmp_path / "pairs.lmd"))
     assert fields(path, store=store.path) == expected
-    assert fields(path, format="preference")["input_ids"] == [[5, 11, 2, 6, 21, 22, 2], [5, 11, 2, 6, 31, 2, 2]]
+    assert fields(path, format="preference")["input_ids"] == [[5, 11, 2, 6, 21, 22, 2], [5, 11, 2, 6, 31, 2, 0]]
 
 
 def test_an_overlong_pair_keeps_the_end_of_its_prompt(tmp_path):

@@ -358,3 +358,13 @@ def test_only_chats_get_the_note_on_where_replies_end(encode, tokenizer):
     [note] = encode([row, row], other_eos, **KEYS).meta.encoding["notes"]
     assert "replies end with '<stop>'" in note
     assert not encode([ROW], other_eos, "plain", **KEYS).meta.encoding.get("notes")
+
+
+def test_pairs_are_padded_with_the_tokenizers_pad_token(encode, tokenizer):
+    """A reward model scores the last token that is not that one."""
+    padded = copy.deepcopy(tokenizer)
+    padded.pad_token = "<|endoftext|>"
+    assert padded.pad_token_id != padded.eos_token_id
+    dataset = lmdl.LMDataset(encode([{**ROW, "chosen": "Yes, with milk."}], padded, **KEYS).path, 16)
+    for batch in (dataset[0], lmdl.Loader(dataset, 1, tensors="np").batch(0)):
+        assert set(batch["input_ids"][batch["attention_mask"] == 0].tolist()) == {padded.pad_token_id}

@@ -25,6 +25,7 @@ class TokenizerInfo:
     images: str | None = None  # If the corpus may have images: PATCHES, or the settings of an image processor.
     definition: str | None = field(default=None, compare=False)  # A hash of that file, which saves reading it.
     model_type: str | None = None  # Of the model that it came with, as transformers names it.
+    pad_token: int | None = None  # Recorded only for preference pairs, where a reward model goes by it.
 
 
 class Origins(NamedTuple):

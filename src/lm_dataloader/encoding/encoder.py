@@ -110,6 +110,7 @@ class Encoder:
             file = reference.definition and reference.definition[0]
             images = (processor.settings if processor else PATCHES) if options.has_images else None
             digest = xxhash.xxh3_64_hexdigest(reference.definition[1]) if reference.definition else None
+            pad = reference.named_tokens.get("pad_token") if options.chosen_key else None
             self.info = TokenizerInfo(
                 name=reference.name,
                 fingerprint=fingerprint,
@@ -120,6 +121,7 @@ class Encoder:
                 images=images,
                 definition=digest,
                 model_type=reference.model_type,
+                pad_token=reference.specials.get(pad) if pad else None,
             )
             self.tokenizer = Tokenizer(reference, ENGINES if options.engine == "auto" else ())
             if options.chosen_key:

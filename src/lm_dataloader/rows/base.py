@@ -166,8 +166,9 @@ class RowDataset(Uncached, Loadable[Plan, Rows]):
         return FORMATS[check_format(format, self.weight_dtype)]
 
     def preference(self, least_width: int = 1) -> Preference:
-        """The format of pairs, which pads with the end token."""
-        return Preference((self.tokenizer and self.tokenizer.eod_token) or 0, least_width)
+        """The format of pairs, which pads as TRL does: with the tokenizer's pad token, or else the end token."""
+        ids = (self.tokenizer.pad_token, self.tokenizer.eod_token) if self.tokenizer else ()
+        return Preference(next((id for id in ids if id is not None), 0), least_width)
 
     def margin_readers(self) -> Sequence[MarginReader | None]:
         """For each source, in the order of `source_names`, what reads the margins of its pairs."""
