@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,6 +71,7 @@ def _unfeistel(item: Any, size: int, key: Any) -> Any:
     return left * width + right
 
 
+@lru_cache(maxsize=1024)
 def _key(size: int, seed: int) -> int:
     return int(keyed_hash(keyed_hash(0, seed & _MASK), size))
 
@@ -78,7 +80,7 @@ def permute(positions: Ints, size: int, seed: int) -> Ints:
     """The items at `positions` of endless passes over `range(size)`, each pass in its own order."""
     key = _key(size, seed)
     if size > _SMALL and len(positions) <= _FEW:
-        return np.array([_permute_one(position, size, key) for position in positions.tolist()], np.int64)
+        return np.array([permute_one(position, size, seed) for position in positions.tolist()], np.int64)
     if size > _SMALL and len(positions) > _CACHED:
         order = np.empty(len(positions), np.int64)
         for first in range(0, len(positions), _CACHED):
@@ -130,9 +132,22 @@ def permutation(size: int, seed: int, purpose: int) -> Ints:
     return permute(np.arange(size), size, keyed_hash(seed & _MASK, purpose))
 
 
-def _permute_one(position: int, size: int, key: int) -> int:
-    key = keyed_hash(key, position // size)
+def permute_one(position: int, size: int, seed: int) -> int:
+    """`permute` for one position."""
+    if size <= _SMALL:
+        return int(_small_pass(position // size, size, seed)[position % size])
+    key = _pass_key(position // size, size, seed)
     return _walk(_feistel(position % size, size, key), size, key)
+
+
+@lru_cache(maxsize=1024)
+def _pass_key(number: int, size: int, seed: int) -> int:
+    return int(keyed_hash(_key(size, seed), number))
+
+
+@lru_cache(maxsize=16)
+def _small_pass(number: int, size: int, seed: int) -> Ints:
+    return permute(number * size + np.arange(size), size, seed)
 
 
 def _walk(item: int, size: int, key: int) -> int:

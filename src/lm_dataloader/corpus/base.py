@@ -138,6 +138,14 @@ class Corpus(Uncached, ABC):
     def read(self, starts: Ints, lengths: Ints) -> Tokens:
         """The tokens of these ranges, end to end, in a new array. A range may cross documents."""
 
+    def few_offsets(self, documents: list[int]) -> list[int]:
+        """`offsets`, for so few that a subclass may be quicker with no arrays."""
+        return list(self.offsets(np.array(documents, np.int64)).tolist())
+
+    def read_few(self, starts: list[int], lengths: list[int]) -> Tokens:
+        """The same for `read`, but the result may be a view that cannot be written to."""
+        return self.read(np.array(starts, np.int64), np.array(lengths, np.int64))
+
     def read_into(self, target: Tokens, places: Ints, starts: Ints, lengths: Ints) -> None:
         """Put the tokens of each range at its place in `target`."""
         copy_ranges(self.read(starts, lengths), bounds(lengths)[:-1], target, places, lengths)

@@ -206,6 +206,9 @@ class RowDataset(Uncached, Loadable[Plan, Rows]):
         return formatted
 
     def __getitem__(self, index: int) -> Any:
+        return self._item(index)
+
+    def _item(self, index: int) -> Any:
         return self._items(self._positions([index]))[0]
 
     def __iter__(self) -> Iterator[Any]:
@@ -237,12 +240,19 @@ class RowDataset(Uncached, Loadable[Plan, Rows]):
         if self.has_pairs:
             pairs = read_pairs(self._plan_with_sources(positions, None))
             return pair_items(pairs, self.preference(self.seq_length), self.margin_readers())
-        are_arrays = self._format is None and not self.padded and self.weight_dtype is None
+        are_arrays = self._items_are_arrays
         if are_arrays and not self._finisher_groups():  # Full rows of plain text need no masks.
             return list(self.plan(positions, None).spans.read().reshape(len(positions), -1).astype(np.int64))
         rows = self.read(self._plan_with_sources(positions, self.isolate_documents), self.isolate_documents)
         if are_arrays and all(transform.predicts_next_token for transform in self.transforms()):
             return list(rows.tokens.astype(np.int64))
+        return self._formatted_items(rows)
+
+    @property
+    def _items_are_arrays(self) -> bool:
+        return self._format is None and not self.padded and self.weight_dtype is None
+
+    def _formatted_items(self, rows: Rows) -> list[Any]:
         check_format(self._format or "hf", self.weight_dtype)
         if self.masked:
             return dict_items(rows, self.padded, self.formatter(self._format or "hf"))

@@ -27,7 +27,7 @@ def dict_items(rows: Rows, padded: bool, format: Format | None) -> list[Any]:
         kind = MaskedItem
     if format is None and rows.sequences:
         kind, fields["position_ids"] = isolated_item_class(), as_packed(fields["position_ids"])
-    items = [kind(zip(fields, values, strict=True)) for values in zip(*fields.values(), strict=True)]
+    items = [kind({name: values[row] for name, values in fields.items()}) for row in range(len(rows.lengths))]
     for number, item in enumerate(items if rows.images else ()):
         item.update(image_fields(rows.between(number, number + 1), np.asarray))
         if "image_mask" in item:

@@ -30,6 +30,8 @@ from .images import StoredImages
 from .index import Index
 from .meta import read_meta, read_sources
 
+_FEW_RANGES = 15  # More are worth asking of the disk all at once.
+
 
 def find_index(path: AnyPath) -> AnyPath | None:
     """The `.idx` of the store that `path` names: its folder, its prefix, or one of its two files."""
@@ -183,6 +185,18 @@ class MMapIndexedDataset(WithFields, ColumnCorpus):
         starts, lengths = np.asarray(starts, np.int64), np.asarray(lengths, np.int64)
         self._index.check_ranges(starts, lengths)
         return self._data.gather(self.dtype, starts, lengths)
+
+    def few_offsets(self, documents: list[int]) -> list[int]:
+        return super().few_offsets(documents) if self.remote else [self._index.offset(number) for number in documents]
+
+    def read_few(self, starts: list[int], lengths: list[int]) -> Tokens:
+        if self.remote or len(starts) > _FEW_RANGES:
+            return super().read_few(starts, lengths)
+        parts = []
+        for start, length in zip(starts, lengths, strict=True):
+            self._index.check_range(start, length)
+            parts.append(self._data.array(self.dtype, length, start * self.dtype.itemsize))
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def read_into(self, target: Tokens, places: Ints, starts: Ints, lengths: Ints) -> None:
         self._index.check_ranges(starts, lengths)
