@@ -6,6 +6,7 @@ from typing import Any
 
 from ..errors import DataError
 from ..storage.urls import is_url
+from ..tokenize.definition import AddedToken, with_added_tokens
 from ..tokenize.load import load_reference
 from ..tokenize.reference import HuggingFace, Reference
 from ..util.extras import require
@@ -43,8 +44,8 @@ def _from_files(kind: str, params: dict[str, Any]) -> Reference:
     for key in params.keys() - _FILES[kind]:
         raise DataError(f"processing.tokenizer_params.{key} is not for {kind}. {suggestion(key, _FILES[kind])}")
     texts = [_file_text(key, params.get(key)) for key in _FILES[kind]]
-    reference = HuggingFace(kind, _gpt2_definition(*texts) if kind == "gpt2tokenizer" else texts[0], False)
-    reference.eos = reference.tokenizer.token_to_id(_END)
+    reference = _gpt2(*texts) if kind == "gpt2tokenizer" else HuggingFace(kind, texts[0], False)
+    reference.eos = reference.token_id(_END)
     names = {"eos_token": _END, "pad_token": "<|padding|>"}
     reference.named_tokens = {name: text for name, text in names.items() if text in reference.specials}
     return reference
@@ -59,18 +60,17 @@ def _file_text(key: str, path: object) -> str:
         raise DataError(f"processing.tokenizer_params.{key}: {path} cannot be read ({error}).") from None
 
 
-def _gpt2_definition(encoder: str, merges: str) -> str:
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-
+def _gpt2(encoder: str, merges: str) -> HuggingFace:
     pairs = [tuple(line.split()) for line in merges.split("\n") if line.strip() and not line.startswith("#version")]
+    bytewise = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
     try:
-        tokenizer = Tokenizer(models.BPE(json.loads(encoder), pairs))
-    except Exception as error:  # `tokenizers` has no exception class of its own.
+        vocabulary = dict(json.loads(encoder))
+        model = {"type": "BPE", "vocab": vocabulary, "merges": pairs}
+        definition = json.dumps({"version": "1.0", "pre_tokenizer": bytewise, "decoder": bytewise, "model": model})
+        added = {vocabulary[_END]: AddedToken(_END, special=True)} if _END in vocabulary else {}
+        return HuggingFace("gpt2tokenizer", with_added_tokens(definition, added), False)
+    except (DataError, TypeError, ValueError) as error:
         raise DataError(
             "processing.tokenizer_params: encoder_file should be the JSON vocabulary, and vocab_file the merges that"
             f" go with it ({error})."
         ) from None
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    if tokenizer.token_to_id(_END) is not None:
-        tokenizer.add_special_tokens([_END])
-    return str(tokenizer.to_str())

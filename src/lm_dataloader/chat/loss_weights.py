@@ -56,7 +56,7 @@ class SampleTokenizer:
         self._controls = _controls(reference)
         self._added = dict(reference.specials)
         if isinstance(reference, HuggingFace):
-            self._added = {token.content: id for id, token in reference.tokenizer.get_added_tokens_decoder().items()}
+            self._added = {token.content: id for id, token in reference.added_tokens.items()}
         specials = [*self._controls, *(reference.hidden_specials if isinstance(reference, Function) else ())]
         self.templates: tuple[Template, ...] = ()
         if chat_template is not None or "default" in reference.chat_templates:
@@ -81,7 +81,7 @@ class SampleTokenizer:
             raise DataError(f"Images need a tokenizer with a special token, and {self._reference.name} shows none.")
         swallowing = set()
         if isinstance(self._reference, HuggingFace):
-            added = self._reference.tokenizer.get_added_tokens_decoder().values()
+            added = self._reference.added_tokens.values()
             swallowing = {token.content for token in added if token.lstrip or token.rstrip or token.single_word}
         return min(self._controls, key=lambda text: (text in swallowing, self._controls[text]))
 

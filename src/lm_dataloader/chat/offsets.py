@@ -1,5 +1,6 @@
 """Where in its text each token lies. The fast engines do not say."""
 
+import re
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -13,7 +14,8 @@ from ..records.chunk import between
 from ..records.objects import BadRecord
 from ..tokenize.decode import Decoder
 from ..tokenize.function import Function
-from ..tokenize.reference import HuggingFace, Reference
+from ..tokenize.places import Placer
+from ..tokenize.reference import HuggingFace, Reference, compiles
 from ..tokenize.tiktoken import Tiktoken
 from ..util.ragged import Ragged, utf8
 from ..util.ranges import Ints, bounds
@@ -72,30 +74,29 @@ class ByOffsets:
     """Asks `tokenizers`. Its copy reads all special-token text as text, and has aliases that stand for the tokens."""
 
     def __init__(self, reference: HuggingFace, specials: Specials) -> None:
-        from tokenizers import AddedToken, Tokenizer
-
         self._specials = specials
-        self._tokenizer = tokenizer = Tokenizer.from_str(reference.tokenizer.to_str())
-        tokenizer.post_processor = None  # It would trim the offsets.
         self._aliases = {text: f"\ufdd0{number}\U0010fffe\ufdd1" for number, text in enumerate(specials.texts)}
-        flags = ("single_word", "lstrip", "rstrip", "normalized")
-        added = tokenizer.get_added_tokens_decoder()
-        originals = {token.content: {flag: getattr(token, flag) for flag in flags} for token in added.values()}
-        tokenizer.add_special_tokens([AddedToken(text, **originals[text], special=True) for text in self._aliases])
-        tokenizer.add_tokens([AddedToken(alias, **originals[text]) for text, alias in self._aliases.items()])
-        tokenizer.encode_special_tokens = True
-        self._ids = {tokenizer.token_to_id(alias): tokenizer.token_to_id(text) for text, alias in self._aliases.items()}
+        originals = {token.content: token for token in reference.added_tokens.values()}
+        tokens = [originals[text]._replace(special=True) for text in self._aliases]
+        tokens += [originals[text]._replace(content=alias, special=False) for text, alias in self._aliases.items()]
+        self._copy = copy = reference.with_tokens(tokens, split_special_tokens=True)
+        self._placer = Placer(copy) if compiles() else None  # Release 1 has no offsets.
+        if not self._placer:
+            copy.tokenizer.post_processor = None  # It would trim the offsets.
+        self._ids = {copy.added_ids[alias]: copy.added_ids[text] for text, alias in self._aliases.items()}
         self._controls = frozenset(self._ids.values())
 
     def locate(self, passage: Passage) -> Located:
         text, quoted = "".join(passage.texts), set(passage.quoted)
         live = [match for match in self._specials.pattern.finditer(text) if match.start() not in quoted]
         aliased = self._specials.pattern.sub(lambda m: m[0] if m.start() in quoted else self._aliases[m[0]], text)
-        encoding = self._tokenizer.encode(aliased, add_special_tokens=False)
+        encoding = self._copy.encoding(aliased)
         ids = encoding.ids
         aliases = [place for place, id in enumerate(ids) if id in self._ids]
         if len(aliases) != len(live) or not self._controls.isdisjoint(ids):
             raise BadRecord(_STAYS_SPECIAL)
+        if self._placer:
+            return self._placed(self._placer, passage, aliased, ids, dict(zip(aliases, live, strict=True)))
         growth = np.zeros(len(ids), np.int64)
         growth[aliases] = [len(self._aliases[match[0]]) - len(match[0]) for match in live]
         offsets = np.array(encoding.offsets, np.int64).reshape(-1, 2) - growth.cumsum()[:, None]
@@ -104,6 +105,20 @@ class ByOffsets:
         edges = np.array([0, *accumulate(map(len, passage.texts))])
         firsts, ends = offsets[:, 1].searchsorted(edges[:-1], "right"), offsets[:, 0].searchsorted(edges[1:])
         return Located(ids, firsts.tolist(), ends.tolist())
+
+    def _placed(
+        self, placer: Placer, passage: Passage, aliased: str, ids: list[int], live: Mapping[int, re.Match[str]]
+    ) -> Located:
+        edges = np.array([0, *accumulate(map(len, passage.texts))])
+        places, spans, growth = edges.copy(), {}, 0
+        for number, match in live.items():
+            start, length = match.start() + growth, len(self._aliases[match[0]])
+            spans[number] = start, start + length
+            growth += length - len(match[0])
+            after = edges > match.start()
+            places[after] = np.where(edges[after] < match.end(), start + 1, edges[after] + growth)
+        before, begun = placer.place(aliased, ids, places.tolist(), spans)
+        return Located([self._ids.get(id, id) for id in ids], before[:-1], begun[1:])
 
 
 class ByPrefixes:

@@ -38,6 +38,7 @@ KINDS = (
     CacheKind("downloads", "copies and blocks of remote stores", (DOWNLOADS,)),
     CacheKind("raw", "counts and stores of raw input", ("raw",)),
     CacheKind("tables", "files that load_dataset converted", ("tables",)),
+    CacheKind("tokenizers", "what was found out about tokenizers and their engines", ("tokenizers",)),
     SCRATCH_KIND,
     # A listing is tiny, and without it a downloaded dataset does not load while the Hub is out of reach.
     CacheKind("hub", "listings of the Hub's datasets, for use offline", ("hub",), is_evictable=False),

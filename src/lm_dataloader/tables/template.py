@@ -53,8 +53,8 @@ def load_template(source: Any, texts: int, add_special_tokens: bool) -> SpecialT
         return _of_transformers(source, _SAMPLES[:texts], add_special_tokens)
     reference = load_reference(source)
     if isinstance(reference, HuggingFace):
-        sample = reference.tokenizer.encode(*_SAMPLES[:texts], add_special_tokens=add_special_tokens)
-        slots = _slots(reference, _SAMPLES[:texts], sample.ids, sample.type_ids, sample.special_tokens_mask)
+        sample = reference.wrapped(*_SAMPLES[:texts], add_special_tokens=add_special_tokens)
+        slots = _slots(reference, _SAMPLES[:texts], *sample)
     elif texts == 1:
         slots = [Slot(text=0, id=0, type_id=0)]
         if add_special_tokens:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 
+from .definition import section
 from .probes import AWKWARD
 from .reference import HuggingFace, Reference
 from .stored import stored_reference
@@ -31,8 +32,10 @@ def difference(first: tuple[str, bytes], second: tuple[str, bytes]) -> str | Non
 def _rules(reference: Reference) -> Mapping[str, str]:
     if not isinstance(reference, HuggingFace):
         return {}
-    definition = json.loads(reference.tokenizer.to_str())
-    return {name: json.dumps(definition[key], ensure_ascii=False) for key, name in _RULES.items()}
+    definition = reference.tokenizer_json()
+    return {
+        name: json.dumps(section(definition, key), ensure_ascii=False, sort_keys=True) for key, name in _RULES.items()
+    }
 
 
 def _probes(reference: Reference, size: int) -> list[str]:

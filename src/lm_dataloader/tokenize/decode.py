@@ -59,8 +59,8 @@ class _Vocabulary(Decoder):
         if isinstance(reference, SentencePiece):
             self.specials = self._literal = frozenset(filter(reference.processor.is_control, self._tokens))
         elif isinstance(reference, HuggingFace):
-            self._byte_level = "ByteLevel" in repr(reference.tokenizer.decoder)
-            self._literal = frozenset(reference.tokenizer.get_added_tokens_decoder())
+            self._byte_level = reference.decodes_bytes
+            self._literal = frozenset(reference.added_tokens)
 
     def text(self, ids: Sequence[int]) -> str:
         """As the tokenizer's own library has it, unless that would hide an id that it does not know."""

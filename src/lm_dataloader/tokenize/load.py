@@ -10,6 +10,7 @@ from typing import Any
 
 from ..errors import DataError, first_line
 from ..storage.urls import StorageOptions, is_url, public
+from .definition import AddedToken
 from .fetch import MORE_TEMPLATES, SETTINGS, fetched
 from .function import Function
 from .probes import AWKWARD
@@ -49,7 +50,10 @@ def _from_object(source: Any, split_special_tokens: bool, workers: int) -> Refer
     if "transformers" in packages and hasattr(owner, "eos_token_id"):
         return _from_transformers(owner, split_special_tokens, workers)
     if "tokenizers" in packages and hasattr(owner, "to_str"):
-        return HuggingFace("tokenizers.Tokenizer", owner.to_str(), split_special_tokens or owner.encode_special_tokens)
+        split = split_special_tokens or getattr(owner, "encode_special_tokens", False)
+        return HuggingFace("tokenizers.Tokenizer", owner.to_str(), split)
+    if "tokenizers" in packages and hasattr(owner, "decode_stream"):  # Compiled. Its pickle holds its definition.
+        return HuggingFace("tokenizers.Tokenizer", owner.__reduce__()[1][0].decode(), split_special_tokens)
     if "tiktoken" in packages:
         return Tiktoken(owner, split_special_tokens or method == "encode_ordinary")
     if "sentencepiece" in packages:
@@ -161,14 +165,11 @@ def _from_json(name: str, path: Path, split_special_tokens: bool) -> Reference:
     split = split_special_tokens or bool(config.get("split_special_tokens"))
     reference = HuggingFace(name, path.read_text("utf-8-sig", "replace"), split)
     later = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
-    if later := [token for _, token in later if reference.tokenizer.token_to_id(token["content"]) is None]:
-        from tokenizers import AddedToken
-
-        reference.tokenizer.add_tokens([AddedToken(**token) for token in later])
-        reference = HuggingFace(name, reference.tokenizer.to_str(), split)
+    if later := [token for _, token in later if reference.token_id(token["content"]) is None]:
+        reference = reference.with_tokens([_added_token(token) for token in later], split)
 
     if token := config.get("eos_token") or settings("special_tokens_map.json").get("eos_token"):
-        reference.eos = reference.tokenizer.token_to_id(token["content"] if isinstance(token, dict) else token)
+        reference.eos = reference.token_id(token["content"] if isinstance(token, dict) else token)
     elif not reference.suffix and isinstance(eos := settings("config.json").get("eos_token_id"), int):
         reference.eos = eos
     reference.model_type = _model_type(settings("config.json"))
@@ -181,6 +182,11 @@ def _from_json(name: str, path: Path, split_special_tokens: bool) -> Reference:
         if files:
             reference.chat_templates = {key: file.read_text("utf-8-sig", "replace") for key, file in files.items()}
     return reference
+
+
+def _added_token(entry: dict[str, Any]) -> AddedToken:
+    flags = {"normalized": not entry.get("special")} | entry
+    return AddedToken(**{field: flags[field] for field in AddedToken._fields if field in flags})
 
 
 def _config_of(name: str) -> Any:

@@ -18,7 +18,7 @@ def special_ids(reference: Reference) -> set[int]:
     """Control tokens, with the one that stands for unknown text."""
     ids = {*reference.specials.values(), *reference.prefix, *reference.suffix}
     if isinstance(reference, HuggingFace):
-        ids.update(id for id, token in reference.tokenizer.get_added_tokens_decoder().items() if token.special)
+        ids.update(id for id, token in reference.added_tokens.items() if token.special)
     elif isinstance(reference, SentencePiece):
         processor = reference.processor
         ids.update(id for id in range(len(processor)) if processor.is_control(id) or processor.is_unknown(id))
@@ -31,7 +31,7 @@ def word_joints(reference: Reference, size: int) -> tuple[NDArray[np.bool_], NDA
     Two tokens are of one word if the first is true of the later one, and the second of the earlier.
     """
     continues, is_open = np.zeros((2, size), bool)
-    model = reference.tokenizer.model if isinstance(reference, HuggingFace) else None
+    model = reference.model if isinstance(reference, HuggingFace) else None
     vocabulary = reference.vocabulary() or {}
     if marker := getattr(model, "continuing_subword_prefix", None):  # WordPiece's "##".
         continues[[id for token, id in vocabulary.items() if token.startswith(marker) and token != marker]] = True

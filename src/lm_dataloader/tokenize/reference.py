@@ -1,9 +1,14 @@
 """A reference is a tokenizer as its own library runs it: the definition of the right ids."""
 
+import json
 import multiprocessing
+import re
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, partial
 from importlib.metadata import version
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -12,8 +17,10 @@ import xxhash
 
 from ..errors import DataError
 from ..util.cached import cached
-from ..util.per_process import OwningProcess
+from ..util.per_process import OwningProcess, PerProcess
 from ..util.ragged import Ragged, text_array, utf8
+from .definition import AddedToken, is_second_format, section, with_added_tokens
+from .findings import Findings
 
 _IMPORTED_IN = OwningProcess()
 
@@ -23,8 +30,14 @@ def in_child_process() -> bool:
     return not _IMPORTED_IN.is_current or multiprocessing.parent_process() is not None
 
 
+@cache
 def library(package: str) -> str:
     return f"{package} {version(package)}"
+
+
+def compiles() -> bool:
+    """Whether `tokenizers` is release 1 or later, which compiles a tokenizer before it runs it."""
+    return not library("tokenizers").startswith("tokenizers 0.")
 
 
 class Reference(ABC):
@@ -47,6 +60,13 @@ class Reference(ABC):
     @abstractmethod
     def encode(self, texts: pa.Array) -> Ragged:
         """Each text's own ids, without `prefix` and `suffix`."""
+
+    def encode_on_this_thread(self, texts: pa.Array) -> Ragged:
+        """As `encode`, but the library starts no threads of its own."""
+        return self.encode(texts)
+
+    def load(self) -> None:  # noqa: B027
+        """Do now what the first `encode` would have to."""
 
     def decode(self, ids: Sequence[int]) -> str:
         raise DataError(f"The tokenizer {self.name} cannot decode.")
@@ -96,55 +116,176 @@ class Bytes(Reference):
 
 
 class HuggingFace(Reference):
-    """A `tokenizer.json`, run by the `tokenizers` library."""
+    """A `tokenizer.json`, run by the `tokenizers` library. Only this class knows how its releases differ."""
 
     def __init__(self, name: str, definition: str, split_special_tokens: bool) -> None:
+        self.name, self.library, self.definition = name, library("tokenizers"), ("tokenizer.json", definition.encode())
+        self.split_special_tokens = split_special_tokens
+        self._json = definition
+        self._tokenizer: Any = None
+        self._loading = PerProcess(threading.Lock)
+        # With these in the cache, the tokenizer can load later, while an engine does.
+        findings = Findings(self.library, xxhash.xxh3_128_hexdigest(self.definition[1]), split_special_tokens)
+        if known := findings.read():
+            facts = known[0]
+        else:
+            findings.add(**(facts := self._facts()))
+        self.added_tokens = {id: AddedToken(*token) for id, token in facts["added"]}
+        self.specials = {
+            token.content: id
+            for id, token in self.added_tokens.items()
+            if token.special and token.content != facts["unknown"]
+        }
+        self.prefix, self.suffix, self.summary = (tuple(facts[key]) for key in ("prefix", "suffix", "summary"))
+
+    def _facts(self) -> dict[str, Any]:
+        tokenizer = self.tokenizer
+        added = tokenizer.added_tokens if compiles() else tokenizer.get_added_tokens_decoder()
+        self.added_tokens = {
+            id: AddedToken(*(getattr(token, field) for field in AddedToken._fields)) for id, token in added.items()
+        }
+        ids, _, is_around = self.wrapped(f"a 1 {tokenizer.id_to_token(tokenizer.get_vocab_size(False) // 2)}")
+        own = [place for place, around in enumerate(is_around) if not around]
+        vocabulary = self.vocabulary()
+        return {
+            "added": sorted(self.added_tokens.items()),
+            "unknown": self.unknown_token,
+            "prefix": ids[: own[0]] if own else [],
+            "suffix": ids[own[-1] + 1 :] if own else [],
+            "summary": self.summarize(vocabulary) if vocabulary else (None, None),
+        }
+
+    @property
+    def tokenizer(self) -> Any:
+        """The library's object that encodes."""
+        self.load()
+        return self._tokenizer
+
+    @property
+    def model(self) -> Any:
+        self.load()
+        return self._model
+
+    @property
+    def unknown_token(self) -> str | None:
+        if hasattr(self.model, "unk_token"):
+            return self.model.unk_token  # type: ignore[no-any-return]
+        named = re.search(r'"unk_token"\s*:\s*("(?:[^"\\]|\\.)*")', self._json)  # Release 1 does not tell WordPiece's.
+        return str(json.loads(named[1])) if named else "<unk>"
+
+    @property
+    def decodes_bytes(self) -> bool:
+        self.load()
+        return "ByteLevel" in repr(self._decoder)
+
+    def load(self) -> None:
+        if self._tokenizer is None:
+            with self._loading.get():
+                if self._tokenizer is None:
+                    self._tokenizer = self._loaded()
+
+    def _loaded(self) -> Any:
         from tokenizers import Tokenizer
 
-        self.name, self.library, self.definition = name, library("tokenizers"), ("tokenizer.json", definition.encode())
+        if not compiles() and is_second_format(self._json):
+            raise DataError(
+                f"{self.name} was written by `tokenizers` 1, in a format that {self.library} cannot read."
+                " Install tokenizers>=1, or give the tokenizer's original file."
+            )
         try:
-            self.tokenizer = tokenizer = Tokenizer.from_str(definition)
+            tokenizer = Tokenizer.from_str(self._json)
+            self._model, self._decoder = tokenizer.model, tokenizer.decoder
+            # Many a tokenizer.json still has the lengths of its last fine-tuning run, which would cut every document.
+            if compiles():
+                tokenizer.truncation = tokenizer.padding = None
+                return tokenizer.compile()
         except Exception as error:
-            raise DataError(f"{name} is not a tokenizer.json that `tokenizers` can load ({error}).") from None
+            raise DataError(f"{self.name} is not a tokenizer.json that `tokenizers` can load ({error}).") from None
         if getattr(tokenizer.model, "dropout", None):
-            raise DataError(f"{name} has BPE dropout, so its ids are random. Set the model's dropout to null.")
-        # Many a tokenizer.json still has the lengths of its last fine-tuning run, which would cut every document.
+            raise DataError(f"{self.name} has BPE dropout, so its ids are random. Set the model's dropout to null.")
         tokenizer.no_truncation()
         tokenizer.no_padding()
-        tokenizer.encode_special_tokens = self.split_special_tokens = split_special_tokens
-
-        added = tokenizer.get_added_tokens_decoder()
-        unknown = getattr(tokenizer.model, "unk_token", "<unk>")
-        self.specials = {token.content: id for id, token in added.items() if token.special and token.content != unknown}
-        sample = tokenizer.encode(f"a 1 {tokenizer.id_to_token(tokenizer.get_vocab_size(False) // 2)}")
-        own = [place for place, sequence in enumerate(sample.sequence_ids) if sequence is not None]
-        if own:
-            self.prefix, self.suffix = tuple(sample.ids[: own[0]]), tuple(sample.ids[own[-1] + 1 :])
+        tokenizer.encode_special_tokens = self.split_special_tokens
+        return tokenizer
 
     def __reduce__(self) -> tuple[Any, ...]:
-        arguments = self.name, self.tokenizer_json(), self.split_special_tokens
+        arguments = self.name, self._json, self.split_special_tokens
         return (
             HuggingFace,
             arguments,
             {key: getattr(self, key) for key in ("eos", "chat_templates", "named_tokens", "model_type")},
         )
 
+    def with_tokens(self, tokens: Sequence[AddedToken], split_special_tokens: bool) -> "HuggingFace":
+        """A copy with these added tokens. One that it has already keeps its id."""
+        free = count(self.summary[1] or 0)
+        ids = [self.token_id(token.content) for token in tokens]
+        numbered = {next(free) if id is None else id: token for id, token in zip(ids, tokens, strict=True)}
+        return HuggingFace(self.name, with_added_tokens(self._json, numbered), split_special_tokens)
+
+    def token_id(self, token: str) -> int | None:
+        return self.added_ids[token] if token in self.added_ids else self.tokenizer.token_to_id(token)
+
+    @cached
+    def added_ids(self) -> dict[str, int]:
+        return {token.content: id for id, token in self.added_tokens.items()}
+
+    def wrapped(self, *texts: str, add_special_tokens: bool = True) -> tuple[list[int], list[int], list[int]]:
+        """For a text or a pair: the ids, their types, and 1 for each that the tokenizer put around the texts."""
+        if not compiles():
+            encoding = self.tokenizer.encode(*texts, add_special_tokens=add_special_tokens)
+            return encoding.ids, encoding.type_ids, encoding.special_tokens_mask
+        options = {"add_special_tokens": add_special_tokens, "encode_special_tokens": self.split_special_tokens}
+        encoding = self.tokenizer.encode(texts if len(texts) > 1 else texts[0], **options)
+        ids, end = encoding.ids, 0
+        is_around = [1] * len(ids)
+        for own in self.encode_on_this_thread(text_array(texts)).tolist():  # Release 1 does not mark them.
+            start = next((at for at in range(end, len(ids)) if ids[at : at + len(own)] == own), None)
+            if start is None:
+                raise DataError(f"The tokenizer {self.name} does more than put tokens around a text's own ids.")
+            end = start + len(own)
+            is_around[start:end] = [0] * len(own)
+        return ids, encoding.type_ids, is_around
+
     def encode(self, texts: pa.Array) -> Ragged:
         if in_child_process() or (len(texts) == 1 and texts.nbytes < 2**12):
-            encodings = [self.tokenizer.encode(text, add_special_tokens=False) for text in texts.to_pylist()]
-        else:
-            encodings = self.tokenizer.encode_batch_fast(texts.to_pylist(), add_special_tokens=False)
-        return Ragged.of([np.array(encoding.ids, np.uint32) for encoding in encodings])
+            return self.encode_on_this_thread(texts)
+        encode = self.tokenizer.encode_batch if compiles() else self.tokenizer.encode_batch_fast
+        return _ids_of(encode(texts.to_pylist(), **self._options), texts)
+
+    def encoding(self, text: str) -> Any:
+        """The library's own result for one text."""
+        return self.tokenizer.encode(text, **self._options)
+
+    def encode_on_this_thread(self, texts: pa.Array) -> Ragged:
+        encode = partial(self.tokenizer.encode, **self._options)
+        return _ids_of(map(encode, texts.to_pylist()), texts)
+
+    @property
+    def _options(self) -> dict[str, bool]:
+        split = {"encode_special_tokens": self.split_special_tokens} if compiles() else {}
+        return {"add_special_tokens": False, **split}
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(ids), skip_special_tokens=False))
 
     def tokenizer_json(self) -> str:
-        assert self.definition
-        return self.definition[1].decode()
+        return self._json
 
     def vocabulary(self) -> Mapping[str, int]:
-        return dict(self.tokenizer.get_vocab())
+        if not compiles():
+            return dict(self.tokenizer.get_vocab())
+        # Release 1 respells added tokens, with "Ġ" for a space, and then hides any of the model's that are spelled so.
+        own = section(self._json, "vocab")
+        return (own if isinstance(own, dict) else {token: id for id, (token, _) in enumerate(own)}) | self.added_ids
+
+
+def _ids_of(encodings: Iterable[Any], texts: pa.Array) -> Ragged:
+    if texts.nbytes < 128 * len(texts):  # An array costs more than a short list.
+        return Ragged.of([encoding.ids for encoding in encodings])
+    if compiles():
+        return Ragged.of([np.from_dlpack(encoding.ids_dlpack) for encoding in encodings])
+    return Ragged.of([np.array(encoding.ids, np.uint32) for encoding in encodings])
 
 
 class SentencePiece(Reference):

@@ -1,7 +1,5 @@
 """The fast engines. None is trusted: `Tokenizer` checks each against the reference."""
 
-import json
-import re
 import tempfile
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -11,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from ...util.ragged import Ragged
+from ..definition import section, without
 
 
 class Unsupported(Exception):
@@ -40,31 +39,6 @@ class Engine(ABC):
         return "\U00010000" <= char < "\U0001d000"
 
 
-def section(definition: str, name: str) -> Any:
-    """One value of a `tokenizer.json`. Parsing all of it takes as long as an engine's own start."""
-    return _find(definition, name)[0]
-
-
-def with_section(definition: str, name: str, value: Any) -> str:
-    """`definition` with another value in the place of one that it has."""
-    _, start, end = _find(definition, name)
-    return definition[:start] + json.dumps(value) + definition[end:]
-
-
-def _without(definition: str, *names: str) -> str:
-    for name in names:
-        if section(definition, name) is not None:
-            definition = with_section(definition, name, None)
-    return definition
-
-
-def _find(definition: str, name: str) -> tuple[Any, int, int]:
-    if not (match := re.search(rf'"{name}"\s*:\s*(?=[{{\[n])', definition)):
-        return None, 0, 0
-    value, end = json.JSONDecoder().raw_decode(definition, match.end())
-    return value, match.end(), end
-
-
 class Fastokens(Engine):
     """BPE with any splitting rule."""
 
@@ -73,7 +47,7 @@ class Fastokens(Engine):
     def __init__(self, definition: str) -> None:
         import fastokens
 
-        definition = _without(definition, "post_processor", "truncation", "padding")
+        definition = without(definition, "post_processor", "truncation", "padding")
         self._tokenizer = fastokens.Tokenizer.from_json_str(definition)
 
     def encode(self, texts: pa.Array) -> Ragged:
@@ -94,7 +68,7 @@ class Tokie(Engine):
             raise Unsupported("it is not BERT's WordPiece")
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "tokenizer.json")
-            path.write_text(_without(definition, "truncation", "padding"), encoding="utf-8")
+            path.write_text(without(definition, "truncation", "padding"), encoding="utf-8")
             self._tokenizer: Any = tokie.Tokenizer.from_json(str(path))
 
     def encode(self, texts: pa.Array) -> Ragged:

@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 
 from ...errors import DataError
 from ...util.ragged import Ragged, text_array, utf8
+from ..definition import section
 from ..probes import AWKWARD, around_character, around_token
 from ..reference import Reference, library
-from .base import Engine, section
+from .base import Engine
 
 _UNSEEN, _RIGHT, _WRONG = 0, 1, 2
 # The reference is some 50 times slower. It checks the start of the input, then one byte in this many.

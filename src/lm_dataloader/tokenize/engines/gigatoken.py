@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 from ...util.parallel import cpu_count
 from ...util.per_process import PerProcess
 from ...util.ragged import Ragged, utf8
+from ..definition import section, with_section
 from ..tiktoken import BYTE_SPELLING
-from .base import Engine, Unsupported, section, with_section
+from .base import Engine, Unsupported
 
 CACHE_BYTES_PER_CORE = 128 * 2**20
 _CACHE_BYTES_PER_TEXT_BYTE = 10  # At worst, when no word repeats.

@@ -5,8 +5,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...util.ragged import Ragged, text_array, utf8
+from ..definition import AddedToken, section, with_added_tokens
 from ..reference import HuggingFace
-from .base import Engine, Unsupported, section
+from .base import Engine, Unsupported
 
 _SEPARATOR = "\U0010fffd"  # A private character, made a token of its own, that keeps words apart in one text.
 _WORDS_IN_TEXT = 256
@@ -26,9 +27,10 @@ class Words(Engine):
         self._any_space = first.get("type") in ("WhitespaceSplit", "Whitespace", "BertPreTokenizer")
         if not (self._any_space or (first.get("type") == "Metaspace" and first.get("split", True))):
             raise Unsupported("its tokens can span words")
-        self._reference = HuggingFace("words", definition, split_special_tokens=False)
-        self._reference.tokenizer.add_special_tokens([_SEPARATOR])
-        self._separator = self._reference.tokenizer.token_to_id(_SEPARATOR)
+        # The library gives a new token the next free id, whatever the file says.
+        separated = with_added_tokens(definition, {2**31 - 1: AddedToken(_SEPARATOR, special=True)})
+        self._reference = HuggingFace("words", separated, split_special_tokens=False)
+        self._separator = self._reference.token_id(_SEPARATOR)
         self._known = text_array([]), Ragged.of([])  # One value, so that threads see both halves change together.
 
     def mistakes(self, char: str) -> bool:
