@@ -236,6 +236,8 @@ class Interleaving:
 
 def _rounded_share(counts: Ints, part: int, whole: int) -> tuple[Ints, Ints]:
     """`divmod(counts * part + whole // 2, whole)`, exact even where the product passes 64 bits."""
+    if (int(counts.max(initial=0)) + 1) * whole < 2**63:
+        return _divmod(counts * part + whole // 2, whole)
     guess = (counts * (part / whole)).astype(np.int64)
     rest = counts * part - guess * whole + whole // 2  # Both products may wrap, but their difference is small.
     correction = rest // whole

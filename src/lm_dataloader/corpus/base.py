@@ -11,10 +11,10 @@ import xxhash
 from numpy.typing import ArrayLike, NDArray
 
 from ..errors import DataError
-from ..storage.mapped import MappedItems, probes
+from ..storage.mapped import MappedItems, can_hold_maps, probes
 from ..util.cached import Uncached, cached
 from ..util.parallel import in_order
-from ..util.ranges import Ints, Tokens, bounds, copy_ranges, groups
+from ..util.ranges import Ints, Tokens, as_one, bounds, copy_ranges, gather, groups
 from ..util.reports import log
 from .documents import CHOSEN_LENGTH, KINDS, WEIGHTS
 from .images import NO_IMAGES, Images, combined
@@ -54,19 +54,53 @@ class Spans(NamedTuple):
         """Their tokens, end to end."""
         if len(self.corpora) == 1:
             return self.corpora[0].read(self.starts, self.lengths)
+        if mapped := self._mapped():
+            return gather(*mapped, self.lengths)
         edges = bounds(self.lengths)
         tokens = np.empty(edges[-1], self.dtype)
         self.read_into(tokens, edges[:-1])
         return tokens
 
     def read_into(self, target: Tokens, places: Ints) -> None:
-        """Put each range at its place in `target`, with one call to each corpus."""
+        """Put each range at its place in `target`, with at most one call to each corpus."""
+        if len(self.corpora) > 1 and (mapped := self._mapped()):
+            copy_ranges(*mapped, target, places, self.lengths)
+            return
 
         def read(corpus: Corpus, chosen: Ints) -> None:
             corpus.read_into(target, places[chosen], self.starts[chosen], self.lengths[chosen])
 
         self._prefetch()
         for_each(self.corpora, self.corpus, read)
+
+    @property
+    def are_mapped(self) -> bool:
+        """Whether all the tokens lie in mapped files of one type, which can be open together."""
+        if not self.corpora or not can_hold_maps(len(self.corpora)):
+            return False
+        dtype = self.corpora[0].dtype
+        return all(corpus.is_mapped and corpus.dtype == dtype for corpus in self.corpora)
+
+    def _mapped(self) -> tuple[Tokens, Ints] | None:
+        """If they `are_mapped`: one array over all the files, and where each range starts in it."""
+        if len(self.starts) < len(self.corpora) // 8 + 1 or not self.are_mapped:
+            return None
+        counts = np.bincount(self.corpus)
+        numbers = np.flatnonzero(counts)
+        used = [self.corpora[number] for number in numbers.tolist()]
+        arrays = [corpus.mapped_tokens(count) for corpus, count in zip(used, counts[numbers].tolist(), strict=True)]
+        tokens, firsts = as_one(arrays)
+        which = ((counts > 0).cumsum() - 1)[self.corpus]
+        room = np.array([len(array) for array in arrays])[which] - self.starts
+        if min(self.starts.min(), self.lengths.min()) < 0 or (self.lengths > room).any():
+            return None  # The corpus itself says what is wrong.
+        if tokens.nbytes * int(self.lengths.max()) >= 2**63:  # NumPy could not count the bytes of its windows.
+            return None
+        if not all(corpus.is_checked for corpus in used):
+            for place, chosen in groups(which):
+                used[place].check_ranges(self.starts[chosen], self.lengths[chosen])
+        self._prefetch()
+        return tokens, firsts[which] + self.starts
 
     def _prefetch(self) -> None:
         """Among many files, each has too few ranges to keep the disk busy."""
@@ -126,6 +160,7 @@ class Corpus(Uncached, ABC):
     records_kinds = False  # If not, `kinds` is a guess.
     remote = False  # Whether its own reads wait for a server.
     on_disk: Sequence[MappedItems] = ()  # Local files that have an item for each of its tokens.
+    is_mapped = False  # Whether it gives `mapped_tokens`.
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -145,6 +180,17 @@ class Corpus(Uncached, ABC):
     def read_few(self, starts: list[int], lengths: list[int]) -> Tokens:
         """The same for `read`, but the result may be a view that cannot be written to."""
         return self.read(np.array(starts, np.int64), np.array(lengths, np.int64))
+
+    def mapped_tokens(self, reads: int) -> Tokens:
+        """All its tokens where they lie, for so many reads. Unless it `is_checked`, `check_ranges` comes first."""
+        raise NotImplementedError
+
+    @property
+    def is_checked(self) -> bool:
+        return True
+
+    def check_ranges(self, starts: Ints, lengths: Ints) -> None:
+        """Raise if the files are damaged where these ranges lie."""
 
     def read_into(self, target: Tokens, places: Ints, starts: Ints, lengths: Ints) -> None:
         """Put the tokens of each range at its place in `target`."""

@@ -107,8 +107,10 @@ class Feed:
             while True:
                 rows, count = ahead.popleft().result()
                 ahead.append(pool.submit(next, reads))
-                for start in range(0, count * size, size):
-                    yield rows.between(start, start + size)
+                if isinstance(rows, Rows):
+                    yield from rows.batches(size)
+                else:
+                    yield from (rows.between(start, start + size) for start in range(0, count * size, size))
         finally:
             for future in ahead:  # The pool's own shutdown fails while the interpreter exits.
                 future.cancel()

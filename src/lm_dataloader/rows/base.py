@@ -28,6 +28,7 @@ from .transforms.base import RowTransform, Transformer
 _READ_TOKENS = 2**21
 # Each read has a fixed cost for every corpus in it. So it grows with each 16 of them, up to 8 times its size.
 _CORPORA_IN_A_READ, _LARGEST_READ = 16, 8
+_MAPPED_IN_A_READ = 64  # These cost less, since one gather serves them all.
 
 
 class RowDataset(Uncached, Loadable[Plan, Rows]):
@@ -148,8 +149,11 @@ class RowDataset(Uncached, Loadable[Plan, Rows]):
     def rows_per_read(self, plan: Plan | None) -> int:
         if self.image_transform:  # Pixels take far more room and time than tokens.
             return 1
-        scale = 1 if plan is None else min(len(plan.spans.corpora) // _CORPORA_IN_A_READ + 1, _LARGEST_READ)
-        return scale * _READ_TOKENS // self.seq_length
+        if plan is None:
+            return _READ_TOKENS // self.seq_length
+        spans = plan.spans
+        step = _MAPPED_IN_A_READ if spans.are_mapped and spans.weight_dtype is None else _CORPORA_IN_A_READ
+        return min(len(spans.corpora) // step + 1, _LARGEST_READ) * _READ_TOKENS // self.seq_length
 
     def pieces_at(self, positions: Ints) -> list[Piece]:
         return unnumbered_pieces(self.plan(positions, None), decoded_by=self)

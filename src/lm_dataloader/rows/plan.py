@@ -46,15 +46,20 @@ class Plan(NamedTuple):
         """`size` rows, each plan's at its places. The caller says what their sources are."""
         plans = [plan for plan, _ in parts]
         places = np.concatenate([places for _, places in parts])
+        order = np.empty(size, np.int64)
+        order[places] = np.arange(size)
 
         def spread(values: list[Ints]) -> Ints:
-            result = np.empty(size, np.int64)
-            result[places] = np.concatenate(values)
-            return result
+            return np.concatenate(values).take(order)
 
         def regroup(edges: list[Ints]) -> tuple[Ints, Ints]:
-            counts = spread([part[1:] - part[:-1] for part in edges])
-            return expand(spread([bounds(counts[places])[:-1]]), counts), bounds(counts)
+            counts = np.concatenate([part[1:] - part[:-1] for part in edges])
+            if not counts.any():  # Packed rows have no cuts, and one span each.
+                return order[:0], np.zeros(size + 1, np.int64)
+            if (counts == 1).all():
+                return order, np.arange(size + 1)
+            firsts, counts = bounds(counts).take(order), counts.take(order)
+            return expand(firsts, counts), bounds(counts)
 
         span_order, span_edges = regroup([plan.span_edges for plan in plans])
         cut_order, cut_edges = regroup([plan.cut_edges for plan in plans])

@@ -1,7 +1,9 @@
 """Rows that have been read: what the model gets, what it must predict, and where each row is from."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from itertools import repeat
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -87,7 +89,7 @@ class Rows(NamedTuple):
         return None if self.target_weights is None else np.insert(self.target_weights, 0, 0, axis=1)
 
     def between(self, first: int, end: int) -> "Rows":
-        """Views of some consecutive rows. This runs for every batch, so it avoids `_replace` and `Rows()`."""
+        """Views of some consecutive rows."""
         inputs, targets, lengths, no_loss, sequences, target_weights, images, align, gaps, sources, before = self
         part = slice(first, end)
         fields = (
@@ -104,6 +106,18 @@ class Rows(NamedTuple):
             before + first,
         )
         return tuple.__new__(Rows, fields)
+
+    def batches(self, size: int) -> Iterator["Rows"]:
+        """`between`, for every `size` rows in turn. Small batches gain by a loop that has no Python in it."""
+        count = len(self.lengths)
+        if self.images is not None or self.sequences is not None:
+            return (self.between(first, first + size) for first in range(0, count, size))
+        fields: list[Iterable[Any]] = [
+            field.reshape(count // size, size, *field.shape[1:]) if isinstance(field, np.ndarray) else repeat(field)
+            for field in self[:-1]
+        ]
+        firsts = range(self.first_in_read, self.first_in_read + count, size)
+        return map(tuple.__new__, repeat(Rows), zip(*fields, firsts, strict=False))
 
     def pick(self, which: Ints) -> "Rows":
         """Copies of some rows, with no images."""

@@ -28,6 +28,11 @@ def _open_limit() -> int:
     return 16384 if allowed == resource.RLIM_INFINITY else min(allowed // 3, 16384)
 
 
+def can_hold_maps(count: int) -> bool:
+    """Whether one read may keep so many files open at once."""
+    return count <= _open_limit()
+
+
 def _disk_waits() -> int:
     """How often this thread, or else this process, has waited for a mapped page."""
     if sys.platform == "win32":

@@ -111,6 +111,10 @@ class Index:
         if not self._checked_all:
             self._check_around(starts, ends)
 
+    @property
+    def is_checked(self) -> bool:
+        return self._checked_all
+
     def check_range(self, start: int, length: int) -> None:
         """`check_ranges` for one range, which is quick where that has nothing to do."""
         if 0 <= start <= start + length <= self.tokens:

@@ -107,6 +107,7 @@ class MMapIndexedDataset(WithFields, ColumnCorpus):
             )
         self._check_small(self._index.file)
         self.on_disk = on_disk(self._data, self.dtype)
+        self.is_mapped = bool(self.on_disk and self._index.tokens)
         self._open_columns()
         self._images = self._open_images() if self.meta and IMAGES in self.meta.checksums else None
 
@@ -197,6 +198,16 @@ class MMapIndexedDataset(WithFields, ColumnCorpus):
             self._index.check_range(start, length)
             parts.append(self._data.array(self.dtype, length, start * self.dtype.itemsize))
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def mapped_tokens(self, reads: int) -> Tokens:
+        return np.frombuffer(self._data.buffer(), self.dtype)
+
+    @property
+    def is_checked(self) -> bool:
+        return self._index.is_checked
+
+    def check_ranges(self, starts: Ints, lengths: Ints) -> None:
+        self._index.check_ranges(starts, lengths)
 
     def read_into(self, target: Tokens, places: Ints, starts: Ints, lengths: Ints) -> None:
         self._index.check_ranges(starts, lengths)

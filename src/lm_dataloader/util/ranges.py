@@ -1,6 +1,6 @@
 """Arithmetic on many ranges at once."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,25 @@ def groups(labels: Ints) -> Iterator[tuple[int, Ints]]:
 def windows(data: Tokens, width: int) -> Tokens:
     """A view whose row `i` is `data[i : i + width]`. Indexing it copies whole rows, without the GIL."""
     return np.ndarray((len(data) - width + 1, width), data.dtype, data, strides=data.strides * 2)
+
+
+class _Memory:
+    """Shows NumPy some of the address space, and keeps the arrays that lie there alive."""
+
+    def __init__(self, arrays: Sequence[Tokens], address: int, count: int) -> None:
+        self._arrays = arrays
+        self.__array_interface__ = arrays[0].__array_interface__ | {"data": (address, True), "shape": (count,)}
+
+
+def as_one(arrays: Sequence[Tokens]) -> tuple[Tokens, Ints]:
+    """One view over contiguous, aligned arrays of one type, and where each begins in it. So one gather serves all.
+
+    The memory between them is not ours, and to touch it may end the process. Check each range against its own array.
+    """
+    places, rests = np.divmod([array.ctypes.data for array in arrays], arrays[0].itemsize)
+    assert not rests.any()
+    first, end = int(places.min()), int((places + [len(array) for array in arrays]).max())
+    return np.asarray(_Memory(arrays, first * arrays[0].itemsize, end - first)), places - first
 
 
 def copy_ranges(source: Tokens, starts: Ints, target: Tokens, places: Ints, lengths: Ints) -> None:
