@@ -28,6 +28,7 @@ TOPICS = [
     "scaling",
     "columns",
     "recipes",
+    "ranks",
     "objectives_fim",
 ]
 

@@ -132,6 +132,13 @@ def permutation(size: int, seed: int, purpose: int) -> Ints:
     return permute(np.arange(size), size, keyed_hash(seed & _MASK, purpose))
 
 
+def permutation_blocks(size: int, seed: int, purpose: int) -> Iterator[Ints]:
+    """The same, some at a time."""
+    key = keyed_hash(seed & _MASK, purpose)
+    for first in range(0, size, 16 * _CACHED):
+        yield permute(np.arange(first, min(first + 16 * _CACHED, size)), size, key)
+
+
 def permute_one(position: int, size: int, seed: int) -> int:
     """`permute` for one position."""
     if size <= _SMALL:

@@ -25,7 +25,7 @@ from lm_dataloader.store.checksums import checksums_of
 def as_if_large(monkeypatch):
     monkeypatch.setattr(recipes, "_FEW", -1)
     monkeypatch.setattr(views, "_BLOCK", 17)
-    monkeypatch.setattr(shared, "_LARGE", 64)
+    monkeypatch.setattr(shared, "_LARGE", 8)
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
 
 

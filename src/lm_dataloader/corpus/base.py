@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ..errors import DataError
 from ..storage.mapped import MappedItems, can_hold_maps, probes
+from ..storage.shared import digest
 from ..util.cached import Uncached, cached
 from ..util.parallel import in_order
 from ..util.ranges import Ints, Tokens, as_one, bounds, copy_ranges, gather, groups
@@ -397,13 +398,33 @@ class Corpus(Uncached, ABC):
     def sizes(self) -> Ints:
         """The number of tokens in each document."""
         sizes = np.empty(len(self), np.int64)
-        for first in range(0, len(self), _BLOCK):
-            sizes[first : first + _BLOCK] = np.diff(self.offsets(np.arange(first, min(first + _BLOCK, len(self)) + 1)))
+        first = 0
+        for block in self.size_blocks():
+            sizes[first : first + len(block)] = block
+            first += len(block)
         return sizes
 
     def size_table(self) -> NDArray[Any]:
         """`sizes`, as cheaply as can be: in any integer type, and not to be written to."""
         return self.sizes
+
+    def size_blocks(self) -> Iterator[Ints]:
+        """`sizes`, some documents at a time."""
+        for first in range(0, len(self), _BLOCK):
+            yield np.diff(self.offsets(np.arange(first, min(first + _BLOCK, len(self)) + 1)))
+
+    @cached
+    def index_key(self) -> str:
+        """A name in the cache. Where it is equal, so are the documents' sizes and their places in their holders."""
+        return xxhash.xxh3_128_hexdigest(ascii(self._index_identity()).encode())
+
+    def _index_identity(self) -> object:
+        return [digest(sizes) for sizes in self.size_blocks()]
+
+    @property
+    def files_key(self) -> object:
+        """Stands for all that a holder's files say, in the cache. None if that cannot be told without reading them."""
+        return None
 
     @cached
     def fingerprint(self) -> str:
@@ -419,10 +440,10 @@ class Corpus(Uncached, ABC):
             tails = np.minimum(sizes - heads, _SAMPLED_WEIGHTS)
             weights = self.read_weights(np.append(starts, starts + sizes - tails), np.append(heads, tails))
             values = np.concatenate([values, weights.astype(np.float32).view(np.int32)])
-        digest = xxhash.xxh3_64(values.astype("<i8").tobytes())
+        whole = xxhash.xxh3_64(values.astype("<i8").tobytes())
         for file in self.read_images(starts, sizes).files[:_SAMPLED_IMAGES] if self.has_images else ():
-            digest.update(file.read())
-        return digest.hexdigest()
+            whole.update(file.read())
+        return whole.hexdigest()
 
     def document_at(self, positions: Ints) -> Ints:
         """The document that holds each position."""

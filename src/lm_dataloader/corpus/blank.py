@@ -12,7 +12,7 @@ from ..errors import DataError
 from ..util.ranges import Ints, Tokens, bounds, expand, groups
 from .base import Corpus
 from .documents import KINDS
-from .views import Runs, View, document_runs, held_documents, holders, join_spans, runs_of
+from .views import Runs, View, held_documents, held_runs, holders, join_spans, runs_of
 from .weights import Weights
 
 
@@ -33,6 +33,9 @@ class _Blank(Corpus):
 
     def offsets(self, documents: Ints) -> Ints:
         return self._corpus.offsets(documents)
+
+    def _index_identity(self) -> object:
+        return "blank", self._corpus.index_key
 
     def document_at(self, positions: Ints) -> Ints:
         return self._corpus.document_at(positions)
@@ -98,11 +101,12 @@ def _shared_documents(corpus: Corpus, view: Corpus) -> Ints:
         )
 
     # Run by run, since the corpus may have far more documents than are excluded.
-    spans, firsts, counts = document_runs(corpus, np.array([0]), np.array([len(corpus)]))
-    before, found = bounds(counts), [np.empty(0, np.int64)]
-    for number, runs in groups(spans.corpus):
-        if own[number] in wanted:
-            theirs = np.unique(np.concatenate(wanted[own[number]]))
-            low, high = theirs.searchsorted(firsts[runs]), theirs.searchsorted(firsts[runs] + counts[runs])
-            found.append(theirs[expand(low, high - low)] + (before[runs] - firsts[runs]).repeat(high - low))
+    sought = {identity: np.unique(np.concatenate(parts)) for identity, parts in wanted.items()}
+    before, found = np.zeros(1, np.int64), [np.empty(0, np.int64)]
+    for spans, firsts, counts in held_runs(corpus):
+        before = before[-1] + bounds(counts)
+        for number, runs in groups(spans.corpus):
+            if (theirs := sought.get(own[number])) is not None:
+                low, high = theirs.searchsorted(firsts[runs]), theirs.searchsorted(firsts[runs] + counts[runs])
+                found.append(theirs[expand(low, high - low)] + (before[runs] - firsts[runs]).repeat(high - low))
     return np.sort(np.concatenate(found))

@@ -11,7 +11,7 @@ from .base import Corpus
 from .columns import FieldKeeper
 from .field_values import STRING, from_user
 from .field_values import to_numpy as to_numpy
-from .views import View, holders
+from .views import View, held_runs, holders
 
 FILE, LINE = "file", "line"
 
@@ -83,12 +83,17 @@ def _whole_stores(corpus: Corpus) -> list[FieldKeeper]:
         )
     if not isinstance(corpus, View):
         return stores
-    runs = corpus.runs
-    lengths = np.array([len(store) for store in stores])[runs.spans.corpus]
-    tokens = np.array([store.num_tokens for store in stores])[runs.spans.corpus]
-    if not len(runs.counts) or (runs.counts != lengths).any() or (runs.spans.lengths != tokens).any():
+    lengths = np.array([len(store) for store in stores])
+    tokens = np.array([store.num_tokens for store in stores])
+    numbers: list[int] = []
+    for spans, _, counts in held_runs(corpus):
+        if (counts != lengths[spans.corpus]).any() or (spans.lengths != tokens[spans.corpus]).any():
+            numbers.clear()
+            break
+        numbers += spans.corpus.tolist()
+    if not numbers:
         raise DataError(
             f"{corpus} has only some of its store's documents, or has them in another order. Add the column to the"
             " whole store, with None where there is no value, or first write this view as a store with lmdl.merge."
         )
-    return [stores[number] for number in runs.spans.corpus.tolist()]
+    return [stores[number] for number in numbers]

@@ -1,6 +1,7 @@
 """Views that choose documents by a mask, by a count for each, or by a column's values."""
 
-from functools import partial
+from collections.abc import Iterator
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -8,9 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ..order import Purpose, keyed_hash
+from ..storage.shared import digest, shared, shared_number
 from ..util.ranges import Ints, bounds, expand
 from .base import Corpus
-from .views import Selection, View, document_numbers, document_runs, numbers_in_mask, token_edges_of
+from .numbers import histogram_of, in_blocks, number_type, numbers_where, sorted_by_code
+from .views import Selection, View, document_runs, selection
 
 _FEW = 2**16  # Up to so many documents, runs take little memory, and they are quicker to read.
 _BLOCK = 2**16
@@ -20,8 +23,10 @@ _LONGEST_LIST_OF_BITS = 16
 def select(corpus: Corpus, ids: ArrayLike) -> Corpus:
     chosen = _without_nulls(ids, "select", "as in `values == 1`, which is False for a null")
     if chosen.dtype == bool and chosen.shape == (len(corpus),):
-        if np.count_nonzero(chosen) > _FEW:
-            return Selection(corpus, numbers_in_mask(corpus, chosen))
+        if (count := int(np.count_nonzero(chosen))) > _FEW:
+            key = "mask", digest(np.packbits(chosen))
+            numbers = shared(lambda: key, lambda: numbers_where(in_blocks(chosen)), number_type(corpus), count)
+            return Selection(corpus, numbers, distinct=True)
         return _view_of(corpus, np.flatnonzero(chosen))
     if chosen.ndim != 1 or (len(chosen) and chosen.dtype.kind not in "iu"):
         raise TypeError(
@@ -36,12 +41,13 @@ def select(corpus: Corpus, ids: ArrayLike) -> Corpus:
             "select got a 0 or a 1 for each document, which would give only copies of the first two."
             " For a mask, give `values == 1`."
         )
-    return _view_of(corpus, chosen.astype(np.int64) % max(len(corpus), 1))
+    return _view_of(corpus, chosen)
 
 
-def _view_of(corpus: Corpus, documents: Ints) -> Corpus:
+def _view_of(corpus: Corpus, documents: NDArray[Any]) -> Corpus:
     if len(documents) > _FEW:
-        return Selection(corpus, document_numbers(corpus, documents))
+        return selection(corpus, documents)
+    documents = documents.astype(np.int64) % max(len(corpus), 1)
     return View([corpus], partial(document_runs, corpus, documents, documents + 1))
 
 
@@ -81,24 +87,45 @@ def repeat(corpus: Corpus, counts: ArrayLike, seed: int) -> Corpus:
         )
     if wanted.size and not 0 <= float(wanted.min()) <= float(wanted.max()) < 2**31:
         raise ValueError(f"repeat takes counts from 0 to below 2**31; got some from {wanted.min()} to {wanted.max()}.")
-    wanted = np.broadcast_to(wanted, len(corpus))
-    coin_key, start_key, shift_key = (keyed_hash(keyed_hash(seed % 2**64, Purpose.REPEAT), n) for n in range(3))
-    number_bits = (1 << max(len(corpus).bit_length(), 32)) - 1
-    parts = [np.empty(0, np.uint64)]
-    for first in range(0, len(corpus), _BLOCK):
-        fractions, whole = np.modf(wanted[first : first + _BLOCK].astype(np.float64))
+    key = cache(lambda: (digest(wanted), len(corpus), seed))
+    each = np.broadcast_to(wanted, len(corpus))
+
+    def total() -> int:
+        return sum(int(times.sum()) for _, times in _copies(each, seed))
+
+    count = shared_number(lambda: ("how many repeats", key()), total, len(corpus))
+    blocks = partial(_repeated, each, seed, count)
+    documents = shared(lambda: ("repeats", key()), blocks, number_type(corpus), count, len(corpus))
+    return Selection(corpus, documents) if count > _FEW else _view_of(corpus, documents)
+
+
+def _repeat_key(seed: int, use: int) -> int:
+    return int(keyed_hash(keyed_hash(seed % 2**64, Purpose.REPEAT), use))
+
+
+def _copies(wanted: NDArray[Any], seed: int) -> Iterator[tuple[NDArray[np.uint64], Ints]]:
+    """Some documents at a time, and how often each occurs."""
+    for first in range(0, len(wanted), _BLOCK):
+        exact = wanted[first : first + _BLOCK].astype(np.float64)
+        whole = exact.astype(np.int64)
         numbers = np.arange(first, first + len(whole), dtype=np.uint64)
-        times = whole.astype(np.int64) + (keyed_hash(coin_key, numbers) >> 11 < fractions * 2.0**53)
+        yield numbers, whole + (keyed_hash(_repeat_key(seed, 0), numbers) >> 11 < (exact - whole) * 2.0**53)
+
+
+def _repeated(wanted: NDArray[Any], seed: int, count: int) -> Iterator[NDArray[Any]]:
+    start_key, shift_key = _repeat_key(seed, 1), _repeat_key(seed, 2)
+    number_bits = (1 << max(len(wanted).bit_length(), 32)) - 1
+    order, end = np.empty(count, np.uint64), 0
+    for numbers, times in _copies(wanted, seed):
         copy = expand(np.zeros_like(times), times).astype(np.uint64)
         arcs = (np.uint64(2**64 - 1) // np.maximum(times, 1).astype(np.uint64)).repeat(times)
         shifts = keyed_hash(keyed_hash(shift_key, numbers).repeat(times), copy) % (arcs >> 1)
         places = keyed_hash(start_key, numbers).repeat(times) + copy * arcs + shifts  # This wraps round the circle.
-        parts.append(places & ~np.uint64(number_bits) | numbers.repeat(times))  # One plain sort then orders both.
-    order = np.concatenate(parts)
-    parts.clear()
+        first, end = end, end + len(places)
+        order[first:end] = places & ~np.uint64(number_bits) | numbers.repeat(times)  # One plain sort then orders both.
     order.sort()
     order &= number_bits
-    return _view_of(corpus, order.view(np.int64))
+    return in_blocks(order)
 
 
 def group_by(corpus: Corpus, name: str) -> dict[Any, Corpus]:
@@ -112,8 +139,11 @@ def group_by(corpus: Corpus, name: str) -> dict[Any, Corpus]:
 
 def views_by_code(corpus: Corpus, codes: NDArray[Any], count: int) -> list[Corpus]:
     """For each code below `count`, the documents that have it, in order. The views share one index."""
-    order = codes.astype(np.min_scalar_type(count), copy=False).argsort(kind="stable")  # A radix sort, when narrow.
-    documents = document_numbers(corpus, order)
-    edges = token_edges_of(corpus, documents)
-    ranges = pairwise(bounds(np.bincount(codes, minlength=count)).tolist())
-    return [Selection(corpus, documents[first:end], edges[first : end + 1]) for first, end in ranges]
+    histogram = histogram_of(in_blocks(codes), count)
+
+    def blocks() -> list[NDArray[Any]]:
+        return [sorted_by_code(corpus, in_blocks(codes), histogram)]
+
+    documents = shared(lambda: ("by code", digest(codes)), blocks, number_type(corpus), len(corpus))
+    whole = Selection(corpus, documents, distinct=True)
+    return [whole.between(first, end) for first, end in pairwise(bounds(histogram).tolist())]

@@ -1,15 +1,27 @@
 """Finds the documents that a split must keep together."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
+from ..storage.shared import shared_number
 from ..util.ranges import Ints, bounds
-from .base import Corpus
+from .base import Corpus, Spans
 from .hashes import Hashes
 from .kinds import FURTHER_SAMPLE
 from .prompts import prompt_hashes
-from .views import View, held_documents, holders
+from .views import Selection, View, held_documents, held_runs, holders
+
+
+def may_be_related(corpus: Corpus) -> bool:
+    """False only if `related_documents` is None, and far quicker."""
+    held = holders(corpus)
+    return corpus.has_pairs or any(holder.records_kinds for holder in held) or _has_copies(corpus, _same_as(held))
+
+
+def _same_as(held: Sequence[Corpus]) -> Ints:
+    first_with: dict[Hashable, int] = {}
+    return np.array([first_with.setdefault(holder.identity, number) for number, holder in enumerate(held)])
 
 
 def related_documents(corpus: Corpus) -> Ints | None:
@@ -22,8 +34,7 @@ def related_documents(corpus: Corpus) -> Ints | None:
         groups = _numbered(prompt_hashes(corpus))
         return groups if groups.max() + 1 < len(corpus) else None
     held = holders(corpus)
-    first_with: dict[Hashable, int] = {}
-    same_as = np.array([first_with.setdefault(holder.identity, number) for number, holder in enumerate(held)])
+    same_as = _same_as(held)
     chats = {number: firsts for number, holder in enumerate(held) if (firsts := first_samples(holder)) is not None}
     if not chats and not _has_copies(corpus, same_as):
         return None
@@ -40,11 +51,37 @@ def _numbered(keys: Ints | Hashes) -> Ints:
 
 def _has_copies(corpus: Corpus, same_as: Ints) -> bool:
     """Whether two of a view's runs overlap. `same_as` has, for each holder, the first that is on the same files."""
-    if not isinstance(corpus, View):
+    if not isinstance(corpus, View) or (len(set(same_as.tolist())) == len(same_as) and _is_plainly_distinct(corpus)):
         return False
+
+    def compare() -> bool:
+        return _overlap((runs.spans for runs in held_runs(corpus)), same_as)
+
+    work = len(corpus) if corpus.has_selections else 0
+    return bool(shared_number(lambda: ("has copies", corpus.index_key, same_as.tolist()), compare, work))
+
+
+def _is_plainly_distinct(corpus: Corpus) -> bool:
+    """Whether the way in which a view was made shows that it takes nothing from a holder twice."""
+    if isinstance(corpus, Selection):
+        return corpus.distinct and _is_plainly_distinct(corpus.corpus)
+    if not isinstance(corpus, View):
+        return True
     spans = corpus.runs.spans
-    starts = bounds(np.array([holder.num_tokens for holder in spans.corpora]))[same_as[spans.corpus]] + spans.starts
-    return bool((np.sort(starts)[1:] < np.sort(starts + spans.lengths)[:-1]).any())
+    return (
+        sum(len(holders(part)) for part in spans.corpora) == len(holders(corpus))
+        and all(map(_is_plainly_distinct, spans.corpora))
+        and not _overlap([spans], np.arange(len(spans.corpora)))
+    )
+
+
+def _overlap(batches: Iterable[Spans], same_as: Ints) -> bool:
+    starts, ends = [], []
+    for spans in batches:
+        bases = bounds(np.array([holder.num_tokens for holder in spans.corpora]))
+        starts.append(bases[same_as[spans.corpus]] + spans.starts)
+        ends.append(starts[-1] + spans.lengths)
+    return bool((np.sort(np.concatenate(starts))[1:] < np.sort(np.concatenate(ends))[:-1]).any())
 
 
 def first_samples(holder: Corpus) -> Ints | None:

@@ -2,19 +2,23 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate, pairwise
 from numbers import Integral
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..errors import DataError
 from ..order import Purpose, keyed_hash, permutation
+from ..storage.shared import is_large, shared, shared_number
 from ..util.ranges import Ints, bounds, expand
 from ..util.reports import log
 from .base import Corpus
-from .related import related_documents
-from .views import Runs, View, concatenated_runs, document_runs, joined, runs_of
+from .recipes import views_by_code
+from .related import may_be_related, related_documents
+from .views import Runs, View, concatenated_runs, content_key, document_runs, joined, runs_of
 
 SPLIT_VERSION = "split version"  # Its name in a saved state.
 
@@ -60,9 +64,9 @@ def split(corpus: Corpus, sizes: Sequence[float], seed: int, shuffle: bool, vers
     huge = _larger_than(corpus, smallest) if token_edges else np.empty(0, np.int64)
 
     recipes, earliest = None, 2
-    if version > 1 and (groups := related_documents(corpus)) is not None:
-        recipes = _by_group(corpus, groups, edges, key)
-    elif version > 1 and token_edges and len(huge) and key is not None:
+    if version > 1 and may_be_related(corpus):
+        recipes = _by_group(corpus, edges, key)
+    if recipes is None and version > 1 and token_edges and len(huge) and key is not None:
         recipes = _around_huge(corpus, huge, token_edges, key)
     if recipes is None and token_edges and (len(huge) or len(set(edges)) < len(edges)):
         recipes, earliest = _token_recipes(corpus, token_edges, key), 1
@@ -83,13 +87,29 @@ def split(corpus: Corpus, sizes: Sequence[float], seed: int, shuffle: bool, vers
     return parts
 
 
-def _by_group(corpus: Corpus, groups: Ints, edges: list[int], seed: int | None) -> list[Recipe]:
-    """Line the groups up, in a random order; each goes whole to the part in which its middle falls."""
-    sizes = np.bincount(groups)
-    order = np.arange(len(sizes)) if seed is None else permutation(len(sizes), seed, Purpose.SPLIT_DOCUMENTS)
-    part_of = np.empty_like(sizes)
-    part_of[order] = np.searchsorted(edges[1:], bounds(sizes[order])[:-1] + sizes[order] // 2, "right")
-    chosen = (np.flatnonzero(part_of[groups] == part) for part in range(len(edges) - 1))
+def _by_group(corpus: Corpus, edges: list[int], seed: int | None) -> list[Recipe] | None:
+    """Line the groups up, in a random order; each goes whole to the part in which its middle falls.
+
+    None if each document is alone in its group.
+    """
+    related = cache(partial(related_documents, corpus))
+    if shared_number(lambda: content_key(corpus, "unrelated"), lambda: related() is None, len(corpus)):
+        return None
+
+    def parts() -> list[NDArray[Any]]:
+        groups = related()
+        assert groups is not None
+        sizes = np.bincount(groups)
+        order = np.arange(len(sizes)) if seed is None else permutation(len(sizes), seed, Purpose.SPLIT_DOCUMENTS)
+        part_of = np.empty(len(sizes), dtype)
+        part_of[order] = np.searchsorted(edges[1:], bounds(sizes[order])[:-1] + sizes[order] // 2, "right")
+        return [part_of[groups]]
+
+    dtype = np.min_scalar_type(len(edges))
+    codes = shared(lambda: content_key(corpus, "parts by group", edges, seed), parts, dtype, len(corpus))
+    if is_large(len(corpus)):
+        return [partial(concatenated_runs, [view]) for view in views_by_code(corpus, codes, len(edges) - 1)]
+    chosen = (np.flatnonzero(codes == part) for part in range(len(edges) - 1))
     return [partial(document_runs, corpus, documents, documents + 1) for documents in chosen]
 
 

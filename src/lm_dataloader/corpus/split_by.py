@@ -4,7 +4,7 @@ Held-out sets rely on these hashes, so they can never change.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from numbers import Integral
 from typing import Any
@@ -15,12 +15,14 @@ from numpy.typing import NDArray
 
 from ..errors import DataError
 from ..order import Purpose, keyed_hash
+from ..storage.shared import shared
 from .base import Corpus
 from .hashes import Hashes, document_hashes
+from .numbers import in_blocks
 from .recipes import views_by_code
 from .related import first_samples
 from .split import check_fractions
-from .views import held_documents, holders
+from .views import content_key, held_documents, holders
 
 CONTENT = "content"
 
@@ -33,16 +35,26 @@ def split_by(corpus: Corpus, fractions: Sequence[float], by: str, seed: int) -> 
         raise DataError(
             f"by={CONTENT!r} means the tokens, but {corpus} has a column of that name too. Keep it under another name."
         )
-    hashes = _content_hashes(corpus) if by == CONTENT else _column_hashes(corpus, by)
     shares = accumulate(float(fraction) / math.fsum(fractions) for fraction in fractions[:-1])
     edges = np.array([round(share * 2**53) for share in shares], np.uint64)
-    draws = keyed_hash(keyed_hash(seed % 2**64, Purpose.SPLIT_BY_VALUE), hashes) >> 11
-    parts = views_by_code(corpus, edges.searchsorted(draws, "right"), len(fractions))
+    salt = keyed_hash(seed % 2**64, Purpose.SPLIT_BY_VALUE)
+
+    def hashes() -> Hashes:
+        return _content_hashes(corpus) if by == CONTENT else _column_hashes(corpus, by)
+
+    def key() -> tuple[object, ...] | None:
+        return content_key(corpus, "parts by content", edges.tolist(), seed) if by == CONTENT else None
+
+    def blocks() -> Iterator[NDArray[Any]]:
+        return (edges.searchsorted(keyed_hash(salt, block) >> 11, "right") for block in in_blocks(hashes()))
+
+    codes = shared(key, blocks, np.min_scalar_type(len(fractions)), len(corpus))
+    parts = views_by_code(corpus, codes, len(fractions))
     for fraction, part in zip(fractions, parts, strict=True):
         if not part.num_tokens:
             raise DataError(
-                f"A part of {fraction} would be empty in {corpus}, which has {len(np.unique(hashes)):,} distinct values"
-                f" of {by!r}. Ask for a larger part, or give another seed."
+                f"A part of {fraction} would be empty in {corpus}, which has {len(np.unique(hashes())):,} distinct"
+                f" values of {by!r}. Ask for a larger part, or give another seed."
             )
     return parts
 

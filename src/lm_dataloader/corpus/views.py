@@ -2,20 +2,22 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import DataError
-from ..order import Purpose, permutation
-from ..storage.shared import shared
+from ..order import Purpose, permutation, permutation_blocks
+from ..storage.shared import digest, is_large, shared
 from ..util.cached import cached
 from ..util.ranges import Ints, Tokens, bounds, expand, groups, overlaps
 from .base import Corpus, Spans, for_each
 from .columns import ColumnCorpus, common_columns
 from .images import Images
 from .info import ORIGIN, Origins
+from .numbers import in_blocks, number_type, running_totals
 from .tokenizers import widest_tokenizer
 
 if TYPE_CHECKING:
@@ -45,7 +47,8 @@ def _refuse_pairs_among_others(corpora: Sequence[Corpus]) -> None:
 class View(ColumnCorpus):
     """Runs of other corpora, end to end. It pickles as the recipe for them.
 
-    The runs never point into another view, so reading costs the same however deeply views are nested.
+    The runs point into no other view but a `Selection`, which would make one run of each document. So reading costs
+    about the same however deeply views are nested. `held_runs` gives the runs in the corpora that hold the tokens.
     """
 
     def __init__(self, parents: Sequence[Corpus], recipe: Callable[[], Runs]) -> None:
@@ -73,6 +76,17 @@ class View(ColumnCorpus):
     @cached
     def token_edges(self) -> Ints:
         return bounds(self.runs.spans.lengths)
+
+    @cached
+    def has_selections(self) -> bool:
+        return any(isinstance(corpus, Selection) for corpus in self.runs.spans.corpora)
+
+    def _index_identity(self) -> object:
+        spans, firsts, counts = self.runs
+        # An `id` tells whether two selections have one holder, or two that are alike.
+        places = {id(holder): place for place, holder in enumerate(holders(self))}
+        parts = [(corpus.index_key, [places[id(holder)] for holder in holders(corpus)]) for corpus in spans.corpora]
+        return "runs", parts, digest(spans.corpus, spans.starts, spans.lengths, firsts, counts)
 
     def __len__(self) -> int:
         return int(self.document_edges[-1])
@@ -114,7 +128,16 @@ class View(ColumnCorpus):
     def locate(self, starts: Ints, lengths: Ints) -> Spans:
         run, skipped, lengths = _cells(self.token_edges, starts, lengths)
         spans = self.runs.spans
-        return Spans(spans.corpora, spans.corpus[run], spans.starts[run] + skipped, lengths)
+        spans = Spans(spans.corpora, spans.corpus[run], spans.starts[run] + skipped, lengths)
+        if not self.has_selections or not len(run):
+            return spans
+        if len(spans.corpora) == 1:
+            return spans.corpora[0].locate(spans.starts, lengths)
+        parts, owners = [], []
+        for number, chosen in groups(spans.corpus):
+            parts.append(spans.corpora[number].locate(spans.starts[chosen], lengths[chosen]))
+            owners.append(_owners(chosen, lengths[chosen], parts[-1].lengths))
+        return join_spans(parts).pick(np.concatenate(owners).argsort(kind="stable"))
 
     def read(self, starts: Ints, lengths: Ints) -> Tokens:
         return self.locate(starts, lengths).read().astype(self.dtype, copy=False)
@@ -148,12 +171,21 @@ class View(ColumnCorpus):
 
         if name not in self.field_types:
             return super().read_field(name, documents)
-        if documents is None:
-            holder, theirs = held_documents(self)
-        else:
-            run, theirs = self._find(np.asarray(documents, np.int64))
-            holder = self.runs.spans.corpus[run]
+        holder, theirs = held_documents(self) if documents is None else self.held(np.asarray(documents, np.int64))
         return read_joined(holders(self), name, holder, theirs, warn=documents is None)
+
+    def held(self, documents: Ints) -> tuple[Ints, Ints]:
+        """`held_documents`, for some."""
+        run, theirs = self._find(documents)
+        holder = self.runs.spans.corpus[run]
+        if self.has_selections:
+            for number, chosen in groups(holder.copy()):
+                corpus = self.runs.spans.corpora[number]
+                own: Ints | int = 0
+                if isinstance(corpus, View):
+                    own, theirs[chosen] = corpus.held(theirs[chosen])
+                holder[chosen] = _places(holders(corpus), holders(self))[own]
+        return holder, theirs
 
     def origins(self, documents: Ints) -> Origins:
         run, theirs = self._find(np.asarray(documents, np.int64))
@@ -178,30 +210,61 @@ class View(ColumnCorpus):
 
 
 class Selection(View):
-    """Whole documents of one corpus, which it asks for everything. It works out runs only for those who ask for them.
+    """Whole documents of one corpus, which it asks for everything. It has no runs but for those who ask for them.
 
     It keeps a number and a position for each document, and the processes of a machine share both.
     """
 
-    def __init__(self, corpus: Corpus, documents: NDArray[Any], edges: Ints | None = None) -> None:
-        super().__init__([corpus], partial(_selected, corpus, documents))
-        self.corpus, self.documents = corpus, documents
-        if edges is not None:
-            vars(self)["_edges"] = edges
+    joins_neighbours = True  # Into one run. Saved states have a checksum of the runs.
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"corpus": self.corpus, "documents": self.documents}
+    def __init__(
+        self, corpus: Corpus, documents: NDArray[Any] | None, edges: Ints | None = None, distinct: bool = False
+    ) -> None:
+        """`distinct` promises that no number occurs twice. A subclass may give `documents` when they are needed."""
+        super().__init__([corpus], _no_runs)
+        self.corpus, self.distinct = corpus, distinct
+        vars(self).update({k: v for k, v in (("documents", documents), ("_edges", edges)) if v is not None})
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        Selection.__init__(self, state["corpus"], document_numbers(state["corpus"], state["documents"]))
+    def __reduce__(self) -> tuple[Any, ...]:
+        return selection, (self.corpus, self.documents, self.distinct)
+
+    @cached
+    def documents(self) -> NDArray[Any]:
+        raise NotImplementedError
+
+    @cached
+    def runs(self) -> Runs:
+        return document_runs(self, np.array([0]), np.array([len(self)]))
+
+    def _index_identity(self) -> object:
+        return "selection", self.corpus.index_key, digest(self.documents)
+
+    def held(self, documents: Ints) -> tuple[Ints, Ints]:
+        theirs = self._theirs(documents)
+        return self.corpus.held(theirs) if isinstance(self.corpus, View) else (np.zeros_like(theirs), theirs)
+
+    def size_blocks(self) -> Iterator[Ints]:
+        return (np.diff(self._edges[first : first + 4 * _BLOCK + 1]) for first in range(0, len(self), 4 * _BLOCK))
+
+    @cached
+    def has_selections(self) -> bool:
+        return True
 
     @cached
     def _edges(self) -> Ints:
         """Where each document starts, from any base: the groups of a corpus have slices of one array."""
-        return token_edges_of(self.corpus, self.documents)
+
+        def blocks() -> Iterator[Ints]:
+            return running_totals(_sizes_of(self.corpus, self.documents))
+
+        return shared(lambda: ("token edges", self.index_key), blocks, np.int64, len(self) + 1)
 
     def __len__(self) -> int:
         return len(self.documents)
+
+    def between(self, first: int, end: int) -> "Selection":
+        """Some consecutive documents, with no index of their own."""
+        return Selection(self.corpus, self.documents[first:end], self._edges[first : end + 1], self.distinct)
 
     def offsets(self, documents: Ints) -> Ints:
         documents = np.asarray(documents, np.int64)
@@ -237,63 +300,87 @@ class Selection(View):
         return self.documents[documents].astype(np.int64)
 
     def runs_in(self, firsts: Ints, counts: Ints, starts: Ints, ends: Ints) -> Runs:
-        """`runs_of`, at a cost in step with these ranges and not with the whole."""
-        theirs, edges = self._theirs(expand(firsts, counts)), bounds(counts)
+        """These ranges of documents, each cut to a range of tokens, as runs of what it selects from."""
+        own, edges = expand(firsts, counts), bounds(counts)
+        theirs = self.documents[own].astype(np.int64)
         is_edge = np.ones(len(theirs) + 1, bool)
-        is_edge[1:-1] = np.diff(theirs) != 1
-        is_edge[edges] = True
+        if self.joins_neighbours:
+            is_edge[1:-1] = np.diff(theirs) != 1
+            is_edge[edges] = True
         run_edges = np.flatnonzero(is_edge)
-        run_firsts, run_counts = theirs[run_edges[:-1]], np.diff(run_edges)
-        lows, highs = self.corpus.offsets(run_firsts), self.corpus.offsets(run_firsts + run_counts)
+        run_firsts, run_counts, own = theirs[run_edges[:-1]], np.diff(run_edges), own[run_edges[:-1]]
+        lows = self.corpus.offsets(run_firsts)
+        highs = lows + self._edges[own + run_counts] - self._edges[own]
         lows[run_edges.searchsorted(edges[:-1])] += starts - self.offsets(firsts)
         highs[run_edges.searchsorted(edges[1:]) - 1] -= self.offsets(firsts + counts) - ends
         return runs_of(self.corpus, run_firsts, run_counts, lows, highs)
 
+    def cuts(self, first: int, end: int) -> list[int]:
+        """Places at which to cut these documents into batches, so that no run is cut."""
+        cuts = list(range(first + _BLOCK, end, _BLOCK))
+        if not self.joins_neighbours:
+            return cuts
+        gaps = (at + np.flatnonzero(np.diff(self.documents[at - 1 : min(at + _BLOCK, end)]) != 1)[:1] for at in cuts)
+        return [int(gap[0]) for gap in gaps if len(gap)]
 
-def _selected(corpus: Corpus, documents: NDArray[Any]) -> Runs:
-    firsts = documents.astype(np.int64)
-    return document_runs(corpus, firsts, firsts + 1)
+
+class _Shuffled(Selection):
+    joins_neighbours = False
+
+    def __init__(self, corpus: Corpus, seed: int) -> None:
+        super().__init__(corpus, None, distinct=True)
+        self._seed = seed
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Shuffled, (self.corpus, self._seed)
+
+    def __len__(self) -> int:
+        return len(self.corpus)
+
+    def _index_identity(self) -> object:
+        return "shuffled", self.corpus.index_key, self._seed
+
+    @cached
+    def num_tokens(self) -> int:
+        return self.corpus.num_tokens
+
+    @cached
+    def documents(self) -> NDArray[Any]:
+        blocks = partial(permutation_blocks, len(self), self._seed, Purpose.SHUFFLE_DOCUMENTS)
+        return shared(lambda: ("shuffle", self._seed), blocks, number_type(self.corpus), len(self))
 
 
-def _number_type(corpus: Corpus) -> type[np.integer[Any]]:
-    return np.uint32 if len(corpus) < 2**32 else np.int64
+def _no_runs() -> Runs:
+    raise NotImplementedError
 
 
-def document_numbers(corpus: Corpus, documents: NDArray[Any]) -> NDArray[Any]:
-    """These numbers as a `Selection` keeps them."""
+def selection(corpus: Corpus, documents: NDArray[Any], distinct: bool = False) -> Selection:
+    """A view of these documents. A negative number counts from the end."""
 
     def blocks() -> Iterator[Ints]:
-        return (documents[first : first + _BLOCK] for first in range(0, len(documents), _BLOCK))
+        return (block.astype(np.int64) % len(corpus) for block in in_blocks(documents))
 
-    return shared("numbers", [documents], blocks, _number_type(corpus), len(documents))
-
-
-def numbers_in_mask(corpus: Corpus, mask: NDArray[np.bool_]) -> NDArray[Any]:
-    """The same, for the documents where `mask` is true."""
-
-    def blocks() -> Iterator[Ints]:
-        return (first + np.flatnonzero(mask[first : first + _BLOCK]) for first in range(0, len(mask), _BLOCK))
-
-    return shared("numbers in a mask", [mask], blocks, _number_type(corpus), int(np.count_nonzero(mask)))
+    numbers = shared(lambda: ("numbers", digest(documents), len(corpus)), blocks, number_type(corpus), len(documents))
+    return Selection(corpus, numbers, distinct=distinct)
 
 
-def token_edges_of(corpus: Corpus, documents: NDArray[Any]) -> Ints:
-    """Where these documents start when laid end to end, and then where the last one ends."""
-    if len(documents) > len(corpus) // 64:  # Then the index is best read in order.
-        sizes, places = corpus.size_table(), documents
-    else:
-        numbers = documents.astype(np.int64)
-        sizes, places = corpus.offsets(numbers + 1) - corpus.offsets(numbers), np.arange(len(numbers))
+def _sizes_of(corpus: Corpus, documents: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    blocks = (documents[first : first + _BLOCK].astype(np.int64) for first in range(0, len(documents), _BLOCK))
+    if len(documents) <= len(corpus) // 64:
+        return (corpus.offsets(block + 1) - corpus.offsets(block) for block in blocks)
+    sizes = corpus.size_table()  # For so many, the index is best read in order.
     items = sizes.view(f"V{sizes.itemsize}")  # `take` would copy all of an unaligned array of numbers.
+    return (items.take(block).view(sizes.dtype) for block in blocks)
 
-    def blocks() -> Iterator[Ints]:
-        yield (edges := np.zeros(1, np.int64))
-        for first in range(0, len(places), _BLOCK):
-            own = items.take(places[first : first + _BLOCK]).view(sizes.dtype).astype(np.int64)
-            own[0] += edges[-1]
-            yield (edges := own.cumsum())
 
-    return shared("token edges", [sizes, places], blocks, np.int64, len(documents) + 1)
+def _owners(chosen: Ints, lengths: Ints, pieces: Ints) -> Ints:
+    """Things with these `lengths` were cut into `pieces`. For each piece, the one of `chosen` that it is from."""
+    return chosen[bounds(lengths)[:-1].searchsorted(bounds(pieces)[:-1], "right") - 1]
+
+
+def _places(corpora: Sequence[Corpus], among: Sequence[Corpus]) -> Ints:
+    places = {id(corpus): place for place, corpus in enumerate(among)}
+    return np.array([places[id(corpus)] for corpus in corpora], np.int64)
 
 
 def _cells(edges: Ints, starts: Ints, lengths: Ints) -> tuple[Ints, Ints, Ints]:
@@ -309,36 +396,90 @@ def _cells(edges: Ints, starts: Ints, lengths: Ints) -> tuple[Ints, Ints, Ints]:
     return cells, begins - edges[cells], np.minimum(ends.repeat(counts), edges[cells + 1]) - begins
 
 
-def span_batches(corpus: Corpus) -> Iterator[Spans]:
-    """The spans of all of a corpus's runs. Those of a `Selection` come some at a time, and no run is cut for that."""
-    cuts = [0]
-    if isinstance(corpus, Selection):
-        for first in range(_BLOCK, len(corpus), _BLOCK):
-            gaps = np.flatnonzero(np.diff(corpus.documents[first - 1 : first + _BLOCK]) != 1)
-            cuts += (first + gaps[:1]).tolist()
-    for first, end in zip(cuts, [*cuts[1:], len(corpus)], strict=True):
-        yield document_runs(corpus, np.array([first]), np.array([end])).spans
-
-
 def holders(corpus: Corpus) -> Sequence[Corpus]:
     """The corpora that really hold the tokens."""
     if isinstance(corpus, Selection):
         return holders(corpus.corpus)
-    return corpus.runs.spans.corpora if isinstance(corpus, View) else [corpus]
+    return _holders_of(corpus.runs.spans.corpora) if isinstance(corpus, View) else [corpus]
+
+
+def _holders_of(corpora: Sequence[Corpus]) -> Sequence[Corpus]:
+    return list({id(holder): holder for corpus in corpora for holder in holders(corpus)}.values())
+
+
+def content_key(corpus: Corpus, *rest: object) -> tuple[object, ...] | None:
+    """A key in the cache for what depends on the tokens, and on `rest`. None if there can be none."""
+    keys = [holder.files_key for holder in holders(corpus)]
+    return None if None in keys else (*rest, corpus.index_key, keys)
+
+
+def held_runs(corpus: Corpus) -> Iterator[Runs]:
+    """All of a corpus, as runs of its `holders`. A `Selection`'s come some at a time, and none is cut for that."""
+    return _resolved(document_runs(corpus, np.array([0]), np.array([len(corpus)])))
+
+
+def _resolved(runs: Runs) -> Iterator[Runs]:
+    corpora = runs.spans.corpora
+    if not any(isinstance(corpus, Selection) for corpus in corpora):
+        yield runs
+        return
+    held = _holders_of(corpora)
+    if not len(runs.counts):
+        yield runs._replace(spans=runs.spans._replace(corpora=held))
+        return
+    places = [_places(holders(corpus), held) for corpus in corpora]
+    for spans, firsts, counts in _batches(runs):
+        parts, owners = [], []
+        for number, chosen in groups(spans.corpus):
+            corpus, starts = corpora[number], spans.starts[chosen]
+            ranges = firsts[chosen], counts[chosen], starts, starts + spans.lengths[chosen]
+            inner = corpus.runs_in(*ranges) if isinstance(corpus, Selection) else runs_of(corpus, *ranges)
+            own = [
+                (places[number][found.spans.corpus], found.spans.starts, found.spans.lengths, *found[1:])
+                for found in _resolved(inner)
+            ]
+            parts += own
+            if len(chosen) < len(counts):
+                owners.append(_owners(chosen, counts[chosen], np.concatenate([part[-1] for part in own])))
+        columns = parts[0] if len(parts) == 1 else [np.concatenate(column) for column in zip(*parts, strict=True)]
+        order = np.concatenate(owners).argsort(kind="stable") if owners else slice(None)
+        holder, starts, lengths, firsts, counts = (column[order] for column in columns)
+        yield Runs(Spans(held, holder, starts, lengths), firsts, counts)
+
+
+def _batches(runs: Runs) -> Iterator[Runs]:
+    """The same documents, about `_BLOCK` at a time where they are a selection's."""
+    spans, firsts, counts = runs
+    long = np.flatnonzero(counts > _BLOCK)
+    crossing = np.flatnonzero(np.diff(bounds(counts)[:-1] // _BLOCK)) + 1
+    for low, high in pairwise(np.unique(np.concatenate([[0, len(counts)], long, long + 1, crossing])).tolist()):
+        corpus = spans.corpora[spans.corpus[low]]
+        if counts[low] <= _BLOCK or not isinstance(corpus, Selection):
+            yield Runs(spans.pick(slice(low, high)), firsts[low:high], counts[low:high])
+            continue
+        first, end = int(firsts[low]), int(firsts[low] + counts[low])
+        edges = np.array([first, *corpus.cuts(first, end), end])
+        positions = corpus.offsets(edges)
+        positions[0], positions[-1] = spans.starts[low], spans.starts[low] + spans.lengths[low]
+        pieces = Spans(spans.corpora, np.full(len(edges) - 1, spans.corpus[low]), positions[:-1], np.diff(positions))
+        for at in range(len(edges) - 1):
+            yield Runs(pieces.pick(slice(at, at + 1)), edges[at : at + 1], np.diff(edges[at : at + 2]))
 
 
 def held_documents(corpus: Corpus) -> tuple[Ints, Ints]:
     """For each document: the place among `holders` of the corpus that holds it, and its number there."""
-    spans, firsts, counts = document_runs(corpus, np.array([0]), np.array([len(corpus)]))
-    return spans.corpus.repeat(counts), expand(firsts, counts)
+    holder, numbers = np.empty((2, len(corpus)), np.int64)
+    end = 0
+    for spans, firsts, counts in held_runs(corpus):
+        first, end = end, end + int(counts.sum())
+        holder[first:end], numbers[first:end] = spans.corpus.repeat(counts), expand(firsts, counts)
+    return holder, numbers
 
 
 def runs_of(corpus: Corpus, firsts: Ints, counts: Ints, starts: Ints, ends: Ints) -> Runs:
-    """These ranges of documents, each cut to a range of tokens, as runs of the corpora that hold them."""
-    if not isinstance(corpus, View):
+    """These ranges of documents, each cut to a range of tokens, as runs of holders and selections."""
+    if not isinstance(corpus, View) or isinstance(corpus, Selection):
         return Runs(Spans((corpus,), np.zeros(len(firsts), np.int64), starts, ends - starts), firsts, counts)
-    if isinstance(corpus, Selection):
-        return corpus.runs_in(firsts, counts, starts, ends)
     repeats, run = overlaps(corpus.document_edges, firsts, firsts + counts)
 
     def clip(edges: Ints, lows: Ints, highs: Ints) -> tuple[Ints, Ints]:
@@ -389,6 +530,8 @@ def concatenated_runs(corpora: Sequence[Corpus]) -> Runs:
 
 
 def shuffle(corpus: Corpus, seed: int) -> Corpus:
+    if is_large(len(corpus)):
+        return _Shuffled(corpus, int(seed))
     return View([corpus], partial(_shuffled, corpus, int(seed)))
 
 

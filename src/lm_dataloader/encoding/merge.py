@@ -15,7 +15,7 @@ from ..corpus.base import Corpus
 from ..corpus.batches import holds_batch, read_batches
 from ..corpus.documents import KINDS
 from ..corpus.info import TokenizerInfo
-from ..corpus.views import View, holders
+from ..corpus.views import View, held_runs, holders
 from ..errors import DataError
 from ..storage.paths import AnyPath
 from ..storage.remote.retry import Denied, Outage
@@ -184,10 +184,9 @@ def _without_columns(way: dict[str, Any]) -> dict[str, Any]:
 def _cuts_documents(corpus: Corpus) -> bool:
     if not isinstance(corpus, View):
         return False
-    spans, firsts, counts = corpus.runs
-    ends = firsts + counts
     whole = (
-        (spans.corpora[number].offsets(ends[runs]) - spans.corpora[number].offsets(firsts[runs])).sum()
+        (spans.corpora[number].offsets(firsts[runs] + counts[runs]) - spans.corpora[number].offsets(firsts[runs])).sum()
+        for spans, firsts, counts in held_runs(corpus)
         for number, runs in groups(spans.corpus)
     )
     return bool(sum(whole) != corpus.num_tokens)

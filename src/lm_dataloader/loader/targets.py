@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..rows.counting import plan_targets
 from ..rows.transforms.counting import has_transform, transformed_targets
 from .phases import BatchSizePhase
 from .prefetch import Feed
@@ -27,5 +28,5 @@ def count_steps(feed: Feed, phase: BatchSizePhase, first_step: int) -> CountedSt
     later_steps = _COUNTED_ROWS // phase.step_rows if feed.dataset.is_random_access and not must_read else 0
     steps = np.arange(first_step, first_step + later_steps + 1)
     plan = feed.plan_rows(phase.positions(steps, np.zeros_like(steps), slots_per_step=1, batch_size=phase.step_rows))
-    targets = transformed_targets(feed.dataset, plan, feed.isolate) if must_read else plan.targets()  # type: ignore[arg-type]
+    targets = transformed_targets(feed.dataset, plan, feed.isolate) if must_read else plan_targets(plan)  # type: ignore[arg-type]
     return CountedSteps(phase, first_step, targets.reshape(len(steps), -1).sum(axis=1).tolist())

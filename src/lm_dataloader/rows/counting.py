@@ -4,9 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..util.ranges import Ints
+from ..util.ranges import Ints, bounds
 from .modes import RowLayout
 from .pairs import PairRows
+from .plan import Plan
+
+_TOKENS_AT_ONCE = 2**23
 
 
 class TargetCounts(NamedTuple):
@@ -20,9 +23,18 @@ def count_targets(layout: RowLayout, rows: Ints, isolate: bool) -> TargetCounts:
     plan = layout.plan(rows, isolate)
     if isinstance(layout, PairRows):  # Its batches hold every token, and shift nothing.
         return TargetCounts(trained=int(plan.targets().sum()), unpadded=int(plan.lengths.sum()))
-    # Weights are read only for the rows that have any: with `exclude`, those are few.
+    return TargetCounts(trained=int(plan_targets(plan).sum()), unpadded=int((plan.token_counts() - 1).sum()))
+
+
+def plan_targets(plan: Plan) -> Ints:
+    """`plan.targets()`, in bounded memory. Weights are read only for the rows that have any: with `exclude`, few."""
+    has_weights = np.array([corpus.weight_dtype is not None for corpus in plan.spans.corpora], bool)
+    if not has_weights.any():
+        return plan.targets()
     targets = plan._replace(spans=plan.spans._replace(corpora=())).targets()
-    has_weights = np.array([corpus.weight_dtype is not None for corpus in plan.spans.corpora])[plan.spans.corpus]
-    if (weighted := np.logical_or.reduceat(has_weights, plan.span_edges[:-1])).any():
-        targets[weighted] = layout.plan(rows[weighted], isolate).targets()
-    return TargetCounts(trained=int(targets.sum()), unpadded=int((plan.token_counts() - 1).sum()))
+    weighted = np.flatnonzero(np.diff(bounds(has_weights[plan.spans.corpus])[plan.span_edges]))
+    step = _TOKENS_AT_ONCE // int(plan.lengths.max(initial=1)) + 1
+    for first in range(0, len(weighted), step):
+        rows = weighted[first : first + step]
+        targets[rows] = plan.pick(rows).targets()
+    return targets

@@ -1,11 +1,15 @@
 """Best-fit packing of whole documents, planned on the histogram of their lengths."""
 
 from bisect import bisect_left, insort
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 from ..corpus.base import Corpus
+from ..corpus.numbers import histogram_of, longer_than, number_type, running_totals, sorted_by_code
+from ..storage.shared import Blocks, shared
 from ..util.cached import cached
 from ..util.ranges import Ints, bounds, expand
 from .modes import RowLayout, count_pieces
@@ -80,22 +84,35 @@ class Fit(RowLayout):
     def __init__(self, corpus: Corpus, seq_length: int, align: int = 1) -> None:
         super().__init__(corpus, seq_length)
         self._align = align
-        sizes = corpus.sizes
-        self._long = np.flatnonzero(sizes > seq_length + 1)
-        full_rows = count_pieces(sizes[self._long], seq_length) - 1
-        self._long_edges = bounds(full_rows)
-        last_pieces = sizes.astype(np.min_scalar_type(seq_length + 1))  # A narrow type sorts in linear time.
-        last_pieces[self._long] = sizes[self._long] - full_rows * seq_length
-        histogram = np.bincount(last_pieces, minlength=2)
-        self.dropped_tokens = int(histogram[1])
-        packed_tokens = int(histogram @ np.arange(len(histogram))) - self.dropped_tokens
-        if align > 1:
-            width_of = self.widths(np.arange(len(histogram))).astype(last_pieces.dtype)
-            width_of[1] = 1  # Such a document is still dropped.
-            last_pieces = width_of[last_pieces]
-            histogram = np.bincount(last_pieces, minlength=2)
-        by_length = last_pieces.argsort(kind="stable")[histogram[:2].sum() :]
-        self._documents = by_length.astype(np.min_scalar_type(len(corpus)))
+        self._long = longer_than(corpus, seq_length + 1)
+
+        def table(name: str, blocks: Blocks, dtype: DTypeLike, count: int) -> NDArray[Any]:
+            return shared(lambda: (name, corpus.index_key, seq_length, align), blocks, dtype, count, len(corpus))
+
+        def full_rows() -> Iterator[Ints]:
+            return (count_pieces(sizes[sizes > seq_length + 1], seq_length) - 1 for sizes in corpus.size_blocks())
+
+        def last_pieces() -> Iterator[Ints]:
+            for sizes in corpus.size_blocks():
+                long = np.flatnonzero(sizes > seq_length + 1)
+                sizes[long] -= (count_pieces(sizes[long], seq_length) - 1) * seq_length
+                yield sizes
+
+        self._long_edges = table("full rows", lambda: running_totals(full_rows()), np.int64, len(self._long) + 1)
+        lengths = np.arange(seq_length + 2)
+        of_lengths = table("last pieces", lambda: [histogram_of(last_pieces(), len(lengths))], np.int64, len(lengths))
+        self.dropped_tokens = int(of_lengths[1])
+        packed_tokens = int(of_lengths @ lengths) - self.dropped_tokens
+        width_of = np.where(lengths == 1, 1, self.widths(lengths))  # A document of one token is still dropped.
+        histogram = np.zeros_like(lengths)
+        np.add.at(histogram, width_of, of_lengths)
+        unused = int(histogram[:2].sum())
+
+        def by_width() -> list[NDArray[Any]]:
+            widths = last_pieces() if align == 1 else (width_of[block] for block in last_pieces())
+            return [sorted_by_code(corpus, widths, histogram)[unused:]]
+
+        self._documents = table("by width", by_width, number_type(corpus), len(corpus) - unused)
         histogram[:2] = 0
         self._length_edges = bounds(histogram)
 

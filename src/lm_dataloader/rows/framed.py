@@ -4,13 +4,16 @@ With `seq_length=5`, the document `[ a b c d e ]` becomes the pieces `[ a b c ]`
 between rows or lost. The pieces are then padded or packed as whole documents are.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..corpus.base import Corpus
-from ..corpus.views import held_documents, join_spans
+from ..corpus.numbers import running_totals
+from ..corpus.views import content_key, held_documents, join_spans
+from ..storage.shared import Key, shared, shared_number
 from ..util.ranges import Ints, Tokens, bounds, gather, groups
 from .fit import Fit
 from .modes import Pad, RowLayout
@@ -31,8 +34,11 @@ class Frame(NamedTuple):
 class _Lengths(Corpus):
     """Documents of which only the lengths are known, which is all that a mode asks."""
 
-    def __init__(self, lengths: Ints) -> None:
-        self.edges, self.tokenizer = bounds(lengths), None
+    def __init__(self, edges: Ints, key: Key) -> None:
+        self.edges, self.tokenizer, self._key = edges, None, key
+
+    def _index_identity(self) -> object:
+        return self._key() or super()._index_identity()
 
     def __len__(self) -> int:
         return len(self.edges) - 1
@@ -84,17 +90,42 @@ class Framed(RowLayout):
         self._frame, self._added = frame, _FrameTokens(frame, corpus)
         prefix, suffix = map(len, frame)
         self._room = seq_length - prefix - suffix
-        self._has_prefix, self._has_suffix = _stored_frames(corpus, frame)
-        texts = np.maximum(corpus.sizes - prefix * self._has_prefix - suffix * self._has_suffix, 0)
-        counts = -(-texts // self._room)
-        self._first_pieces = bounds(counts)
-        widths = np.full(self._first_pieces[-1], seq_length)
-        widths[self._first_pieces[1:][counts > 0] - 1] -= (counts * self._room - texts)[counts > 0]
-        self._lengths = _Lengths(widths)
+
+        def key(name: str) -> Key:
+            eod = corpus.tokenizer and corpus.tokenizer.eod_token
+            return lambda: content_key(corpus, name, frame, eod, seq_length)
+
+        stored = shared(key("stored frames"), lambda: _stored_frames(corpus, frame), bool, 2 * len(corpus))
+        self._has_prefix, self._has_suffix = stored.reshape(2, -1)
+
+        def texts() -> Iterator[tuple[Ints, Ints, Ints]]:
+            """For some documents at a time: their sizes, those without a frame, and their numbers of pieces."""
+            end = 0
+            for sizes in corpus.size_blocks():
+                first, end = end, end + len(sizes)
+                frames = prefix * self._has_prefix[first:end] + suffix * self._has_suffix[first:end]
+                text = np.maximum(sizes - frames, 0)
+                yield sizes, text, -(-text // self._room)
+
+        def widths() -> Iterator[Ints]:
+            for _, text, counts in texts():
+                own = np.full(counts.sum(), seq_length)
+                own[counts.cumsum()[counts > 0] - 1] -= (counts * self._room - text)[counts > 0]
+                yield own
+
+        def first_pieces() -> Iterator[Ints]:
+            return running_totals(counts for _, _, counts in texts())
+
+        def in_no_piece() -> int:
+            return sum(int(sizes[counts == 0].sum()) for sizes, _, counts in texts())
+
+        self._first_pieces = shared(key("first pieces"), first_pieces, np.int64, len(corpus) + 1)
+        edges = shared(key("piece edges"), lambda: running_totals(widths()), np.int64, int(self._first_pieces[-1]) + 1)
+        self._lengths = _Lengths(edges, key("pieces"))
         # Their rows hold one token more than the length that they are given.
         self._rows = Fit(self._lengths, seq_length - 1) if packs else Pad(self._lengths, seq_length - 1)
         self.size, self.padding_tokens = self._rows.size, self._rows.padding_tokens
-        self.dropped_tokens = self._rows.dropped_tokens + int(corpus.sizes[counts == 0].sum())
+        self.dropped_tokens = self._rows.dropped_tokens + shared_number(key("in no piece"), in_no_piece, len(corpus))
 
     def _pieces(self, rows: Ints) -> _Pieces:
         edges, places, widths = self._rows.ranges(rows)

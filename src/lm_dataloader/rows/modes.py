@@ -1,10 +1,13 @@
 """Ways to lay a corpus out in rows. Each only chooses spans."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 
 import numpy as np
 
 from ..corpus.base import Corpus
+from ..corpus.numbers import histogram_of, running_totals
+from ..storage.shared import shared
 from ..util.ranges import Ints, bounds, expand
 from .plan import Plan
 from .provenance import RowRanges
@@ -128,11 +131,18 @@ class Pad(RowLayout):
 
     def __init__(self, corpus: Corpus, seq_length: int) -> None:
         super().__init__(corpus, seq_length)
-        sizes = corpus.sizes
-        self._edges = bounds(count_pieces(sizes, seq_length))
+
+        def edges() -> Iterator[Ints]:
+            return running_totals(count_pieces(sizes, seq_length) for sizes in corpus.size_blocks())
+
+        def shortest() -> list[Ints]:
+            return [histogram_of((sizes[sizes < 2] for sizes in corpus.size_blocks()), 2)]
+
+        self._edges = shared(lambda: ("padded rows", corpus.index_key, seq_length), edges, np.int64, len(corpus) + 1)
         self.size = int(self._edges[-1])
-        self.dropped_tokens = int((sizes == 1).sum())
-        targets = corpus.num_tokens - int(np.count_nonzero(sizes))
+        counts = shared(lambda: ("shortest", corpus.index_key), shortest, np.int64, 2, len(corpus))
+        empty, self.dropped_tokens = counts.tolist()
+        targets = corpus.num_tokens - (len(corpus) - empty)
         self.padding_tokens = self.size * seq_length - targets
 
     def ranges(self, rows: Ints) -> tuple[Ints, Ints, Ints]:

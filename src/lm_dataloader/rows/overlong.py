@@ -7,6 +7,7 @@ import numpy as np
 
 from ..corpus.base import Corpus
 from ..corpus.kinds import TEXT
+from ..corpus.numbers import longer_than
 from ..corpus.views import Runs, View, runs_of
 from ..errors import DataError
 from ..util.ranges import Ints
@@ -30,7 +31,7 @@ def within_rows(
     version 1, which took every document whose first token has no loss for a conversation.
     """
     width = seq_length + 1
-    if corpus.weight_dtype is None or not len(long := np.flatnonzero(corpus.sizes > width)):
+    if corpus.weight_dtype is None or not len(long := longer_than(corpus, width)):
         return corpus, Counter()
     long = long[(corpus.guessed_kinds(long) if guess_kinds else corpus.kinds(long)) != TEXT]
     if not len(long):
@@ -62,7 +63,7 @@ def kinds_matter(corpus: Corpus, seq_length: int) -> bool:
     """Whether a guess would take any document that is longer than a row for the wrong kind."""
     if corpus.weight_dtype is None:
         return False
-    long = np.flatnonzero(corpus.sizes > seq_length + 1)
+    long = longer_than(corpus, seq_length + 1)
     return bool(((corpus.kinds(long) == TEXT) != (corpus.guessed_kinds(long) == TEXT)).any())
 
 

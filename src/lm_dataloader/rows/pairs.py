@@ -23,6 +23,7 @@ from .rows import Rows, RowSources
 PREFERENCE: Final = "preference"
 MARGIN = "margin"  # The column, and the key of a batch: by how much a reward model should prefer the chosen answer.
 _TOKENS_AT_ONCE = 2**24
+_PAIRS_AT_ONCE = 2**18
 
 Margins = NDArray[np.float32]
 MarginReader = Callable[[Ints], Margins]  # From a source's positions.
@@ -44,18 +45,26 @@ def _halves(corpus: Corpus, documents: Ints) -> tuple[Ints, Ints]:
     return np.stack([starts, starts + chosen], axis=1), np.stack([chosen, ends - starts - chosen], axis=1)
 
 
+def _long_pairs(corpus: Corpus, seq_length: int) -> Ints:
+    found = [np.empty(0, np.int64)]
+    for first in range(0, len(corpus), _PAIRS_AT_ONCE):
+        _, lengths = _halves(corpus, np.arange(first, min(first + _PAIRS_AT_ONCE, len(corpus))))
+        if len(others := np.flatnonzero(lengths[:, 0] == 0)):
+            raise DataError(
+                f"Document {corpus.name_of(first + int(others[0]))} of {corpus} is no preference pair, as others are."
+                " A batch cannot hold both, so give the pairs a dataset of their own."
+            )
+        found.append(first + np.flatnonzero(lengths.max(axis=1) > seq_length))
+    return np.concatenate(found)
+
+
 def pairs_within(corpus: Corpus, seq_length: int, overlong: str) -> tuple[Corpus, Counter[str]]:
     """`corpus` with only the pairs that are trained on, and counts of those that are dropped or cut."""
-    starts, lengths = _halves(corpus, np.arange(len(corpus)))
-    if len(others := np.flatnonzero(lengths[:, 0] == 0)):
-        raise DataError(
-            f"Document {corpus.name_of(int(others[0]))} of {corpus} is no preference pair, as others are. A batch"
-            " cannot hold both, so give the pairs a dataset of their own."
-        )
-    long = np.flatnonzero(lengths.max(axis=1) > seq_length)
+    long = _long_pairs(corpus, seq_length)
+    starts, lengths = _halves(corpus, long)
     if len(long) and overlong == "error":
         raise DataError(
-            f"Pair {corpus.name_of(int(long[0]))} has {lengths[long[0]].max():,} tokens in its prompt and longer"
+            f"Pair {corpus.name_of(int(long[0]))} has {lengths[0].max():,} tokens in its prompt and longer"
             f" answer, but seq_length is {seq_length:,}; {len(long):,} in all are too long."
             " Raise seq_length, or pass overlong='drop' or 'truncate'."
         )
@@ -63,8 +72,8 @@ def pairs_within(corpus: Corpus, seq_length: int, overlong: str) -> tuple[Corpus
     step = _TOKENS_AT_ONCE // seq_length + 1
     for first in range(0, len(long) if overlong == "truncate" else 0, step):
         part = slice(first, first + step)
-        cut = np.minimum(lengths[long[part]], seq_length)
-        has_answers[part], are_equal[part] = _what_is_left(corpus, starts[long[part]], cut)
+        cut = np.minimum(lengths[part], seq_length)
+        has_answers[part], are_equal[part] = _what_is_left(corpus, starts[part], cut)
     kept = has_answers & ~are_equal
     counts = Counter(
         overlong_pairs_dropped=int((~has_answers).sum()),
@@ -97,7 +106,8 @@ class PairRows(RowLayout):
     def __init__(self, corpus: Corpus, seq_length: int) -> None:
         super().__init__(corpus, seq_length)
         self.size = len(corpus)
-        kept = int(self.ranges(np.arange(self.size))[2].sum())
+        blocks = (np.arange(at, min(at + _PAIRS_AT_ONCE, self.size)) for at in range(0, self.size, _PAIRS_AT_ONCE))
+        kept = sum(int(self.ranges(rows)[2].sum()) for rows in blocks)
         self.dropped_tokens = corpus.num_tokens - kept
         self.padding_tokens = 2 * self.size * seq_length - kept
 

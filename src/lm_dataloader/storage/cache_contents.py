@@ -17,6 +17,7 @@ PARTIAL = ".partial"  # Ends the name of an entry that is not whole, and of no u
 # with a `raw` or `tables` of the user's own, and nothing else in those may be counted or deleted.
 _OUR_NAME = re.compile(r"(temporary-)?[0-9a-f]{16,32}(-[0-9a-f]+)?|table-\w{8}")
 DOWNLOADS = "downloads/entries"
+INDEXES = "indexes"
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class CacheKind:
 SCRATCH_KIND = CacheKind("scratch", "results of map and tokenize, and other temporary files", ("scratch", "results"))
 KINDS = (
     CacheKind("downloads", "copies and blocks of remote stores", (DOWNLOADS,)),
+    CacheKind("indexes", "orders and layouts of large corpora, which the ranks share", (INDEXES,)),
     CacheKind("raw", "counts and stores of raw input", ("raw",)),
     CacheKind("tables", "files that load_dataset converted", ("tables",)),
     CacheKind("tokenizers", "what was found out about tokenizers and their engines", ("tokenizers",)),

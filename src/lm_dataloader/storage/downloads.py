@@ -1,13 +1,15 @@
-"""The entries of the cache that are single files: copies of remote files, and blocks of them."""
+"""The entries of the cache that are single files: copies of remote files, blocks of them, and indexes."""
 
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import BinaryIO
 
 from .cache import Cache, NoRoom, Pin, key_of
-from .cache_contents import DOWNLOADS, PARTIAL
+from .cache_contents import DOWNLOADS, INDEXES, PARTIAL
+from .locks import holding
 
-__all__ = ["Downloads", "NoRoom", "Pin", "key_of"]
+__all__ = ["Downloads", "Indexes", "NoRoom", "Pin", "key_of"]
 
 
 class Downloads(Cache):
@@ -57,3 +59,22 @@ class Downloads(Cache):
             for key, data in entries.items():
                 partial.write_bytes(data)
                 partial.replace(self.entries / key)
+
+
+class Indexes(Downloads):
+    """The same for arrays that are worked out from a corpus."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.entries = self.root / INDEXES
+
+    def lock(self, key: str = "all") -> AbstractContextManager[object]:
+        """One index may need another while it is built, so no two share a lock."""
+        if key == "all":
+            return super().lock()
+        return holding(self.entries / f"{key}.lock", "builds an index in the cache", quiet_seconds=10)
+
+    def obtain(self, key: str, size: int, name: str, fill: Callable[[BinaryIO], object]) -> Pin:
+        if (self.entries / key).exists() and not os.access(self.entries, os.W_OK):
+            return Pin(self.entries / key, None)
+        return self.find(key) or super().obtain(key, size, name, fill)

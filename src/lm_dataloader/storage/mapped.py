@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import weakref
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -16,6 +17,8 @@ from ..util.per_process import PerProcess
 from ..util.ranges import Ints, Tokens, copy_ranges, expand, gather, windows
 
 _PROBES = 4
+_TABLE_SPAN = 2**21  # The bytes that one page table of 4 kB maps.
+_MOST_TABLES = 2**15
 
 
 def _open_limit() -> int:
@@ -47,12 +50,17 @@ class MappedFile:
 
     _open: ClassVar[weakref.WeakValueDictionary[int, "MappedFile"]] = weakref.WeakValueDictionary()
     _lock = PerProcess(threading.Lock)
+    _staying: ClassVar[weakref.WeakSet[Any]] = weakref.WeakSet()
+    _all_tables = 0  # An estimate, so threads count without a lock.
 
     def __init__(self, path: Path) -> None:
         self.path = path
         status = path.stat()
         self.size, self.modified = status.st_size, status.st_mtime_ns
         self._map: mmap.mmap | None = None
+        self._tables = 0
+        # Unlike `stamp`, this changes even if a tool sets the file's time back. It differs between copies.
+        self.version = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
     @property
     def stamp(self) -> tuple[int, int]:
@@ -60,11 +68,14 @@ class MappedFile:
         return self.size, self.modified
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_map": None}
+        return vars(self) | {"_map": None, "_tables": 0}
 
     def buffer(self) -> mmap.mmap | bytes:
         if (mapped := self._map) is not None:
             return mapped
+        return self._map_anew()
+
+    def _map_anew(self) -> mmap.mmap | bytes:
         if not self.size:
             return b""
         with self.path.open("rb") as file:
@@ -79,6 +90,29 @@ class MappedFile:
                 del self._open[id(oldest)]
                 oldest._map = None  # It closes once no array uses it.
         return mapped
+
+    def may_stay_open(self) -> bool:
+        """Ask to keep an array of this file for good, and so a descriptor. Only so many may."""
+        if len(self._staying) >= _open_limit():
+            return False
+        self._staying.add(self.buffer())
+        return True
+
+    def count_reads(self, count: int) -> None:
+        """Bound the page tables: each read at a new place adds one, and only the end of the map frees it."""
+        if (added := min(count, self.size // _TABLE_SPAN - self._tables)) <= 0:
+            return
+        self._tables += added
+        MappedFile._all_tables += added
+        if MappedFile._all_tables > _MOST_TABLES:
+            MappedFile._all_tables = 0
+            with self._lock.get():
+                files = [file for file in self._open.values() if file._tables]
+            for file in files:
+                file._tables = 0
+                with suppress(DataError, OSError):  # A file that was replaced or deleted lives on in its old map.
+                    if MappedFile(file.path).version[0] == file.version[0]:
+                        file._map_anew()
 
     def whole(self) -> "MappedFile":
         return self
@@ -98,6 +132,7 @@ class MappedFile:
 
     def _items_for(self, dtype: np.dtype[Any], starts: Ints, lengths: Ints, offset: int) -> Tokens:
         """All items, with these ranges on their way into memory."""
+        self.count_reads(len(starts))
         items = MappedItems(self, dtype.itemsize, offset)
         if items.is_cold(probes(starts)):
             items.prefetch(starts, lengths, wait=True)

@@ -1,4 +1,4 @@
-"""Large arrays of which the processes of a machine need only one copy."""
+"""Large arrays of which the processes of a machine need only one copy, and which only one of them works out."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -10,34 +10,69 @@ from numpy.typing import DTypeLike, NDArray
 
 from .mapped import MappedFile
 
-_LARGE = 2**23  # Bytes.
+_LARGE = 2**20  # Items. Fewer take less time to work out than to look for.
+_VERSION = 1  # Raise it whenever any array changes for the same key.
+
+Key = Callable[[], tuple[object, ...] | None]
+Blocks = Callable[[], Iterable[NDArray[Any]]]
 
 
-def shared(
-    name: str,
-    inputs: Iterable[NDArray[Any]],
-    blocks: Callable[[], Iterable[NDArray[Any]]],
-    dtype: DTypeLike,
-    count: int,
-) -> NDArray[Any]:
-    """The `count` values that `blocks` gives, which `name` and `inputs` alone must decide.
+def digest(*arrays: NDArray[Any]) -> str:
+    """Stands for these arrays in a key."""
+    whole = xxhash.xxh3_128()
+    for array in arrays:
+        whole.update(f"{array.dtype.str}{array.shape}".encode())
+        whole.update(np.ascontiguousarray(array).data)
+    return whole.hexdigest()
 
-    If they are many and the cache has room, one process writes them there, and all map them.
+
+def is_large(count: int) -> bool:
+    return count >= _LARGE
+
+
+def shared(key: Key, blocks: Blocks, dtype: DTypeLike, count: int, work: int = 0) -> NDArray[Any]:
+    """The `count` values that `blocks` gives, not to be written to.
+
+    If they are many, or come from a pass over many items (`work`), one process writes them to the cache and all read
+    them there. The `repr` of what `key` returns must then decide them alone. With a key of None, or no use of the
+    cache, each process makes its own.
     """
     dtype = np.dtype(dtype)
+    if count and is_large(max(count, work)) and (identity := key()) is not None:
+        from .downloads import NoRoom
+
+        with suppress(NoRoom, OSError):
+            return _from_cache(identity, blocks, dtype, count)
+    values, filled = np.empty(count, dtype), 0
+    for block in blocks():
+        values[filled : filled + len(block)] = block
+        filled += len(block)
+    assert filled == count
+    return values
+
+
+def shared_number(key: Key, compute: Callable[[], int], work: int) -> int:
+    """The same for one number."""
+    return int(shared(key, lambda: [np.array([compute()], np.int64)], np.int64, 1, work)[0])
+
+
+def _from_cache(identity: object, blocks: Blocks, dtype: np.dtype[Any], count: int) -> NDArray[Any]:
+    from .downloads import Indexes, key_of
+
+    size = count * dtype.itemsize
 
     def write(file: BinaryIO) -> None:
         for block in blocks():
             file.write(np.ascontiguousarray(block, dtype).data)
+        assert file.tell() == size
 
-    if count * dtype.itemsize >= _LARGE:
-        from .downloads import Downloads, NoRoom, key_of
-
-        hashes = [(given.dtype.str, xxhash.xxh3_128_hexdigest(np.ascontiguousarray(given).data)) for given in inputs]
-        with suppress(NoRoom, OSError):
-            pin = Downloads().obtain(key_of(name, hashes, dtype.str), count * dtype.itemsize, "A view's index", write)
-            file = MappedFile(pin.path)
-            pin.keep_for(file.buffer())
-            mapped: NDArray[Any] = file.array(dtype, count)
-            return mapped
-    return np.concatenate([np.empty(0, dtype), *(block.astype(dtype) for block in blocks())])
+    pin = Indexes().obtain(key_of(_VERSION, identity, dtype.str, count), size, "An index", write)
+    file = MappedFile(pin.path)
+    if file.size != size:  # Something else cut it short. The next process makes it again.
+        pin.path.unlink()
+        raise OSError(f"{pin.path} is damaged.")
+    if not is_large(count) or not file.may_stay_open():
+        return np.fromfile(pin.path, dtype)
+    pin.keep_for(file.buffer())
+    mapped: NDArray[Any] = file.array(dtype, count)
+    return mapped

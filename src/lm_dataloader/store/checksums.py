@@ -4,10 +4,12 @@ from typing import Any
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from ..corpus.base import Corpus
 from ..corpus.documents import WEIGHTS
-from ..corpus.views import holders, span_batches
+from ..corpus.views import View, held_runs, holders
+from ..storage.shared import shared
 from ..util.checksum import checksum_of
 from .columns import column_file
 from .format import INDEX, TOKENS
@@ -28,12 +30,18 @@ def checksums_of(corpus: Corpus) -> list[str] | None:
     numbers = np.array([places[holder.identity] for holder in holders(corpus)])
     sizes = [[meta.documents, meta.tokens, store.dtype.name, meta.weights] for store, meta in stores]
     contents = [[meta.checksums.get(name) for name in (TOKENS, INDEX, column_file(WEIGHTS))] for _, meta in stores]
-    parts = xxhash.xxh3_64()
-    for column in range(3):
-        for spans in span_batches(corpus):
-            values = (numbers[spans.corpus], spans.starts, spans.lengths)[column]
-            parts.update(np.ascontiguousarray(values, "<i8").data)
-    return [checksum_of(sizes), checksum_of(contents), parts.hexdigest()]
+
+    def hash_parts() -> list[NDArray[np.uint8]]:
+        whole = xxhash.xxh3_64()
+        for column in range(3):
+            for spans, _, _ in held_runs(corpus):
+                values = (numbers[spans.corpus], spans.starts, spans.lengths)[column]
+                whole.update(np.ascontiguousarray(values, "<i8").data)
+        return [np.frombuffer(whole.digest(), np.uint8)]
+
+    work = len(corpus) if isinstance(corpus, View) and corpus.has_selections else 0
+    parts = shared(lambda: ("parts", corpus.index_key, numbers.tolist()), hash_parts, np.uint8, 8, work)
+    return [checksum_of(sizes), checksum_of(contents), parts.tobytes().hex()]
 
 
 def checksums_differ(first: Any, second: Any) -> bool:

@@ -8,6 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import DataError
+from ..storage.mapped import MappedFile
+from ..storage.shared import digest, shared_number
+from ..util.cached import cached
 from ..util.ranges import Ints, expand
 from .files.local_or_remote import DataFile
 from .format import DTYPES, HEADER, MAGIC
@@ -15,6 +18,8 @@ from .format import DTYPES, HEADER, MAGIC
 _SMALL = 2**20  # Up to this many entries are checked on opening.
 _BLOCKS = 1024
 _ENTRY = struct.Struct("<q")
+_PIECE = 2**15  # So many entries stay in the processor's cache.
+_MUCH = 2**23  # To check so many entries takes longer than to ask whether another process has.
 
 
 class Index:
@@ -55,7 +60,8 @@ class Index:
         self._block = self._block_size(longest)
         self._mark_blocks()
         self._unchecked = np.ones(longest // self._block + 1, bool)
-        self._checked_all = False
+        self._checked_all = self._has_hollow_documents = False
+        self._is_plain: bool | None = None
         self._check(np.array([0, -1]) % len(self._unchecked))
 
     def _block_size(self, entries: int) -> int:
@@ -91,13 +97,30 @@ class Index:
                 return int(_ENTRY.unpack_from(data, pointers + 8 * sequence)[0] // self.dtype.itemsize)
         return int(self.offsets(np.array([document], np.int64))[0])
 
+    @cached
+    def key(self) -> tuple[object, ...] | None:
+        """Stands for the contents of a local file. The sample is for file systems whose clocks are coarse."""
+        if not isinstance(self.file, MappedFile):
+            return None
+        sample = self._arrays()[1][:: self._sequences // 64 + 1]
+        return os.path.realpath(self.file.path), self.file.version, digest(self._marks, sample)
+
     def sizes_in_place(self) -> NDArray[Any] | None:
         """Each document's length, as it lies in the file. None unless each document is one sequence."""
-        lengths, _, firsts = self._arrays()
-        if self.documents != self._sequences:
-            return None
-        self._check(np.arange(len(self._unchecked)))
-        return lengths if self._ungrouped or (firsts[1:] != firsts[:-1]).all() else None
+        return self._arrays()[0] if self.documents == self._sequences and self._check_all() else None
+
+    def _check_all(self) -> bool:
+        """Check every block, once for each machine. Returns whether no document is without a sequence."""
+
+        def check() -> bool:
+            self._check_blocks(np.flatnonzero(self._unchecked))
+            return not self._has_hollow_documents
+
+        if self._is_plain is None:
+            key = self.key
+            self._is_plain = bool(shared_number(lambda: key and ("checked", key), check, self._sequences))
+            self._unchecked[:], self._checked_all = False, True
+        return self._is_plain
 
     def block_at(self, positions: Ints) -> tuple[int, Ints]:
         """The sequences in a block, and the first sequence of each position's block. No block is read for this."""
@@ -130,21 +153,38 @@ class Index:
         self._check(expand(first, last - first + 1))
 
     def _check(self, blocks: Ints) -> None:
-        lengths, pointers, firsts = self._arrays()
-        for block in set(blocks[self._unchecked[blocks]].tolist()):
-            first, end = block * self._block, (block + 1) * self._block + 1
-            sizes, starts, entries = (array[first:end].astype(np.int64) for array in (lengths, pointers, firsts))
-            wrong = sizes < 0
-            sizes *= self.dtype.itemsize
-            sizes += starts
-            wrong[:-1] |= sizes[:-1] != starts[1:]
-            if wrong.any():
-                self._refuse(f"sequence {first + int(wrong.argmax()):,} does not end where the next one starts")
-            is_outside = len(entries) and (entries[0] < 0 or entries[-1] > self._sequences)
-            if is_outside or (entries[1:] < entries[:-1]).any():
-                self._refuse(f"its document index is out of order, at or after entry {first:,}")
+        if not len(blocks := blocks[self._unchecked[blocks]]):
+            return
+        blocks = np.unique(blocks)
+        if len(blocks) * self._block >= _MUCH and len(blocks) >= _BLOCKS // 4 and self.key:
+            self._check_all()
+        else:
+            self._check_blocks(blocks)
+
+    def _check_blocks(self, blocks: Ints) -> None:
+        piece = _PIECE if isinstance(self.file, MappedFile) else self._block
+        for block in blocks.tolist():
+            end = (block + 1) * self._block
+            for first in range(block * self._block, end, piece):
+                self._check_entries(first, min(first + piece, end) + 1)
             self._unchecked[block] = False
         self._checked_all = not self._unchecked.any()
+
+    def _check_entries(self, first: int, end: int) -> None:
+        lengths, pointers, firsts = self._arrays()
+        sizes, starts, entries = (array[first:end].astype(np.int64) for array in (lengths, pointers, firsts))
+        wrong = sizes < 0
+        sizes *= self.dtype.itemsize
+        sizes += starts
+        wrong[:-1] |= sizes[:-1] != starts[1:]
+        if wrong.any():
+            self._refuse(f"sequence {first + int(wrong.argmax()):,} does not end where the next one starts")
+        rises = (entries[1:] > entries[:-1]).all()
+        is_outside = len(entries) and (entries[0] < 0 or entries[-1] > self._sequences)
+        if is_outside or (not rises and (entries[1:] < entries[:-1]).any()):
+            self._refuse(f"its document index is out of order, at or after entry {first:,}")
+        if not rises and not self._ungrouped:
+            self._has_hollow_documents = True
 
     def _arrays(self) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
         """Each sequence's length and first byte, and each document's first sequence. They are not aligned,

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from ..corpus.columns import ColumnCorpus
 from ..corpus.documents import KINDS, ORIGINS, WEIGHTS
 from ..corpus.images import NO_IMAGES, Images
 from ..corpus.info import ORIGIN, Origins, TokenizerInfo
+from ..corpus.numbers import in_blocks
 from ..errors import DataError
 from ..storage.mapped import MappedFile
 from ..storage.paths import AnyPath, RemotePath, as_path, ending_in, refuse_pointer
@@ -174,6 +176,23 @@ class MMapIndexedDataset(WithFields, ColumnCorpus):
         sizes = None if self.remote else self._index.sizes_in_place()
         return self.sizes if sizes is None else sizes
 
+    def size_blocks(self) -> Iterator[Ints]:
+        if self.remote or (sizes := self._index.sizes_in_place()) is None:
+            return super().size_blocks()
+        return (block.astype(np.int64) for block in in_blocks(sizes))
+
+    def _index_identity(self) -> object:
+        if self._index.key is None:
+            return super()._index_identity()
+        return self._index.key, self.meta and self.meta.checksums.get(INDEX)
+
+    @property
+    def files_key(self) -> object:
+        files = [self._data, *self._column_files.values()]
+        if versions := [file.version for file in files if isinstance(file, MappedFile)]:
+            return versions, self._stamp(), self.fingerprint
+        return (self._stamp(), sorted(self.meta.checksums.items())) if self.meta and self.meta.checksums else None
+
     def _bracket(self, positions: Ints) -> tuple[int, Ints]:
         if not self.remote:  # Where each document is one sequence, the search need check only one block of the index.
             size, firsts = self._index.block_at(positions)
@@ -191,8 +210,9 @@ class MMapIndexedDataset(WithFields, ColumnCorpus):
         return super().few_offsets(documents) if self.remote else [self._index.offset(number) for number in documents]
 
     def read_few(self, starts: list[int], lengths: list[int]) -> Tokens:
-        if self.remote or len(starts) > _FEW_RANGES:
+        if not isinstance(self._data, MappedFile) or len(starts) > _FEW_RANGES:
             return super().read_few(starts, lengths)
+        self._data.count_reads(len(starts))
         parts = []
         for start, length in zip(starts, lengths, strict=True):
             self._index.check_range(start, length)
@@ -200,6 +220,8 @@ class MMapIndexedDataset(WithFields, ColumnCorpus):
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def mapped_tokens(self, reads: int) -> Tokens:
+        assert isinstance(self._data, MappedFile)
+        self._data.count_reads(reads)
         return np.frombuffer(self._data.buffer(), self.dtype)
 
     @property

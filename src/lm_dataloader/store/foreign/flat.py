@@ -1,7 +1,9 @@
 """A corpus that is one run of tokens in a file, and a list of where its documents end."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,9 @@ import numpy as np
 from ...corpus.kinds import TEXT, Kinds
 from ...corpus.weights import Weights
 from ...errors import DataError
+from ...storage.mapped import MappedFile
 from ...storage.paths import AnyPath, RemotePath
+from ...storage.shared import digest, shared, shared_number
 from ...util.cached import cached
 from ...util.ranges import Ints, Tokens
 from ...util.reports import log
@@ -17,6 +21,7 @@ from ..field_list import FieldList, WithFields
 from ..files.local_or_remote import DataFile, on_disk
 
 _SCAN_TOKENS = 2**23
+_TOKENS_TO_A_DOCUMENT = 64  # To scan so many takes about as long as to lay out one document.
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,15 @@ class TokenRun:
     offset: int  # The size of the header.
     size: int
     excess: int = 0  # What was added to each id.
+
+    @property
+    def key(self) -> tuple[object, ...] | None:
+        """Stands for the ids of a local file, in the cache. The sample is for file systems whose clocks are coarse."""
+        if not isinstance(self.file, MappedFile):
+            return None
+        places = np.arange(0, self.size, self.size // 64 + 1)
+        sample = digest(self.read(places, np.minimum(self.size - places, 64)))
+        return os.path.realpath(self.file.path), self.file.version, self.dtype.str, self.offset, self.excess, sample
 
     def read(self, starts: Ints, lengths: Ints) -> Tokens:
         if len(starts) and (np.minimum(starts, lengths).min() < 0 or (starts + lengths).max() > self.size):
@@ -47,6 +61,10 @@ class FlatCorpus(WithFields):
 
     def __len__(self) -> int:
         return self._documents
+
+    @property
+    def files_key(self) -> object:
+        return self._tokens.key
 
     def check_end(self, last_end: int) -> None:
         if last_end != self._tokens.size:
@@ -120,6 +138,19 @@ class Masked(WithFields):
 
 def scan(tokens: TokenRun, separator: int, leading: bool) -> Ints:
     """The ends of documents that each begin, or else end, with `separator`."""
+    find = cache(partial(_scan, tokens, separator, leading))
+
+    def key(name: str) -> tuple[object, ...] | None:
+        return (own := tokens.key) and (name, own, separator, leading)
+
+    work = tokens.size // _TOKENS_TO_A_DOCUMENT
+    count = shared_number(lambda: key("how many ends"), lambda: len(find()), work)
+    if count < 2:  # Each process says so if the separator is missing.
+        return find()
+    return shared(lambda: key("ends"), lambda: [find()], np.int64, count, work)
+
+
+def _scan(tokens: TokenRun, separator: int, leading: bool) -> Ints:
     found = [np.array([0, tokens.size])]
     for start in range(0, tokens.size, _SCAN_TOKENS):
         piece = tokens.read(np.array([start]), np.array([min(_SCAN_TOKENS, tokens.size - start)]))
