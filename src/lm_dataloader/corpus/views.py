@@ -81,10 +81,14 @@ class View(ColumnCorpus):
     def has_selections(self) -> bool:
         return any(isinstance(corpus, Selection) for corpus in self.runs.spans.corpora)
 
+    @cached
+    def _holders(self) -> Sequence[Corpus]:
+        return _holders_of(self.runs.spans.corpora)
+
     def _index_identity(self) -> object:
         spans, firsts, counts = self.runs
         # An `id` tells whether two selections have one holder, or two that are alike.
-        places = {id(holder): place for place, holder in enumerate(holders(self))}
+        places = {id(holder): place for place, holder in enumerate(self._holders)}
         parts = [(corpus.index_key, [places[id(holder)] for holder in holders(corpus)]) for corpus in spans.corpora]
         return "runs", parts, digest(spans.corpus, spans.starts, spans.lengths, firsts, counts)
 
@@ -129,11 +133,12 @@ class View(ColumnCorpus):
         run, skipped, lengths = _cells(self.token_edges, starts, lengths)
         spans = self.runs.spans
         spans = Spans(spans.corpora, spans.corpus[run], spans.starts[run] + skipped, lengths)
-        if not self.has_selections or not len(run):
+        if not self.has_selections:
             return spans
         if len(spans.corpora) == 1:
             return spans.corpora[0].locate(spans.starts, lengths)
-        parts, owners = [], []
+        # Every holder is listed, used or not, so that all batches have the same types and masks.
+        parts, owners = [spans.pick(slice(0))._replace(corpora=self._holders)], [run[:0]]
         for number, chosen in groups(spans.corpus):
             parts.append(spans.corpora[number].locate(spans.starts[chosen], lengths[chosen]))
             owners.append(_owners(chosen, lengths[chosen], parts[-1].lengths))
@@ -400,7 +405,7 @@ def holders(corpus: Corpus) -> Sequence[Corpus]:
     """The corpora that really hold the tokens."""
     if isinstance(corpus, Selection):
         return holders(corpus.corpus)
-    return _holders_of(corpus.runs.spans.corpora) if isinstance(corpus, View) else [corpus]
+    return corpus._holders if isinstance(corpus, View) else [corpus]
 
 
 def _holders_of(corpora: Sequence[Corpus]) -> Sequence[Corpus]:
