@@ -14,6 +14,7 @@ TOPICS = [
     "encoding",
     "inputs",
     "loading",
+    "reads",
     "balance",
     "streaming",
     "tables",

@@ -10,7 +10,7 @@ from itertools import count, islice
 from pathlib import Path
 
 import numpy as np
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 import lm_dataloader as lmdl
 
@@ -29,14 +29,14 @@ def run(corpora: list[Path], scratch: Path) -> list[Result]:
     return [
         *_pairs(corpus, scratch),
         *_against_megatron(corpus, scratch),
-        *_mixes(corpus, scratch),
+        *_merging(corpus, scratch),
         *_at_scale(scratch),
     ]
 
 
-def _speed(batches: Iterator, tokens: int = BATCH_SIZE * SEQ_LENGTH) -> float:
+def speed_of(batches: Iterator, tokens: int = BATCH_SIZE * SEQ_LENGTH, seconds: float = SECONDS) -> float:
     next(batches)
-    deadline = time.perf_counter() + SECONDS
+    deadline = time.perf_counter() + seconds
     repeats = next(n for n, _ in enumerate(batches, 1) if time.perf_counter() > deadline)
     return repeats * tokens / best_of(lambda: deque(islice(batches, repeats), 0)) / 1e6
 
@@ -49,24 +49,20 @@ def _pairs(corpus: lmdl.MMapIndexedDataset, scratch: Path) -> Iterator[Result]:
             "datasets": peers.hugging_face(tokens, rows, length, scratch / f"datasets{length}"),
             "nanoGPT": peers.nanogpt(tokens, rows, length),
         }
-        ours = _speed(endless(lmdl.Loader(lmdl.LMDataset(corpus, length), rows, format="pair")), rows * length)
-        figures = {name: _speed(batches, rows * length) for name, batches in others.items()}
+        ours = speed_of(endless(lmdl.Loader(lmdl.LMDataset(corpus, length), rows, format="pair")), rows * length)
+        figures = {name: speed_of(batches, rows * length) for name, batches in others.items()}
         yield Result(f"Shuffled {rows} × {length:,} batches, `pair`", SPEED, ours, figures)
 
 
 def _against_megatron(corpus: lmdl.MMapIndexedDataset, scratch: Path) -> Iterator[Result]:
     """Megatron-Core works out position ids for each document only in the rows where we do."""
 
-    def item_speed(dataset: Dataset) -> float:
-        return _speed((dataset[i % len(dataset)] for i in count()), SEQ_LENGTH)
-
-    batches, items = {}, {}
+    batches = {}
     for isolate in (False, True):
         theirs = peers.megatron_dataset(
             corpus.path / "dset", SEQ_LENGTH, int(corpus[0][-1]), scratch / "megatron", isolate
         )
-        batches[isolate] = {"Megatron-Core": _speed(endless(DataLoader(theirs, BATCH_SIZE)))}
-        items[isolate] = {"Megatron-Core": item_speed(theirs)}
+        batches[isolate] = {"Megatron-Core": speed_of(endless(DataLoader(theirs, BATCH_SIZE)))}
     packed, fitted = (lmdl.LMDataset(corpus, SEQ_LENGTH, mode=mode) for mode in ("pack", "fit"))
     for job, source in (
         ("With position ids, `megatron`", lmdl.Loader(packed, BATCH_SIZE, format="megatron", isolate_documents=True)),
@@ -74,23 +70,12 @@ def _against_megatron(corpus: lmdl.MMapIndexedDataset, scratch: Path) -> Iterato
         ("Best-fit batches, `hf`", lmdl.Loader(fitted, BATCH_SIZE)),
         ("Best-fit rows in a plain DataLoader", DataLoader(fitted, BATCH_SIZE, shuffle=True)),
     ):
-        yield Result(job, SPEED, _speed(endless(source)), batches[True])
-    plain = _speed(endless(DataLoader(packed, BATCH_SIZE, shuffle=True)))
+        yield Result(job, SPEED, speed_of(endless(source)), batches[True])
+    plain = speed_of(endless(DataLoader(packed, BATCH_SIZE, shuffle=True)))
     yield Result("Packed rows in a plain DataLoader", SPEED, plain, batches[False])
-    yield Result("`dataset[i]`, packed", SPEED, item_speed(packed), items[False])
-    yield Result("`dataset[i]`, best fit", SPEED, item_speed(fitted), items[True])
 
 
-def _mixes(corpus: lmdl.MMapIndexedDataset, scratch: Path) -> Iterator[Result]:
-    def speed(dataset: lmdl.LMDataset | lmdl.BlendableDataset) -> float:
-        return _speed(endless(lmdl.Loader(dataset, BATCH_SIZE, format="pair", rank=0, world_size=2)))
-
-    splits = corpus.split([0.01] * 100)
-    stores = [lmdl.merge_datasets(part, scratch / f"part{number}") for number, part in enumerate(splits)]
-    for job, parts in (("A blend of 100 splits, two ranks", splits), ("A blend of 100 stores, two ranks", stores)):
-        blend = lmdl.BlendableDataset([lmdl.LMDataset(part, SEQ_LENGTH) for part in parts], range(1, 101))
-        yield Result(job, SPEED, speed(blend), {"one plain store": speed(lmdl.LMDataset(corpus, SEQ_LENGTH))})
-
+def _merging(corpus: lmdl.MMapIndexedDataset, scratch: Path) -> Iterator[Result]:
     megabytes = corpus.num_tokens * corpus.dtype.itemsize / 1e6
     merging = best_of(lambda: lmdl.merge_datasets([corpus] * 4, scratch / "merged", overwrite=True))
     copying = best_of(lambda: _copy_to_disk([corpus.path / "dset.bin"] * 4, scratch / "copied.bin"))

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import lm_dataloader as lmdl
+from lm_dataloader.storage.remote.client import CONNECTIONS
 from tests import servers
 
 from .harness import Result, best_of
@@ -69,25 +70,39 @@ def _train(job: str, url: str, served, scratch: Path, steps: int, options=None, 
     return Result(job, SPEED, tokens / seconds / 1e6, note=note)
 
 
-def _fsspec_rows(url: str, tokens: int) -> float:
+def _fsspec_rows(url: str, tokens: int, connections: int | None = None) -> float:
     """The same reads with no checks and no loader, by fsspec's own concurrent call."""
+    import aiohttp
     import fsspec
 
-    starts = (2 * np.random.default_rng(0).integers(0, tokens - SEQ_LENGTH - 1, 4096)).tolist()
+    async def get_client(**options) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=connections), **options)
+
+    fs = fsspec.filesystem("http", **({"get_client": get_client} if connections else {}))
+    starts = (2 * np.random.default_rng(0).integers(0, tokens - SEQ_LENGTH - 1, 8192)).tolist()
     ends = [start + 2 * (SEQ_LENGTH + 1) for start in starts]
-    seconds = best_of(lambda: fsspec.filesystem("http").cat_ranges([url] * len(starts), starts, ends), 1)
+    seconds = best_of(lambda: fs.cat_ranges([url] * len(starts), starts, ends), 1)
     return len(starts) * SEQ_LENGTH / seconds / 1e6
+
+
+def shuffled_rows(scratch: Path) -> Result:
+    """Beside fsspec as it comes, with aiohttp's 100 connections, and with as many as we have."""
+    sparse_store(scratch / "huge", 30_000_000)
+    with _server(_serve_files, scratch, LATENCY) as (base, served):
+        job = "Fully shuffled rows of 30 million documents, HTTP at 30 ms"
+        result = _train(job, f"{base}/huge.idx", served, scratch, 700)
+        result.peers["fsspec's cat_ranges"] = _fsspec_rows(f"{base}/huge.bin", 10**10)
+        result.peers[f"with {CONNECTIONS} connections"] = _fsspec_rows(f"{base}/huge.bin", 10**10, CONNECTIONS)
+    return result
 
 
 def _training(store: lmdl.MMapIndexedDataset, scratch: Path) -> Iterator[Result]:
     sparse_store(scratch / "bucket" / "huge", 30_000_000)
     with _server(_serve_files, scratch, LATENCY) as (base, served):
         huge = f"{base}/bucket/huge.idx"
-        result = _train("Fully shuffled rows of 30 million documents, HTTP at 30 ms", huge, served, scratch, 700)
-        result.peers["fsspec's cat_ranges"] = _fsspec_rows(f"{base}/bucket/huge.bin", 10**10)
-        yield result
         # The file server answers S3's requests for one object, which moto does far too slowly to measure a client.
-        yield _train("The same through the S3 client", "s3://bucket/huge.idx", served, scratch, 700, _s3_options(base))
+        job = "Fully shuffled rows of 30 million documents, the S3 client at 30 ms"
+        yield _train(job, "s3://bucket/huge.idx", served, scratch, 700, _s3_options(base))
         yield _train("The same over HTTP, documents isolated", huge, served, scratch, 700, isolate=True)
         url, steps = f"{base}/bucket/web.lmd", store.num_tokens // (SEQ_LENGTH * BATCH_SIZE) - 1
         yield _train('One pass with `shuffle="block"`, HTTP at 30 ms', url, served, scratch, steps, shuffle="block")

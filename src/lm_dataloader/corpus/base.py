@@ -11,7 +11,7 @@ import xxhash
 from numpy.typing import ArrayLike, NDArray
 
 from ..errors import DataError
-from ..storage.mapped import MappedItems, can_hold_maps, probes
+from ..storage.mapped import MappedItems, can_hold_open, probes
 from ..storage.shared import digest
 from ..util.cached import Uncached, cached
 from ..util.parallel import in_order
@@ -77,7 +77,7 @@ class Spans(NamedTuple):
     @property
     def are_mapped(self) -> bool:
         """Whether all the tokens lie in mapped files of one type, which can be open together."""
-        if not self.corpora or not can_hold_maps(len(self.corpora)):
+        if not self.corpora or not can_hold_open(len(self.corpora)):
             return False
         dtype = self.corpora[0].dtype
         return all(corpus.is_mapped and corpus.dtype == dtype for corpus in self.corpora)

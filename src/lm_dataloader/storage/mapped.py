@@ -31,8 +31,8 @@ def _open_limit() -> int:
     return 16384 if allowed == resource.RLIM_INFINITY else min(allowed // 3, 16384)
 
 
-def can_hold_maps(count: int) -> bool:
-    """Whether one read may keep so many files open at once."""
+def can_hold_open(count: int) -> bool:
+    """Whether one read may keep so many files or sockets open at once."""
     return count <= _open_limit()
 
 

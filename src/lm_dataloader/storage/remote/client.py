@@ -1,6 +1,7 @@
 """What a client of any service does. On its own, it is the client of plain HTTP."""
 
 import asyncio
+import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -8,13 +9,15 @@ from typing import Any, NamedTuple, TypeVar
 
 from yarl import URL
 
+from ..mapped import can_hold_open
 from ..urls import public
 from .http import Headers, Request, Session
 from .retry import Backoff, Refused
 
 T = TypeVar("T")
 
-CONNECTIONS = 128
+# A row is a request, so the rows in a second are at most this many for each round trip.
+CONNECTIONS = 256 if sys.platform != "win32" and can_hold_open(256) else 128
 
 
 class Reply(NamedTuple):

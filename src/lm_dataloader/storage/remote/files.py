@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 import xxhash
 
 from ...errors import DataError
+from ...util.cached import cached
 from ..urls import StorageOptions, public
 from .client import CONNECTIONS, Client, Entry, Reply
 from .clients import client_for
@@ -32,7 +33,7 @@ class RemoteFile:
     compression: str | None = None  # The Content-Encoding of the bytes that `pieces` gives.
     sent_as: "RemoteFile | None" = None  # Of an object that has to be decoded, the encoded one to read.
 
-    @property
+    @cached
     def name(self) -> str:
         return public(self.url)
 

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 from urllib.request import getproxies
@@ -23,6 +24,7 @@ _REDIRECTS = (301, 302, 303, 307, 308)
 _EXPIRED = (400, 401, 403, 404, 410)  # What servers say of a signed URL that is too old.
 _MOST_HOPS = 10
 _MOST_TARGETS = 10_000
+_MOST_PARSED = 1024
 _SMALL_BYTES = 2**20  # Reading a file of this size whole costs about as much as asking again for a part.
 _CREDENTIALS = ("auth", "cookies")  # Options of aiohttp.
 _PUBLIC_HEADERS = ("user-agent", "accept", "accept-encoding")  # Any other may hold a key.
@@ -51,8 +53,19 @@ class Request(NamedTuple):
 
     @property
     def address(self) -> URL:
-        # A signature holds only for the URL as it was spelt.
-        return URL(quote(self.url, safe="%/:=&?~#+!$,;'@()*[]"), encoded=True)
+        return _address(self.url)
+
+
+# Training asks for the same few URLs thousands of times a second.
+@lru_cache(maxsize=_MOST_PARSED)
+def _address(url: str) -> URL:
+    # A signature holds only for the URL as it was spelt.
+    return URL(quote(url, safe="%/:=&?~#+!$,;'@()*[]"), encoded=True)
+
+
+@lru_cache(maxsize=_MOST_PARSED)
+def _without_query(address: URL) -> URL:
+    return address.with_query(None)
 
 
 class Answer(NamedTuple):
@@ -114,7 +127,7 @@ class Session:
         return await self._from_target(request, key) or await self._follow(request, version)
 
     def _redirects(self, address: URL) -> bool:
-        return self._redirecting.get(address.with_query(None), self._may_redirect(address))
+        return self._redirecting.get(_without_query(address), self._may_redirect(address))
 
     async def _from_target(self, request: Request, key: tuple[str, str]) -> Answer | None:
         if not (target := self._targets.get(key)):
@@ -136,13 +149,13 @@ class Session:
             response = await self._send_to(address, request._replace(byte_range=byte_range))
             if response.status in _REDIRECTS and "location" in response.headers:
                 response.release()
-                self._redirecting[address.with_query(None)] = True
+                self._redirecting[_without_query(address)] = True
                 reusable = reusable and byte_range is None
                 redirects.append(response.headers)
                 address = address.join(URL(response.headers["location"], encoded=True))
                 continue
             if response.status == 200 and self._redirects(address):
-                self._redirecting[address.with_query(None)] = False
+                self._redirecting[_without_query(address)] = False
                 is_small = response.content_length is not None and response.content_length <= _SMALL_BYTES
                 if request.byte_range and not request.byte_range.startswith("bytes=0-") and not is_small:
                     response.release()
@@ -161,11 +174,11 @@ class Session:
         headers = {"Accept-Encoding": "identity", **self._headers, **request.headers}
         if address != first:
             options.pop("params", None)
-        if not is_same_host(first, address):
-            options = {name: value for name, value in options.items() if name not in _CREDENTIALS}
-            headers = {name: value for name, value in headers.items() if name.lower() in _PUBLIC_HEADERS}
-        elif first.user and not address.user:
-            address = address.with_user(first.user).with_password(first.password)
+            if not is_same_host(first, address):
+                options = {name: value for name, value in options.items() if name not in _CREDENTIALS}
+                headers = {name: value for name, value in headers.items() if name.lower() in _PUBLIC_HEADERS}
+            elif first.user and not address.user:
+                address = address.with_user(first.user).with_password(first.password)
         if request.byte_range:
             headers["Range"] = request.byte_range
         return await self._opened().request(request.method, address, headers=headers, **options)
