@@ -12,6 +12,7 @@ from .harness import table
 
 TOPICS = [
     "encoding",
+    "engines",
     "inputs",
     "loading",
     "reads",

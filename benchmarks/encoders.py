@@ -10,6 +10,7 @@ import sys
 import time
 from itertools import chain, islice
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import xxhash
@@ -31,13 +32,33 @@ def blocks(path, dtype):
 
 
 def gigatoken(files, tokenizer, eod, out):
-    """Adds no end tokens and writes no index."""
+    """One call for all the files, and then the end tokens and an index."""
     import awkward as ak
     import gigatoken
 
     engine = gigatoken.Tokenizer(tokenizer)
-    ids = ak.to_numpy(ak.flatten(engine.encode_files(gigatoken.JsonlFileSource(files))))
-    (ids.astype(np.uint16) if engine.vocab_size <= 2**16 else ids).tofile(out / "tokens.bin")
+    documents = engine.encode_files(gigatoken.JsonlFileSource(files))
+    ids, ends = ak.to_numpy(ak.flatten(documents)), ak.to_numpy(ak.num(documents)).cumsum()
+    np.insert(ids.astype(np.uint16) if engine.vocab_size <= 2**16 else ids, ends, eod).tofile(out / "tokens.bin")
+    (ends + np.arange(1, len(ends) + 1)).tofile(out / "tokens.idx")
+
+
+def loop(files, tokenizer, eod, out):
+    """The few lines that anyone would write on `tokenizers` 1. It writes no index."""
+    import orjson
+    from tokenizers import Tokenizer
+
+    compiled = Tokenizer.from_file(tokenizer).compile()
+    dtype = np.uint16 if compiled.get_vocab_size() <= 2**16 else np.int32
+    end = np.array([] if compiled.encode("").ids[-1:] == [eod] else [eod], np.int64)
+    with open(out / "tokens.bin", "wb") as tokens:
+        for file in files:
+            with open(file, "rb") as lines:
+                while texts := [orjson.loads(line)["text"] for line in islice(lines, 1000)]:
+                    encodings = compiled.encode_batch(texts, truncation=None, padding=None)
+                    parts = [part for encoding in encodings for part in (np.from_dlpack(encoding.ids_dlpack), end)]
+                    np.concatenate(parts, dtype=dtype, casting="unsafe").tofile(tokens)
+    return lambda: blocks(out / "tokens.bin", dtype)
 
 
 def datatrove(files, tokenizer, eod, out):
@@ -98,15 +119,16 @@ def main(name, tokenizer, eod, scratch, *files):
         (scratch / folder).mkdir()
     with open(files[0], "rb") as lines:
         (scratch / "few.jsonl").write_bytes(b"".join(islice(lines, 100)))
-    run([str(scratch / "few.jsonl")], tokenizer, int(eod), scratch / "warm")
-    start = time.perf_counter()
+    with patch.dict(os.environ, LMD_CACHE_DIR=str(scratch / "warm" / "cache")):  # It must leave no verdicts behind.
+        run([str(scratch / "few.jsonl")], tokenizer, int(eod), scratch / "warm")
+    start, cpu_start = time.perf_counter(), time.process_time()
     read_back = run(list(files), tokenizer, int(eod), scratch / "timed")
-    seconds = time.perf_counter() - start
+    seconds, cpu = time.perf_counter() - start, time.process_time() - cpu_start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
     digest = xxhash.xxh3_64()
     for block in read_back() if read_back else ():
         digest.update(block.astype("<i4").tobytes())
-    print(json.dumps({"seconds": seconds, "peak_mb": peak, "ids": read_back and digest.hexdigest()}))
+    print(json.dumps({"seconds": seconds, "cpu": cpu, "peak_mb": peak, "ids": read_back and digest.hexdigest()}))
 
 
 if __name__ == "__main__":

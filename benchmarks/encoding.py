@@ -1,6 +1,7 @@
 """Raw text to a store, beside the other tools."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -17,17 +18,30 @@ from .harness import Result, best_of
 PEERS = {
     "datatrove": "datatrove",
     "datasets": "datasets.map",
-    "gigatoken": "gigatoken.encode_files",
+    "gigatoken": "one gigatoken call",
+    "loop": "a loop on tokenizers 1",
     "library": "its own library",
 }
 
 
-def measure(name: str, tokenizer: str, eod: int, files: list[Path], scratch: Path, repeats: int = 1) -> dict:
-    runs = []
+def measure(
+    name: str,
+    tokenizer: str,
+    eod: int,
+    files: list[Path],
+    scratch: Path,
+    repeats: int = 1,
+    *,
+    first_on_path: Path | None = None,
+    cache: Path | None = None,
+) -> dict:
+    """The best of some runs. Each begins with an empty cache, unless it is given one."""
+    runs, path = [], os.pathsep.join(filter(None, [first_on_path and str(first_on_path), os.environ.get("PYTHONPATH")]))
     for _ in range(repeats):
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
             command = [sys.executable, "-m", "benchmarks.encoders", name, tokenizer, str(eod), folder, *files]
-            done = subprocess.run(command, capture_output=True, text=True)
+            settings = {"PYTHONPATH": path, "LMD_CACHE_DIR": str(cache or Path(folder, "cache"))}
+            done = subprocess.run(command, capture_output=True, text=True, env=os.environ | settings)
             if done.returncode:
                 raise RuntimeError(f"{name} failed:\n{done.stderr[-2000:]}")
             runs.append(json.loads(done.stdout.splitlines()[-1]))

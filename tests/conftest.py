@@ -1,5 +1,6 @@
 import dataclasses
 import os
+from pathlib import Path
 
 import pytest
 import texts
@@ -33,7 +34,12 @@ def hub():
 
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory):
-    """Paths of small tokenizers of every family, trained here so that they need no download."""
+    """Paths of small tokenizers of every family, trained here so that they need no download.
+
+    `tokenizers` 1 cannot train. For it, run `python tests/texts.py FOLDER` under 0.x, and set LMD_TEST_TOKENIZERS.
+    """
+    if folder := os.environ.get("LMD_TEST_TOKENIZERS"):
+        return {f"sp_{path.stem}" if path.suffix else path.name: path for path in sorted(Path(folder).iterdir())}
     return texts.train_tokenizers(tmp_path_factory.mktemp("tokenizers"))
 
 

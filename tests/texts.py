@@ -2,8 +2,11 @@
 
 import json
 import random
+import sys
+from importlib.metadata import version
 from pathlib import Path
 
+RELEASE_1 = not version("tokenizers").startswith("0.")  # It trains nothing, and transformers cannot use it.
 ROOT = Path(__file__).parent.parent
 SAMPLE_FILE = ROOT / "examples" / "sample.jsonl"
 SAMPLE = [json.loads(line)["text"] for line in SAMPLE_FILE.read_text("utf-8").splitlines()]
@@ -57,12 +60,19 @@ def decoded(corpus):
 def library_encoder(path):
     """Text to ids, by the library that owns the file at `path`."""
     import sentencepiece
-    import tokenizers
 
     if str(path).endswith(".model"):
         return sentencepiece.SentencePieceProcessor(str(path)).encode
-    tokenizer = tokenizers.Tokenizer.from_file(str(Path(path) / "tokenizer.json"))
+    tokenizer = library_tokenizer(path)
     return lambda text: tokenizer.encode(text).ids
+
+
+def library_tokenizer(folder):
+    """The object of `tokenizers` that encodes, under either release."""
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(Path(folder) / "tokenizer.json"))
+    return tokenizer.compile() if RELEASE_1 else tokenizer
 
 
 def expected(encode, texts, eod):
@@ -139,3 +149,8 @@ def train_tokenizers(folder):
                 sentence_iterator=iter(corpus), model_writer=file, model_type=name, minloglevel=2, **options
             )
     return paths
+
+
+if __name__ == "__main__":  # For tests under `tokenizers` 1: see LMD_TEST_TOKENIZERS in conftest.py.
+    Path(sys.argv[1]).mkdir()
+    train_tokenizers(Path(sys.argv[1]))

@@ -8,7 +8,7 @@ from importlib.metadata import version
 
 import pytest
 from stores import documents_of
-from texts import byte_level, expected, library_encoder, prose, write_jsonl
+from texts import RELEASE_1, byte_level, expected, library_encoder, prose, write_jsonl
 from tokenizers import Regex, pre_tokenizers
 
 import lm_dataloader as lmdl
@@ -45,6 +45,7 @@ DEEPSEEK_SPLITS = [
 ]
 
 
+@pytest.mark.skipif(RELEASE_1, reason="trains a tokenizer")
 def test_deepseeks_rules_on_new_characters_and_digits(tmp_path):
     tokenizer = splitting_by(DEEPSEEK_SPLITS, AWKWARD)
     store = lmdl.encode(write_jsonl(tmp_path / "a.jsonl", AWKWARD), tmp_path / "a", tokenizer=tokenizer, eod_token=0)
@@ -61,6 +62,7 @@ O200K_SPLIT = "|".join(
 O200K_SPLIT += r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
+@pytest.mark.skipif(RELEASE_1, reason="trains a tokenizer")
 @pytest.mark.parametrize(("repeated", "piece"), [("done;\n/opt/x", ";\n/"), ("row\t\n \n", "\t\n \n")])
 def test_a_newline_is_no_safe_cut(tmp_path, short_is_long, repeated, piece):
     tokenizer, texts = splitting_by([O200K_SPLIT], [repeated * 9]), ["x" * n + repeated * 3000 for n in range(16)]
@@ -94,7 +96,7 @@ def test_the_start_token_does_not_depend_on_the_end_token(tmp_path, trained):
 
 NEW_WORDS = """
 import sys, numpy as np, lm_dataloader.tokenize.engines.gigatoken as giga, lm_dataloader as lmdl
-giga.CACHE_BYTES_PER_CORE, giga.cpu_count = 2**23, lambda: 2
+giga.CACHE_BYTES_PER_CORE = 2**23
 rng, memory = np.random.default_rng(0), []
 def texts():
     for _ in range(400):

@@ -16,8 +16,17 @@ import tiktoken
 import tokenizers
 from pyarrow.compute import replace_substring as replace
 from stores import documents_of
-from texts import LLAMA_SPLIT, SAMPLE, expected, library_encoder, odd_texts, prose, write_jsonl
-from transformers import AutoTokenizer, ByT5Tokenizer
+from texts import (
+    LLAMA_SPLIT,
+    RELEASE_1,
+    SAMPLE,
+    expected,
+    library_encoder,
+    library_tokenizer,
+    odd_texts,
+    prose,
+    write_jsonl,
+)
 
 import lm_dataloader as lmdl
 from lm_dataloader.tokenize.engines import gigatoken as giga
@@ -28,8 +37,8 @@ ENGINES = {
     "gpt": "gigatoken",
     "llama": "gigatoken",
     "digits": "gigatoken",
-    "own_rule": "fastokens",
-    "no_rule": "fastokens",
+    "own_rule": "tokenizers" if RELEASE_1 else "fastokens",
+    "no_rule": "tokenizers" if RELEASE_1 else "fastokens",
     "wordpiece": "tokie",
     "unigram": "tokenizers",
     "sp_unigram": "sentencepiece",
@@ -73,17 +82,25 @@ def test_every_family(encode, trained, chunk_bytes, name):
 
 @pytest.mark.parametrize("name", HUB)
 def test_hub_tokenizers(encode, hub, name):
-    folder = hub(name)
+    by_name = encode(TEXTS, name)
+    assert engine(by_name) == HUB[name]
+    assert documents_of(by_name) == expected(library_encoder(hub(name)), TEXTS, by_name.tokenizer.eod_token)
+    if RELEASE_1:
+        return
+    from transformers import AutoTokenizer
+
     live = AutoTokenizer.from_pretrained(name)
     eod = live.sep_token_id if live.eos_token_id is None else live.eos_token_id
-    by_name, by_method = encode(TEXTS, name), encode(TEXTS, None, tokenize_fn=live.encode)
-    assert engine(by_name) == engine(by_method) == HUB[name]
-    assert documents_of(by_name) == expected(library_encoder(folder), TEXTS, eod)
+    by_method = encode(TEXTS, None, tokenize_fn=live.encode)
+    assert engine(by_method) == HUB[name] and by_name.tokenizer.eod_token == eod
     assert documents_of(by_method) == expected(live.encode, TEXTS, eod)
     assert by_name.tokenizer.fingerprint == by_method.tokenizer.fingerprint
 
 
+@pytest.mark.skipif(RELEASE_1, reason="needs transformers")
 def test_live_objects_get_the_fast_path(encode, trained):
+    from transformers import AutoTokenizer
+
     fast = AutoTokenizer.from_pretrained(trained["llama"])
     fast("left in the backend", truncation=True, max_length=2)
     bare = tokenizers.Tokenizer.from_file(str(trained["llama"] / "tokenizer.json"))
@@ -101,7 +118,10 @@ def test_live_objects_get_the_fast_path(encode, trained):
         assert (engine(store), documents_of(store)) == ("gigatoken", expected(processor.encode, TEXTS, 2))
 
 
+@pytest.mark.skipif(RELEASE_1, reason="needs transformers")
 def test_objects_that_do_their_own_thing(encode, trained):
+    from transformers import ByT5Tokenizer
+
     slow = ByT5Tokenizer()
     assert documents_of(encode(SAMPLE, slow)) == expected(slow.encode, SAMPLE, 1)
     backwards = sentencepiece.SentencePieceProcessor(str(trained["sp_bpe"]), reverse=True)
@@ -127,7 +147,7 @@ def test_a_bare_rank_file_is_refused(encode, tmp_path):
 
 
 def test_the_end_token_is_declared_or_asked_for(encode, trained, tmp_path):
-    bare = tokenizers.Tokenizer.from_file(str(trained["gpt"] / "tokenizer.json"))
+    bare = library_tokenizer(trained["gpt"])
     assert encode(["a"], trained["gpt"])[0][-1] == bare.token_to_id("</s>")
     assert encode(["a"], trained["unigram"])[0][-1] == 1  # Its </s>. It lacks GPT-2's marker.
     with pytest.raises(lmdl.DataError, match=r"declares no end token.*<\|endoftext\|>"):
@@ -140,13 +160,15 @@ def test_the_end_token_is_declared_or_asked_for(encode, trained, tmp_path):
 
 def test_marker_text(encode, trained):
     text = "the marker <|endoftext|> ends a file"
-    bare = tokenizers.Tokenizer.from_file(str(trained["gpt"] / "tokenizer.json"))
+    bare = library_tokenizer(trained["gpt"])
     store = encode([text, "a"], trained["gpt"])
     assert store[0][:-1].tolist() == bare.encode(text).ids
     assert store.meta.encoding["counts"] == {"special_tokens_in_text": 1}
-    bare.encode_special_tokens = True
+    options = {"encode_special_tokens": True} if RELEASE_1 else {}
+    if not RELEASE_1:
+        bare.encode_special_tokens = True
     store = encode([text, "a"], trained["gpt"], split_special_tokens=True)
-    assert store[0][:-1].tolist() == bare.encode(text).ids
+    assert store[0][:-1].tolist() == bare.encode(text, **options).ids
     assert store.meta.encoding["counts"] == {}
 
 

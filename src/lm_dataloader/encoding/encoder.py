@@ -62,7 +62,7 @@ class Encoder:
         self,
         tokenizer: TokenizerSource | None,
         options: Options,
-        workers: int = 1,
+        workers: int | None = None,
         storage_options: StorageOptions = None,
         *,
         tune_gc: bool = False,
@@ -88,7 +88,7 @@ class Encoder:
             processor = find_processor(tokenizer, options.use_processor, storage_options)
             tokenizer = processor.tokenizer if processor else tokenizer
             split = options.split_special_tokens and not options.fine_tuning
-            reference = load_reference(tokenizer, split, workers, storage_options)
+            reference = load_reference(tokenizer, split, workers or 1, storage_options)
             if processor and processor.chat_template:
                 reference.chat_templates = processor.chat_template
             fingerprint, known_size = reference.summary
@@ -123,7 +123,7 @@ class Encoder:
                 model_type=reference.model_type,
                 pad_token=reference.specials.get(pad) if pad else None,
             )
-            self.tokenizer = Tokenizer(reference, ENGINES if options.engine == "auto" else ())
+            self.tokenizer = Tokenizer(reference, ENGINES if options.engine == "auto" else (), workers)
             if options.chosen_key:
                 from .pairs import PairEncoder
 

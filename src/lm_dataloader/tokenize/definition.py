@@ -30,6 +30,12 @@ def with_section(definition: str, name: str, value: Any) -> str:
     return definition[:start] + json.dumps(value) + definition[end:]
 
 
+def with_entries(definition: str, name: str, entries: Mapping[str, Any]) -> str:
+    """`definition` with more entries in the object under `name`, which has some already."""
+    text = "".join(f"{json.dumps(key)}:{json.dumps(value)}," for key, value in entries.items())
+    return re.sub(rf'"{name}"\s*:\s*{{', lambda opening: opening[0] + text, definition, count=1)
+
+
 def without(definition: str, *names: str) -> str:
     for name in names:
         if section(definition, name) is not None:

@@ -2,6 +2,7 @@
 
 import json
 import platform
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -28,6 +29,14 @@ class Findings:
         except OSError:
             return []
         return [json.loads(text) for checksum, _, text in lines if checksum == self._checksum(text)]
+
+    def recall(self, name: str, find: Callable[[], Any]) -> Any:
+        """What `find` gives, or gave earlier. It must be fit for JSON."""
+        for finding in self.read():
+            if name in finding:
+                return finding[name]
+        self.add(**{name: (value := find())})
+        return value
 
     def add(self, **finding: Any) -> None:
         text = json.dumps(finding, separators=(",", ":")).encode()

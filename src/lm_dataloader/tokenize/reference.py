@@ -17,12 +17,14 @@ import xxhash
 
 from ..errors import DataError
 from ..util.cached import cached
+from ..util.parallel import cpu_count
 from ..util.per_process import OwningProcess, PerProcess
 from ..util.ragged import Ragged, text_array, utf8
 from .definition import AddedToken, is_second_format, section, with_added_tokens
 from .findings import Findings
 
 _IMPORTED_IN = OwningProcess()
+_all_cores = cache(cpu_count)
 
 
 def in_child_process() -> bool:
@@ -61,8 +63,8 @@ class Reference(ABC):
     def encode(self, texts: pa.Array) -> Ragged:
         """Each text's own ids, without `prefix` and `suffix`."""
 
-    def encode_on_this_thread(self, texts: pa.Array) -> Ragged:
-        """As `encode`, but the library starts no threads of its own."""
+    def encode_on(self, cores: int, texts: pa.Array) -> Ragged:
+        """As `encode`, for a caller that may keep only so many cores busy."""
         return self.encode(texts)
 
     def load(self) -> None:  # noqa: B027
@@ -82,8 +84,17 @@ class Reference(ABC):
     @cached
     def summary(self) -> tuple[str | None, int | None]:
         """The vocabulary's fingerprint, and its highest id plus one."""
+        return self._summary()
+
+    def _summary(self) -> tuple[str | None, int | None]:
         vocabulary = self.vocabulary()
         return self.summarize(vocabulary) if vocabulary else (None, None)
+
+    @cached
+    def identity(self) -> str:
+        """Equal only for references that give the same ids. Only for one that has a `definition`."""
+        assert self.definition
+        return f"{self.library} {xxhash.xxh3_128_hexdigest(self.definition[1])} {self.split_special_tokens}"
 
     @staticmethod
     def summarize(vocabulary: Mapping[str, int]) -> tuple[str, int]:
@@ -125,34 +136,30 @@ class HuggingFace(Reference):
         self._tokenizer: Any = None
         self._loading = PerProcess(threading.Lock)
         # With these in the cache, the tokenizer can load later, while an engine does.
-        findings = Findings(self.library, xxhash.xxh3_128_hexdigest(self.definition[1]), split_special_tokens)
-        if known := findings.read():
-            facts = known[0]
-        else:
-            findings.add(**(facts := self._facts()))
+        self._findings = Findings(self.identity)
+        facts = self._findings.recall("tokens", self._facts)
         self.added_tokens = {id: AddedToken(*token) for id, token in facts["added"]}
         self.specials = {
             token.content: id
             for id, token in self.added_tokens.items()
             if token.special and token.content != facts["unknown"]
         }
-        self.prefix, self.suffix, self.summary = (tuple(facts[key]) for key in ("prefix", "suffix", "summary"))
+        self.prefix, self.suffix = tuple(facts["prefix"]), tuple(facts["suffix"])
+
+    def _summary(self) -> tuple[str | None, int | None]:
+        fingerprint, size = self._findings.recall("summary", super()._summary)
+        return fingerprint, size
 
     def _facts(self) -> dict[str, Any]:
         tokenizer = self.tokenizer
         added = tokenizer.added_tokens if compiles() else tokenizer.get_added_tokens_decoder()
-        self.added_tokens = {
-            id: AddedToken(*(getattr(token, field) for field in AddedToken._fields)) for id, token in added.items()
-        }
         ids, _, is_around = self.wrapped(f"a 1 {tokenizer.id_to_token(tokenizer.get_vocab_size(False) // 2)}")
         own = [place for place, around in enumerate(is_around) if not around]
-        vocabulary = self.vocabulary()
         return {
-            "added": sorted(self.added_tokens.items()),
+            "added": [(id, [getattr(added[id], field) for field in AddedToken._fields]) for id in sorted(added)],
             "unknown": self.unknown_token,
             "prefix": ids[: own[0]] if own else [],
             "suffix": ids[own[-1] + 1 :] if own else [],
-            "summary": self.summarize(vocabulary) if vocabulary else (None, None),
         }
 
     @property
@@ -252,6 +259,12 @@ class HuggingFace(Reference):
             return self.encode_on_this_thread(texts)
         encode = self.tokenizer.encode_batch if compiles() else self.tokenizer.encode_batch_fast
         return _ids_of(encode(texts.to_pylist(), **self._options), texts)
+
+    def encode_on(self, cores: int, texts: pa.Array) -> Ragged:
+        # A batch takes every core. In 0.x, though, nothing else lets go of the GIL, and so uses more than one.
+        if cores == 1 or (compiles() and (cores < _all_cores() or texts.nbytes > 1024 * len(texts))):
+            return self.encode_on_this_thread(texts)
+        return self.encode(texts)
 
     def encoding(self, text: str) -> Any:
         """The library's own result for one text."""

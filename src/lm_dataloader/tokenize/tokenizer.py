@@ -10,8 +10,10 @@ from numpy.typing import ArrayLike
 
 from ..util.ragged import Ragged, text_array, utf8
 from ..util.reports import log
+from ..util.resources import share_of_machine
 from .cuts import Cutter
-from .engines.base import Engine, Fastokens, Tokie
+from .definition import is_second_format
+from .engines.base import Engine, Fastokens, Tokie, Unsupported
 from .engines.checked import CheckedEngine, EngineMismatch
 from .engines.gigatoken import Gigatoken
 from .engines.words import Words
@@ -22,10 +24,13 @@ ENGINES: tuple[type[Engine], ...] = (Tokie, Gigatoken, Fastokens, Words)
 
 
 class Tokenizer:
-    """A reference, and the first of `engines` that agrees with it."""
+    """A reference, and the first of `engines` that agrees with it, for `workers` threads or this rank's share."""
 
-    def __init__(self, reference: Reference, engines: tuple[type[Engine], ...] = ENGINES) -> None:
+    def __init__(
+        self, reference: Reference, engines: tuple[type[Engine], ...] = ENGINES, workers: int | None = None
+    ) -> None:
         self.reference = reference
+        self._workers, self._share = workers, share_of_machine(workers)
         self._engines = engines
         self._fast = self._first_exact()
 
@@ -35,7 +40,9 @@ class Tokenizer:
             try:
                 if not (definition := definition or self.reference.tokenizer_json()):
                     break
-                return CheckedEngine(self._engines[0], definition, self.reference)
+                if is_second_format(definition) and self._engines[0] is not Words:
+                    raise Unsupported("it reads only the first format")
+                return CheckedEngine(self._engines[0], definition, self.reference, self._share)
             except (KeyboardInterrupt, MemoryError):
                 raise
             except BaseException:  # Engines refuse a tokenizer with errors of every kind, Rust panics included.
@@ -43,7 +50,7 @@ class Tokenizer:
         return None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tokenizer, (self.reference, self._engines)
+        return Tokenizer, (self.reference, self._engines, self._workers)
 
     @property
     def engine(self) -> str:
@@ -67,7 +74,7 @@ class Tokenizer:
         return Cutter(self.reference, self._encode_whole, fine)
 
     def _encode_whole(self, texts: pa.Array) -> Ragged:
-        return (self._fast or self.reference).encode(texts)
+        return self._fast.encode(texts) if self._fast else self.reference.encode_on(self._share.cores, texts)
 
     def encode(self, texts: pa.Array) -> Ragged:
         """Each text's own ids, without the reference's `prefix` and `suffix`."""

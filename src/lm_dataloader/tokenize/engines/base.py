@@ -1,15 +1,23 @@
 """The fast engines. None is trusted: `Tokenizer` checks each against the reference."""
 
 import tempfile
+import threading
 from abc import ABC, abstractmethod
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
 
+from ...util.parallel import cpu_count
+from ...util.per_process import PerProcess
 from ...util.ragged import Ragged
+from ...util.resources import Share
 from ..definition import section, without
+from ..reference import compiles
+
+_TOKIE_CALLS = 4  # At once. Each has a thread for every core, so more would only add threads.
 
 
 class Unsupported(Exception):
@@ -23,8 +31,8 @@ class Engine(ABC):
     method: ClassVar[str] = ""
 
     @abstractmethod
-    def __init__(self, definition: str) -> None:
-        """Load a `tokenizer.json`, or raise."""
+    def __init__(self, definition: str, share: Share) -> None:
+        """Load a `tokenizer.json`, or raise. Its threads and caches must keep to `share`."""
 
     @abstractmethod
     def encode(self, texts: pa.Array) -> Ragged:
@@ -44,7 +52,9 @@ class Fastokens(Engine):
 
     package = "fastokens"
 
-    def __init__(self, definition: str) -> None:
+    def __init__(self, definition: str, share: Share) -> None:
+        if compiles():
+            raise Unsupported("`tokenizers` 1 is about as fast with most rules, and much faster with some")
         import fastokens
 
         definition = without(definition, "post_processor", "truncation", "padding")
@@ -60,17 +70,22 @@ class Tokie(Engine):
 
     package = "tokie"
 
-    def __init__(self, definition: str) -> None:
+    def __init__(self, definition: str, share: Share) -> None:
         import tokie
 
         splitter = section(definition, "pre_tokenizer") or {}
         if splitter.get("type") != "BertPreTokenizer" or '"max_input_chars_per_word"' not in definition:
             raise Unsupported("it is not BERT's WordPiece")
+        if cpu_count() > 2 * share.cores:
+            raise Unsupported("each call would start a thread for every core of the machine")
+        self._calls = PerProcess(partial(threading.Semaphore, _TOKIE_CALLS))
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "tokenizer.json")
             path.write_text(without(definition, "truncation", "padding"), encoding="utf-8")
             self._tokenizer: Any = tokie.Tokenizer.from_json(str(path))
 
     def encode(self, texts: pa.Array) -> Ragged:
-        ids, sizes = self._tokenizer.encode_batch_flat(texts.to_pylist(), False)
+        strings = texts.to_pylist()
+        with self._calls.get():
+            ids, sizes = self._tokenizer.encode_batch_flat(strings, False)
         return Ragged(ids, sizes.astype(np.int64))

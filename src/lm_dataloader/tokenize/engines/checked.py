@@ -2,7 +2,10 @@
 
 import random
 import re
+import unicodedata
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import compress
 
 import numpy as np
@@ -12,7 +15,9 @@ from numpy.typing import NDArray
 
 from ...errors import DataError
 from ...util.ragged import Ragged, text_array, utf8
+from ...util.resources import Share
 from ..definition import section
+from ..findings import Findings
 from ..probes import AWKWARD, around_character, around_token
 from ..reference import Reference, library
 from .base import Engine
@@ -22,6 +27,8 @@ _UNSEEN, _RIGHT, _WRONG = 0, 1, 2
 _FIRST_SAMPLE_BYTES = 2**15
 _SAMPLE_BYTES = 2**10
 _SAMPLE_RATE = 2000
+# Verdicts hold only for the same probes, and for the Unicode tables by which engines name their own mistakes.
+_PROBING = (AWKWARD, around_character("a"), around_token("a"), unicodedata.unidata_version)
 
 
 class EngineMismatch(DataError):
@@ -38,28 +45,40 @@ class EngineMismatch(DataError):
 class CheckedEngine:
     """Gives the reference's ids: a text that holds anything the engine gets wrong goes to the reference."""
 
-    def __init__(self, engine: type[Engine], definition: str, reference: Reference) -> None:
+    def __init__(self, engine: type[Engine], definition: str, reference: Reference, share: Share) -> None:
         self.name = library(engine.package) + engine.method
-        self.engine = engine(definition)
-        self._reference = reference
+        with ThreadPoolExecutor(1) as pool:  # `tokenizers` 1 loads without the GIL.
+            loading = pool.submit(reference.load)
+            self.engine = engine(definition, share)
+            loading.result()
+        self._reference, self._encode_exactly = reference, partial(reference.encode_on, share.cores)
         self._verdicts = np.zeros(0x110000, np.uint8)  # For each code point.
         self._due = float(_FIRST_SAMPLE_BYTES)
         self._random = random.Random(0)
 
-        self._probe(np.arange(128))
+        # The probes give the same result every time, so that is kept. The samples of the input never are.
+        self._findings = Findings(reference.identity, self.name, engine.__qualname__, _PROBING)
+        for finding in self._findings.read():
+            self._verdicts[finding.get("right", [])] = _RIGHT
+            self._verdicts[finding.get("wrong", [])] = _WRONG
+        if not self._verdicts[:128].all():
+            self._probe(np.arange(128))
         if (self._verdicts[[*range(32, 127), 10]] == _WRONG).any():
             raise self._mismatch("plain ASCII")
         self._wrong_ascii = self._verdicts[:128] == _WRONG
+        self._wrong_tokens: str = self._findings.recall("wrong_tokens", partial(self._probe_tokens, definition))
+        self._findings.recall("passed", lambda: self._compare(text_array([*AWKWARD, *self._vocabulary_sample()])))
+
+    def _probe_tokens(self, definition: str) -> str:
+        """A pattern for the added tokens that the engine gets wrong."""
         added = [token["content"] for token in section(definition, "added_tokens") or ()]
         tokens = compress(added, self._failing(added, around_token))
-        # With no regard to case, since a normalizer may turn text into an added token.
-        self._wrong_tokens = "|".join(re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", token) for token in tokens)
-        self._compare(text_array([*AWKWARD, *self._vocabulary_sample()]))
+        return "|".join(re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", token) for token in tokens)
 
     def _vocabulary_sample(self) -> list[str]:
         """Tokens as texts: they show whether a token that no merge reaches is found."""
         texts = []
-        for id in self._random.choices(range(self._reference.summary[1] or 1), k=500):
+        for id in random.Random(0).choices(range(self._reference.summary[1] or 1), k=500):
             try:
                 texts.append(self._reference.decode([id]))
             except KeyError:  # A gap in the ids.
@@ -82,9 +101,9 @@ class CheckedEngine:
     def _encode(self, texts: pa.Array) -> Ragged:
         doubtful = self._doubtful(texts)
         if len(doubtful) == len(texts):
-            return self._reference.encode(texts)
+            return self._encode_exactly(texts)
         encoded = self._run(texts)
-        return encoded.replace(doubtful, self._reference.encode(texts.take(doubtful))) if len(doubtful) else encoded
+        return encoded.replace(doubtful, self._encode_exactly(texts.take(doubtful))) if len(doubtful) else encoded
 
     def _run(self, texts: pa.Array) -> Ragged:
         try:
@@ -108,7 +127,7 @@ class CheckedEngine:
             places = np.concatenate([places, controls[self._wrong_ascii[data[controls]]]])
         doubtful = np.zeros(len(texts), bool)
         doubtful[offsets.searchsorted(places, "right") - 1] = True
-        if self._wrong_tokens:
+        if self._wrong_tokens:  # With no regard to case, since a normalizer may turn text into an added token.
             found = pc.match_substring_regex(texts, self._wrong_tokens, ignore_case=True)
             doubtful |= found.to_numpy(zero_copy_only=False)
         return doubtful.nonzero()[0]
@@ -117,7 +136,9 @@ class CheckedEngine:
         """Engines carry Unicode tables of their own, so try each character when it first appears."""
         chars = [chr(point) for point in points.tolist()]
         wrong = self._failing(chars, around_character)
-        self._verdicts[points] = np.where(wrong | [self.engine.mistakes(char) for char in chars], _WRONG, _RIGHT)
+        wrong |= [self.engine.mistakes(char) for char in chars]
+        self._verdicts[points] = np.where(wrong, _WRONG, _RIGHT)
+        self._findings.add(right=points[~wrong].tolist(), wrong=points[wrong].tolist())
 
     def _failing(self, items: list[str], probes: Callable[[str], list[str]]) -> NDArray[np.bool_]:
         differing = self._differing(text_array([text for item in items for text in probes(item)]))
@@ -126,7 +147,7 @@ class CheckedEngine:
     def _differing(self, texts: pa.Array, ours: Ragged | None = None) -> NDArray[np.bool_]:
         if not len(texts):
             return np.empty(0, bool)
-        pairs = zip((ours or self._run(texts)).tolist(), self._reference.encode(texts).tolist(), strict=True)
+        pairs = zip((ours or self._run(texts)).tolist(), self._encode_exactly(texts).tolist(), strict=True)
         return np.array([fast != right for fast, right in pairs])
 
     def _compare(self, texts: pa.Array) -> None:

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import sys
 import threading
 import unicodedata
@@ -15,7 +16,8 @@ from numpy.typing import NDArray
 from ...util.parallel import cpu_count
 from ...util.per_process import PerProcess
 from ...util.ragged import Ragged, utf8
-from ..definition import section, with_section
+from ...util.resources import Share
+from ..definition import section, with_entries, with_section
 from ..tiktoken import BYTE_SPELLING
 from .base import Engine, Unsupported
 
@@ -30,7 +32,7 @@ class Gigatoken(Engine):
 
     package = "gigatoken"
 
-    def __init__(self, definition: str) -> None:
+    def __init__(self, definition: str, share: Share) -> None:
         splitter = section(definition, "pre_tokenizer") or {}
         steps = splitter.get("pretokenizers", [splitter] if splitter else [])
         kinds = [step["type"] for step in steps]
@@ -38,27 +40,31 @@ class Gigatoken(Engine):
             raise Unsupported("it would apply a splitting rule that the tokenizer does not have")
         # SmolLM and StarCoder first cut at every digit, which we can do for it.
         self._cut_digits = kinds == ["Digits", "ByteLevel"] and steps[0]["individual_digits"]
-        if self._cut_digits:
-            definition = with_section(definition, "pre_tokenizer", steps[1])
-        self._definition = definition
+        self._definition, self._cores = definition, share.cores
         self._missing: set[int] = set()
         self._shared = PerProcess(_SharedInstance)  # At a fork, another thread may be inside the parent's.
+        if self._cut_digits:
+            vocabulary = section(definition, "vocab")
+            own = vocabulary.keys() - {token["content"] for token in section(definition, "added_tokens") or ()}
+            self._joins_digits = re.search(r"[0-9].|.[0-9]", "\n".join(own)) is not None
+            self._definition = with_section(definition, "pre_tokenizer", steps[1])
+            self._add_missing_bytes(vocabulary)
         try:
             self._instance()
         except RuntimeError:
-            if "ByteLevel" not in kinds:
+            if "ByteLevel" not in kinds or self._cut_digits:
                 raise
-            self._add_missing_bytes()
+            self._add_missing_bytes(section(definition, "vocab"))
             self._instance()
-        self._watch = _MemoryWatch()
+        self._watch = _MemoryWatch(share)
 
-    def _add_missing_bytes(self) -> None:
+    def _add_missing_bytes(self, vocabulary: dict[str, int]) -> None:
         """It refuses a vocabulary that lacks some bytes. Texts with those go to the reference, so any id will do."""
-        vocabulary, added = (section(self._definition, name) for name in ("vocab", "added_tokens"))
         self._missing = {byte for byte in range(256) if chr(BYTE_SPELLING[byte]) not in vocabulary}
-        free = max(*vocabulary.values(), *(token["id"] for token in added)) + 1
-        vocabulary |= {chr(BYTE_SPELLING[byte]): id for id, byte in enumerate(self._missing, free)}
-        self._definition = with_section(self._definition, "vocab", vocabulary)
+        added = section(self._definition, "added_tokens") or ()
+        free = max([*vocabulary.values(), *(token["id"] for token in added)]) + 1
+        spelled = {chr(BYTE_SPELLING[byte]): id for id, byte in enumerate(self._missing, free)}
+        self._definition = with_entries(self._definition, "vocab", spelled)
 
     def reserve_memory(self, size: int) -> None:
         self._watch.reserve_memory(size)
@@ -74,7 +80,7 @@ class Gigatoken(Engine):
             if shared.instance and self._watch.is_full(shared.instance):
                 shared.instance = None  # Freed before the next is loaded.
             if shared.instance is None:
-                shared.instance = _Instance(self._definition)
+                shared.instance = _Instance(self._definition, self._cores)
             return shared.instance
 
     def encode(self, texts: pa.Array) -> Ragged:
@@ -83,8 +89,12 @@ class Gigatoken(Engine):
             return self._instance().encode(data, offsets)
         digits = data - np.uint8(ord("0")) < 10
         edges = np.zeros(len(data) + 1, bool)
-        edges[:-1] = digits
-        edges[1:] |= digits
+        if self._joins_digits:
+            edges[:-1] = digits
+            edges[1:] |= digits
+        else:  # No token could reach across a cut. It matters only after a run of white space, which it keeps whole.
+            may_be_space = data.view(np.int8) <= ord(" ")
+            edges[2:-1] = digits[2:] & may_be_space[1:-1] & may_be_space[:-2]
         edges[offsets] = True
         cuts = edges.nonzero()[0]
         return self._instance().encode(data, cuts).joined(cuts.searchsorted(offsets))
@@ -101,12 +111,14 @@ class _SharedInstance:
 class _Instance:
     """A loaded tokenizer, with a cache for each core. A small `parallel` call takes a free one, on its thread."""
 
-    def __init__(self, definition: str) -> None:
+    def __init__(self, definition: str, cores: int) -> None:
         import gigatoken
 
         self._tokenizer = gigatoken.Tokenizer.from_json(definition)
         allowed = os.environ.get("RAYON_NUM_THREADS", "")
-        self._caches = threading.Semaphore(int(allowed) if allowed.isdecimal() and int(allowed) else cpu_count())
+        caches = int(allowed) if allowed.isdecimal() and int(allowed) else cpu_count()
+        self._caches = threading.Semaphore(min(caches, cores))
+        self._is_alone = cores == 1  # A `parallel` call would start a pool of threads, only to leave it idle.
         self._has_caches = type(self._tokenizer.backend).__name__ == "BPETokenizer"
         self.bytes_seen = self.bytes_watched = 0
 
@@ -120,7 +132,7 @@ class _Instance:
             return self._call(data, offsets, parallel=False)
         if len(data) <= _CALL_BYTES:
             with self._caches:  # It would spin until one is free.
-                return self._call(data, offsets, parallel=True)
+                return self._call(data, offsets, parallel=not self._is_alone)
         half = min(int(offsets.searchsorted(len(data) // 2)), len(offsets) - 2)
         middle = offsets[half]
         return self._encode(data[:middle], offsets[: half + 1]).extended(
@@ -144,8 +156,8 @@ class _Instance:
 class _MemoryWatch:
     """gigatoken remembers every word it meets, and does not say how much that takes. So watch the whole process."""
 
-    def __init__(self) -> None:
-        self._budget = min(CACHE_BYTES_PER_CORE * max(2, cpu_count()), psutil.virtual_memory().total // 4)
+    def __init__(self, share: Share) -> None:
+        self._budget = min(CACHE_BYTES_PER_CORE * max(2, share.cores), share.memory // 4)
         self._ceiling = _private_memory() + self._budget
         self._is_shared = False
         self._failed_evictions = 0

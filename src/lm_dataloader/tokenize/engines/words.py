@@ -5,6 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...util.ragged import Ragged, text_array, utf8
+from ...util.resources import Share
 from ..definition import AddedToken, section, with_added_tokens
 from ..reference import HuggingFace
 from .base import Engine, Unsupported
@@ -21,7 +22,7 @@ class Words(Engine):
     package = "tokenizers"
     method = ", word by word"
 
-    def __init__(self, definition: str) -> None:
+    def __init__(self, definition: str, share: Share) -> None:
         splitter = section(definition, "pre_tokenizer") or {}
         first = (splitter.get("pretokenizers") or [splitter])[0]
         self._any_space = first.get("type") in ("WhitespaceSplit", "Whitespace", "BertPreTokenizer")
@@ -31,6 +32,8 @@ class Words(Engine):
         separated = with_added_tokens(definition, {2**31 - 1: AddedToken(_SEPARATOR, special=True)})
         self._reference = HuggingFace("words", separated, split_special_tokens=False)
         self._separator = self._reference.token_id(_SEPARATOR)
+        self._reference.load()
+        self._cores = share.cores
         self._known = text_array([]), Ragged.of([])  # One value, so that threads see both halves change together.
 
     def mistakes(self, char: str) -> bool:
@@ -70,6 +73,6 @@ class Words(Engine):
         nothing, separator = text_array(["", _SEPARATOR])
         separated = pc.binary_join_element_wise(pc.replace_substring(words, _SEPARATOR, ""), separator, nothing)
         groups = pa.LargeListArray.from_arrays([*range(0, len(words), _WORDS_IN_TEXT), len(words)], separated)
-        ids = self._reference.encode(pc.binary_join(groups, nothing)).ids
+        ids = self._reference.encode_on(self._cores, pc.binary_join(groups, nothing)).ids
         is_separator = ids == self._separator
         return Ragged(ids[~is_separator], np.diff(is_separator.nonzero()[0], prepend=-1) - 1)
