@@ -19,6 +19,7 @@ from lm_dataloader.chat.offsets import ByOffsets
 from lm_dataloader.chat.sample import Passage
 from lm_dataloader.chat.sentinels import Specials
 from lm_dataloader.records.objects import BadRecord
+from lm_dataloader.tokenize.decode import own_decoder
 from lm_dataloader.tokenize.load import load_reference
 
 HUB = [
@@ -61,13 +62,14 @@ def outcomes(folder, tokenizers, out):
             state.write_text(json.dumps(loader.state_dict()))
         loader.load_state_dict(json.loads(state.read_text()))
         results[name] = dict(next(iter(loader)))
+        results[f"{name}, explained"] = str(loader.explain(1))
 
     for name, path in tokenizers.items():
         store, reference = lmdl.encode(source, out / name, tokenizer=path), load_reference(path)
         assert lmdl.encode(source, folder / name, tokenizer=path).fingerprint == store.fingerprint
         info = store.tokenizer
         results[name] = [store.fingerprint, info.fingerprint, info.definition, info.eod_token, dict(reference.specials)]
-        results[f"{name}, decoded"] = store.decode(store[0])
+        results[f"{name}, decoded"] = [own_decoder(store).text(store[0].tolist()), own_decoder(store).piece(220).hex()]
         results[f"{name}, a pair"] = reference.wrapped("a 1", "b 2 c")
         results[f"{name}, located"] = located(reference)
     for name in ("llama", "unigram"):
@@ -84,6 +86,7 @@ def outcomes(folder, tokenizers, out):
     batches("middle", lmdl.LMDataset(folder / "later", 64, transform=lmdl.FillInMiddle(1.0)))
     for name in ("distilbert-base-uncased", "ModernBERT-base"):
         batches(f"masked-{name}", lmdl.LMDataset(folder / name, 64, transform=lmdl.MaskedLM(whole_words=True)))
+    results["audit"] = str(lmdl.audit(folder / "llama", against=source))
     table = lmdl.load_dataset("json", data_files=str(source), split="train")
     results["table"] = table.tokenize(f"{tokenizers['wordpiece']}/tokenizer.json", column="text")["input_ids"][:3]
     return plain(results)
@@ -110,7 +113,8 @@ def test_both_releases_agree(tmp_path, trained, hub):
     command = [sys.executable, __file__, tmp_path, json.dumps(tokenizers)]
     new = json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": path}))
     assert [name for name in old if old[name] != new[name]] == []
-    assert lmdl.encode(tmp_path / "text.jsonl", tmp_path / "new" / "later", tokenizer=later).decode([1])
+    store = lmdl.encode(tmp_path / "text.jsonl", tmp_path / "new" / "later", tokenizer=later)
+    assert "<fim_prefix>" in own_decoder(store).text(store[0].tolist())
     with pytest.raises(lmdl.DataError, match=r"written by `tokenizers` 1.*Install tokenizers>=1"):
         load_reference(tmp_path / "second-format.json")
 

@@ -43,6 +43,8 @@ class Placer:
 
     def _counts(self, head: str, following: str, ids: Sequence[int]) -> tuple[int, int]:
         own = self._encode(head)
+        if head[-1] == following == " " and self._encode(head + following) == own:
+            own = self._encode(head.rstrip(" "))  # A normalizer makes one space of many, which stands for the last.
         differing = (number for number, (a, b) in enumerate(zip(own, ids, strict=False)) if a != b)
         same = next(differing, min(len(own), len(ids)))
         ends_unknown = own[-1:] == [self._unknown] and not following.isspace()  # Its spelling does not tell its length.
