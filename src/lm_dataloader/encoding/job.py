@@ -13,6 +13,7 @@ import pyarrow as pa
 from ..corpus.batches import holds_batch
 from ..errors import DataError
 from ..records.chunk import Chunk
+from ..records.read import memory_ahead
 from ..records.shards import Shard, whole_files
 from ..storage.atomic import discard_staging, staging_folder
 from ..storage.remote.retry import Denied, Outage
@@ -72,6 +73,8 @@ class Job:
         return whole_files(self.source.files)
 
     def run(self, overwrite: bool) -> MMapIndexedDataset:
+        if self.encoder.tokenizer and (held := memory_ahead(self.source.files, self.workers)):
+            self.encoder.tokenizer.reserve_memory(held)  # Or the engine would take it for its own cache, and drop that.
         with self.output.locked():  # Of many ranks that call this at once, one writes and the rest find its store.
             fresh = overwrite or not self.output.exists()
             self.encoder.run_with_engine_fallback(
@@ -94,7 +97,7 @@ class Job:
             self.output.check_writable(overwrite)
             shards = self.shards()
             with self.output.create(
-                self.encoder.dtype, overwrite=overwrite, checkpoint=self._resumed(shards)
+                self.encoder.dtype, overwrite=overwrite, checkpoint=self._resumed(shards), workers=self.workers
             ) as writer:
                 self._fill(writer, shards)
         except EngineMismatch:

@@ -1,7 +1,9 @@
 """Reads a job's shards for the tokenizer, with a position after each item from which a later run can go on."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from itertools import takewhile
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import groupby, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +12,9 @@ import xxhash
 from ..records.chunk import Chunk, Fault, SeekPoint
 from ..records.files import COLUMNAR
 from ..records.json import JsonChunk
-from ..records.read import joined
+from ..records.read import Reader, Run, begun_early
 from ..records.select import take
-from ..records.shards import PositionTracker, ReadPosition, Shard, ShardReader, group_at
+from ..records.shards import PositionTracker, ReadPosition, Shard, group_at, group_runs
 from ..records.skip_log import SkipLog
 from ..records.text import TextChunk
 from .encoder import Encoder
@@ -48,7 +50,7 @@ class JobReader:
         self.start = start
         self.size = sum(shard.size for shard in shards)
         self.strays = list(start.strays)
-        self._reader: ShardReader | None = None  # Of the group under way.
+        self._reader: Reader | None = None  # Of the group under way.
         self._bytes_before = sum(shard.size for shard in shards[: start.read.shard])
         self._bytes_sought_past = 0  # In the group under way.
         if start.read.seek_point and (shard := shards[start.read.shard]).file.kind not in COLUMNAR:
@@ -66,27 +68,39 @@ class JobReader:
         If its first chunk has 5 records, it yields the last 2, with `records=5` and `records_in_group=105`.
         """
         tracker = PositionTracker(self.start.read)
-        number, seek_point = self.start.read.shard, self.start.read.seek_point
         records_in_group = self.start.records_in_group - self.start.read.records
+        with closing(self._groups()) as groups:
+            for number, chunks in groups:
+                for item in self._encoder.divide(chunks):
+                    chunk = item.record if isinstance(item, DocumentPart) else item
+                    records = 1 if isinstance(item, DocumentPart | Fault) else len(item.lines)
+                    used = tracker.advance(number, chunk.seek_point, records)
+                    records_in_group += records
+                    position = JobPosition(tracker.position, records_in_group, self.strays)
+                    if used == 0:
+                        yield item, position
+                    elif used < records:
+                        yield take(chunk, np.arange(used, records)), position
+                records_in_group = 0
+
+    def _groups(self) -> Generator[tuple[int, Iterator[Chunk]], None, None]:
+        """The number of each group's first shard, and its chunks. Files are read ahead across the ends of groups."""
+        with closing(begun_early(self._runs(), self._workers)) as runs:
+            for number, own in groupby(runs, lambda run: run.group):
+                reader = self._reader = Reader([], self._encoder.options, self._encoder.keys)
+                yield number, reader.follow(own)
+                size = sum(shard.size for shard in group_at(self._shards, number))
+                self._bytes_before += size or reader.bytes_read  # A pipe has no size.
+                self._reader, self._bytes_sought_past = None, 0
+                self.strays = self.strays + reader.strays  # A new list: earlier positions hold the old one.
+
+    def _runs(self) -> Iterator[Run]:
+        number, seek_point = self.start.read.shard, self.start.read.seek_point
         while number < len(self._shards):
             group = group_at(self._shards, number)
-            reader = self._reader = ShardReader(group, self._encoder.options, self._encoder.keys, self._workers)
-            chunks = joined(reader.chunks(seek_point)) if len(group) == 1 else reader.chunks()
-            for item in self._encoder.divide(chunks):
-                chunk = item.record if isinstance(item, DocumentPart) else item
-                records = 1 if isinstance(item, DocumentPart | Fault) else len(item.lines)
-                used = tracker.advance(number, chunk.seek_point, records)
-                records_in_group += records
-                position = JobPosition(tracker.position, records_in_group, self.strays)
-                if used == 0:
-                    yield item, position
-                elif used < records:
-                    yield take(chunk, np.arange(used, records)), position
-            self._bytes_before += sum(shard.size for shard in group) or reader.bytes_read  # A pipe has no size.
-            self._reader, self._bytes_sought_past = None, 0
-            self.strays = self.strays + reader.strays  # A new list: earlier positions hold the old one.
-            number += len(group)
-            seek_point, records_in_group = None, 0
+            for run in group_runs(group, self._encoder.options, self._encoder.keys, self._workers, seek_point):
+                yield replace(run, group=number)
+            number, seek_point = number + len(group), None
 
     def version_before(self, number: int) -> str:
         """Equal only while the shards before `number` are untouched. `number` never falls between calls."""

@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -12,14 +12,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..errors import DataError
-from ..util.parallel import in_order
+from ..util.ahead import Source, read_ahead
 from . import chunk
 from .chunk import TEXT, Chunk, Fault, SeekPoint, missing_key, wrong_type
 from .objects import ObjectChunk, is_used
 from .skip_log import SkipLog
 from .values import to_records
-
-_BATCHES_AHEAD = 4  # Of each row group that is decoded on another thread.
 
 Keys = list[str] | None  # The fields in use; None for all of them.
 Batches = Iterable[tuple[int | None, pa.RecordBatch]]  # Each with the number of the group that it starts, if any.
@@ -167,18 +165,21 @@ def _parquet_on_threads(
 ) -> tuple[pa.Schema, Batches]:
     file, size = _open_parquet(source), os.path.getsize(path)
 
-    def begun(number: int) -> tuple[int, Batches]:
-        rest = iter(_row_group(_open_parquet(pa.OSFile(path), file.metadata), number, keys))
-        try:
-            return number, chain(list(islice(rest, _BATCHES_AHEAD)), rest)
-        except (pa.ArrowException, OSError):  # Again in its turn, so that the rows before the damage come first.
-            return number, _row_group(file, number, keys)
+    footer, numbers = file.metadata, range(first, stop or file.num_row_groups)
+
+    def decoded(number: int) -> Iterator[tuple[int | None, pa.RecordBatch]]:
+        with pa.OSFile(path) as own:
+            yield from _row_group(_open_parquet(own, footer), number, keys)
 
     def batches() -> Batches:
-        numbers = range(first, stop or file.num_row_groups)
-        for number, group in in_order((partial(begun, number) for number in numbers), workers):
-            source.seek(size * number // file.num_row_groups)  # Its place shows the progress.
-            yield from group
+        groups = (
+            Source(items=decoded(number), size=footer.row_group(number).total_byte_size, at_once=workers)
+            for number in numbers
+        )
+        with closing(read_ahead(groups, workers, lambda pair: pair[1].get_total_buffer_size())) as begun:
+            for number, group in zip(numbers, begun, strict=True):
+                source.seek(size * number // file.num_row_groups)  # Its place shows the progress.
+                yield from group.items
 
     return file.schema_arrow, batches()
 

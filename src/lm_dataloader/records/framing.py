@@ -14,7 +14,7 @@ from . import chunk
 from .chunk import ByteChunk, Chunk, Fault, SeekPoint
 
 NONE: Ints = np.empty(0, np.int64)
-_LONG_LINE_BYTES = 2**11
+TOO_LONG = "this record is longer than the limit of 1 GiB. Look for an unclosed quote or bracket."
 
 
 class Frame(NamedTuple):
@@ -89,15 +89,9 @@ def _transcode(pieces: Iterable[bytes], encoding: str) -> Iterator[bytes]:
         raise DamagedError(f"the text is not valid {encoding}. Pass the file's encoding (--encoding).") from None
 
 
-def _newlines(data: bytes) -> Ints:
-    """Searching from one to the next is faster while lines are long, and NumPy once they are short."""
-    found, start = [], 0
-    while (place := data.find(b"\n", start)) >= 0:
-        found.append(place)
-        start = place + 1
-        if len(found) > 16 + start // _LONG_LINE_BYTES:
-            return np.append(found, start + (np.frombuffer(data, np.uint8)[start:] == 10).nonzero()[0])
-    return np.array(found, np.int64)
+def newlines_of(data: bytes) -> Ints:
+    """NumPy releases the GIL, which `bytes.find` does not."""
+    return (np.frombuffer(data, np.uint8) == 10).nonzero()[0]
 
 
 def cut(
@@ -122,7 +116,7 @@ def cut(
             damage = str(error)
         data = b"".join(parts)
         del parts
-        newlines = NONE if final and framer.takes_whole_file else _newlines(data)
+        newlines = NONE if final and framer.takes_whole_file else newlines_of(data)
         parser_state = framer.parser_state()
         seek_point = None if parser_state is None else SeekPoint(position, line, parser_state)
         frame = framer.frame(data, newlines, final)
@@ -133,7 +127,7 @@ def cut(
         pending, position = data[frame.used :], position + frame.used
         line += int(newlines.searchsorted(frame.used))
         if len(pending) > chunk.MAX_RECORD_BYTES:
-            damage = "this record is longer than the limit of 1 GiB. Look for an unclosed quote or bracket."
+            damage = TOO_LONG
     yield from framer.finish(file, line)
     if damage:
         yield Fault.at(file, line, damage)

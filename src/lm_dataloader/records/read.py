@@ -2,9 +2,11 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
 from functools import partial
-from itertools import chain, groupby, islice
+from itertools import chain, groupby
 from typing import IO, Any, cast
 
 import pyarrow as pa
@@ -13,7 +15,7 @@ from ..errors import DataError
 from ..storage.compression import DamagedError, decompress
 from ..storage.lfs import MAX_POINTER_BYTES, POINTER_PROBLEM, is_pointer
 from ..storage.listing import stray_part
-from ..util.parallel import in_order
+from ..util.ahead import Source, bytes_ahead, read_ahead
 from . import chunk, columnar, tar
 from . import zip as zip_archive
 from .archives import MemberNames
@@ -23,14 +25,75 @@ from .files import COLUMNAR, File, Kind, contents, kind_of, refuse_copies, unkno
 from .framing import Framer, bom_length, cut, looks_like_utf16
 from .json import JsonChunk, JsonFramer
 from .json_field import field_chunks
+from .line_blocks import line_chunks
 from .options import FieldReading, Reading
+from .seeking import has_separators, may_have_separators, row_groups
 from .strays import is_map_cache, is_settings, is_stray
 from .text import TextChunk, TextFramer, with_known_line_ends
 
 _TEXT = Kind("text")
 _SLOW = {"xz", "bzip2"}  # One thread unpacks these more slowly than the others tokenize.
-_CHUNKS_AHEAD = 16
+_LEAST_PARTS = 4  # A file of fewer chunks or row groups is read by one thread, beside other files.
 _FILE_COST = 2048  # Opening a file takes about as long as reading this many bytes of it.
+
+
+@dataclass(kw_only=True)
+class Run(Source[Chunk]):
+    """The chunks of one file, or of some small ones. It may be read on any thread, so it has a reader of its own."""
+
+    reader: "Reader"
+    group: int = 0  # For the caller's use.
+
+    @classmethod
+    def of(cls, file: File, reader: "Reader", chunks: Iterator[Chunk], workers: int) -> "Run":
+        if workers == 1 or reader.workers > 1 or not file.version:  # A pipe may keep a thread waiting for ever.
+            at_once = 0
+        elif {file.kind.compression, file.kind.tar_compression} & _SLOW:
+            at_once = workers
+        else:
+            at_once = _readers(workers)
+        return cls(items=chunks, size=_weight(file), at_once=at_once, reader=reader)
+
+
+def runs_of(files: Iterable[File], reading: Reading, keys: columnar.Keys, workers: int) -> Iterator[Run]:
+    for group in _groups(files):
+        if _is_small(file := group[0]):
+            reader = Reader(group, reading, keys)
+            yield Run(items=reader.small_files(), size=2 * chunk.CHUNK_BYTES, at_once=2 * workers, reader=reader)
+        else:
+            reader = Reader(group, reading, keys, workers_within(file, reading, workers))
+            yield Run.of(file, reader, joined(reader.chunks_of(file)), workers)
+
+
+def begun_early(runs: Iterable[Run], workers: int) -> Generator[Run, None, None]:
+    """The same runs, several of them read at once."""
+    return read_ahead(runs, workers, lambda part: len(part.data) if isinstance(part, ByteChunk) else chunk.CHUNK_BYTES)
+
+
+def memory_ahead(files: Sequence[File], workers: int) -> int:
+    """About the most that `begun_early` holds of these files."""
+    later = (file for file in files[1 : _readers(workers)] if file.remote or file.kind != Kind("json"))
+    return min(bytes_ahead(workers), sum(map(_weight, later)))
+
+
+def workers_within(file: File, reading: Reading, workers: int) -> int:
+    """How many threads read one file: several for local JSON lines and Parquet, unless it has too few parts."""
+    if workers > 1 and file.version and not file.remote:
+        with suppress(OSError):  # The reader meets it again, in this file's turn.
+            if _has_lines(file, reading) or (file.kind == Kind("parquet") and len(row_groups(file)) >= _LEAST_PARTS):
+                return max(2, _readers(workers))
+    return 1
+
+
+def _readers(workers: int) -> int:
+    """Unpacking takes up to a third of a job's time, so this many threads keep the others busy."""
+    return 1 + workers // 3
+
+
+def _has_lines(file: File, reading: Reading) -> bool:
+    is_long_json = file.kind == Kind("json") and file.size >= _LEAST_PARTS * chunk.CHUNK_BYTES
+    is_divided = may_have_separators(file, reading) and not isinstance(reading, FieldReading)
+    return is_long_json and is_divided and has_separators(file)
 
 
 class Reader:
@@ -40,29 +103,25 @@ class Reader:
         self._files = files
         self._reading = reading
         self._keys = keys
-        self._workers = workers
+        self.workers = workers
         self.bytes_read = 0
         self.strays: list[str] = []
 
     def __iter__(self) -> Iterator[Chunk]:
-        for reader, chunks in in_order((partial(self._begin, group) for group in _groups(self._files)), self._workers):
+        with closing(begun_early(runs_of(self._files, self._reading, self._keys, self.workers), self.workers)) as runs:
+            yield from self.follow(runs)
+
+    def follow(self, runs: Iterable[Run]) -> Iterator[Chunk]:
+        """The chunks of `runs`, whose counts are added to this reader's."""
+        for run in runs:
             before = self.bytes_read
-            for part in chunks:
-                self.bytes_read = before + reader.bytes_read
+            for part in run.items:
+                self.bytes_read = before + run.reader.bytes_read
                 yield part
-            self.bytes_read = before + reader.bytes_read
-            self.strays += reader.strays
+            self.bytes_read = before + run.reader.bytes_read
+            self.strays += run.reader.strays
 
-    def _begin(self, files: list[File]) -> tuple["Reader", Iterable[Chunk]]:
-        """The reading that is worth doing ahead, on any thread, and so with counts of its own."""
-        reader, file = Reader(files, self._reading, self._keys, self._workers), files[0]
-        if _is_small(file):
-            return reader, list(reader._small_files())
-        chunks = joined(reader.chunks_of(file))
-        slow = file.version and self._workers > 1 and {file.kind.compression, file.kind.tar_compression} & _SLOW
-        return reader, chain(list(islice(chunks, _CHUNKS_AHEAD)), chunks) if slow else chunks
-
-    def _small_files(self) -> Iterator[Chunk]:
+    def small_files(self) -> Iterator[Chunk]:
         self.bytes_read = sum(file.size for file in self._files)
         undivided = self._reading.split_on is None and self._reading.encoding == "utf-8"
         files = zip(self._files, contents(self._files), strict=True)
@@ -86,16 +145,29 @@ class Reader:
             elif file.kind in COLUMNAR and file.size <= MAX_POINTER_BYTES and _holds_pointer(stream):
                 yield Fault.at(file.path, 1, POINTER_PROBLEM)
             elif file.kind in COLUMNAR:
-                workers = 1 if file.remote else self._workers  # A remote file is fetched ahead, in order.
+                workers = 1 if file.remote else self.workers  # A remote file is fetched ahead, in order.
                 file_format = str(file.kind.format)
                 for part in columnar.file_chunks(file.path, stream, file_format, self._keys, start, stop, workers):
                     self.bytes_read = before + min(stream.tell(), file.size)
                     yield part
+            elif self.shares_lines_of(file):
+                yield from self.lines_of(file, 0, file.size, 1)
             else:
                 yield from self.chunks_of_bytes(
                     file.path, self.counted(partial(stream.read, chunk.CHUNK_BYTES)), file.kind
                 )
         self.bytes_read = max(self.bytes_read, before + file.size)
+
+    def shares_lines_of(self, file: File) -> bool:
+        return file.kind.format == "json" and workers_within(file, self._reading, self.workers) > 1
+
+    def lines_of(self, file: File, start: int, stop: int, line: int) -> Iterator[Chunk]:
+        """The JSON lines from byte `start` up to `stop`, read on several threads."""
+        before = self.bytes_read
+        for part, end in line_chunks(file, start, stop, line, self.workers):
+            self.bytes_read = before + end - start
+            yield part
+        self.bytes_read = before + stop - start
 
     def counted(self, read: Callable[[], bytes]) -> Iterator[bytes]:
         """What `read` returns until it is empty, added to `bytes_read`."""

@@ -23,6 +23,7 @@ over one record, and gives `dd`.
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -32,7 +33,7 @@ from .columnar import Keys
 from .files import COLUMNAR, File, Kind
 from .framing import cut
 from .options import Reading
-from .read import Reader, framer_for
+from .read import Reader, Run, framer_for, joined, runs_of, workers_within
 from .seeking import RowGroup, has_separators, may_have_separators, records_between, row_groups
 
 # The limits of a group of small files, and so the most that is read again to resume in one.
@@ -151,10 +152,26 @@ class ShardReader:
         return chunks if can_seek else _without_seek_points(chunks)
 
     def _byte_range(self, file: File, start: SeekPoint, stop: int) -> Iterator[Chunk]:
+        if self._reader.shares_lines_of(file):
+            yield from self._reader.lines_of(file, start.offset, stop, start.line)
+            return
         with file.open(start.offset) as stream:
             pieces = self._reader.counted(lambda: stream.read(min(chunk.CHUNK_BYTES, stop - stream.tell())))
             framer = framer_for(str(file.kind.format), self._reading, **start.parser_state)
             yield from cut(file.path, pieces, "utf-8", framer, start.offset, start.line)
+
+
+def group_runs(
+    shards: Sequence[Shard], reading: Reading, keys: Keys, workers: int, seek_point: SeekPoint | None
+) -> Iterator[Run]:
+    """What a `ShardReader` would read, as runs that can be begun before their turn."""
+    if len(shards) > 1:
+        for run in runs_of([shard.file for shard in shards], reading, keys, workers):
+            yield replace(run, items=_without_seek_points(run.items))
+    else:
+        file = shards[0].file
+        reader = ShardReader(shards, reading, keys, workers_within(file, reading, workers))
+        yield Run.of(file, reader._reader, joined(reader.chunks(seek_point)), workers)
 
 
 def _without_seek_points(chunks: Iterator[Chunk]) -> Iterator[Chunk]:

@@ -1,15 +1,19 @@
 """Files that are only ever added to, and so can be taken up again at any earlier size."""
 
 import os
+from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import Executor, Future, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
 from . import meta
+
+_PIECES_UNDER_WAY = 4  # For each file.
 
 
 class GrowingFile:
@@ -50,14 +54,86 @@ class CheckedFile(GrowingFile):
         while data:
             piece = data[: step - self.size % step]
             data = data[len(piece) :]
-            self.write(piece)
-            self._hash.update(piece)
-            if self.size % step == 0:
-                self.whole_pieces.append(self._hash.hexdigest())
-                self._hash.reset()
-                if hasattr(os, "posix_fadvise"):  # Starts the disk now, so that little is left for the next fsync.
-                    os.posix_fadvise(self._file.fileno(), self.size - step, step, os.POSIX_FADV_DONTNEED)
+            self._add(piece)
+
+    def _add(self, data: memoryview) -> None:
+        """Add bytes that lie within one piece."""
+        self.write(data)
+        self._hash.update(data)
+        if self.size % meta.CHECKSUM_BYTES == 0:
+            self.whole_pieces.append(self._hash.hexdigest())
+            self._hash.reset()
+            _start_the_disk(self._file, self.size)
 
     def checksums(self) -> list[str]:
         last_piece = [self._hash.hexdigest()] if self.size % meta.CHECKSUM_BYTES else []
         return self.whole_pieces + last_piece
+
+
+class ThreadedFile(CheckedFile):
+    """Each piece is written and hashed on one of `pool`'s threads. An array must not change once it is appended.
+
+    `whole_pieces` is up to date after `sync`. A write that failed fails every later `sync`, so that no checkpoint
+    counts on it.
+    """
+
+    def __init__(self, path: Path, size: int, whole_pieces: Sequence[str], pool: Executor) -> None:
+        super().__init__(path, size, whole_pieces)
+        self._pool = pool
+        self._held: list[memoryview] = []
+        self._under_way: deque[Future[str | None]] = deque()
+
+    def _add(self, data: memoryview) -> None:
+        self._held.append(data)
+        self.size += len(data)
+        if self.size % meta.CHECKSUM_BYTES == 0:
+            self._hand_over()
+            self._hash = xxhash.xxh3_64()
+            self._collect(keep=_PIECES_UNDER_WAY)
+
+    def _hand_over(self) -> None:
+        if self._held:
+            self._under_way.append(self._pool.submit(_write_piece, self.path, self._held, self.size, self._hash))
+            self._held = []
+
+    def _collect(self, keep: int) -> None:
+        while len(self._under_way) > keep:
+            if checksum := self._under_way[0].result():
+                self.whole_pieces.append(checksum)
+            self._under_way.popleft()
+
+    def _catch_up(self) -> None:
+        self._hand_over()
+        self._collect(keep=0)
+
+    def sync(self) -> None:
+        self._catch_up()
+        super().sync()
+
+    def checksums(self) -> list[str]:
+        self._catch_up()
+        return super().checksums()
+
+    def close(self) -> None:
+        """Drops what came after the last `sync` or `checksums`, if it is not written yet."""
+        wait(self._under_way)
+        super().close()
+
+
+def _write_piece(path: Path, parts: list[memoryview], end: int, digest: xxhash.xxh3_64) -> str | None:
+    """Write `parts` so that they reach `end`. Returns the checksum of their piece, if they complete it."""
+    with path.open("r+b") as file:
+        file.seek(end - sum(map(len, parts)))
+        for part in parts:
+            digest.update(part)
+            file.write(part)
+        if end % meta.CHECKSUM_BYTES:
+            return None
+        _start_the_disk(file, end)
+    return digest.hexdigest()
+
+
+def _start_the_disk(file: BinaryIO, end: int) -> None:
+    """Send the piece that ends at `end` on its way now, so that little is left for the next fsync."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), end - meta.CHECKSUM_BYTES, meta.CHECKSUM_BYTES, os.POSIX_FADV_DONTNEED)

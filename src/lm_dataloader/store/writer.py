@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,7 @@ from .format import (
     WEIGHT_DTYPES,
     store_path,
 )
-from .growing import CheckedFile, GrowingFile
+from .growing import CheckedFile, GrowingFile, ThreadedFile
 from .images import IMAGE
 from .kept_fields import KeptFields
 from .meta import Meta
@@ -68,8 +69,10 @@ class StoreWriter:
         stack: ExitStack,
         saved: dict[str, Any],
         reserve: Callable[[int], None] | None = None,
+        workers: int = 1,
     ) -> None:
         self._path, self._reserve = path, reserve
+        self._pool = stack.enter_context(ThreadPoolExecutor(workers, "lm_dataloader")) if workers > 1 else None
         self.folder = folder = staging_folder(path)
         self.dtype = dtype
         self.tokenizer: TokenizerInfo | None = None
@@ -102,7 +105,9 @@ class StoreWriter:
         stack.callback(self.fields.writer.close)
 
     def _open(self, name: str, size: int = 0, checksums: Sequence[str] = ()) -> None:
-        self._files[name] = self._stack.enter_context(closing(CheckedFile(self.folder / name, size, checksums)))
+        path = self.folder / name
+        file = ThreadedFile(path, size, checksums, self._pool) if self._pool else CheckedFile(path, size, checksums)
+        self._files[name] = self._stack.enter_context(closing(file))
 
     def append(self, batch: DocumentBatch, unit: str = "line") -> None:
         """Add a batch. Every batch that has documents must have the same columns, apart from origins.
@@ -210,6 +215,7 @@ class StoreWriter:
 
     def _widen_weights(self) -> None:
         """Write the weights so far again, as floats. The old file stays, for a run that resumes from before this."""
+        self._files[_WEIGHTS_FILE].sync()
         self._files[_WEIGHTS_FILE].close()
         mask = (self.folder / _WEIGHTS_FILE).replace(self.folder / _MASK)
         self._add_column(WEIGHTS, StoredColumn("token", WEIGHT_DTYPES["float32"]))
@@ -368,10 +374,12 @@ def create_store(
     overwrite: bool = False,
     checkpoint: dict[str, Any] | None = None,
     reserve: Callable[[int], None] | None = None,
+    workers: int = 1,
 ) -> Iterator[StoreWriter]:
     """Yield a writer whose store appears at `store_path(prefix)` if the block ends without an error.
 
     It goes on from `checkpoint`, if there is one. `reserve` is told the size of each write before it is made.
+    With several `workers`, threads write the batches later, so their arrays must not change.
     """
     path = store_path(prefix)
     with atomic.locked(path):
@@ -380,6 +388,6 @@ def create_store(
             if checkpoint:  # It may be earlier than the one on the disk, whose data is about to be cut off.
                 atomic.unmark_finished(path)
                 _write_checkpoint(path, checkpoint)
-            writer = StoreWriter(path, np.dtype(dtype), stack, checkpoint or {}, reserve)
+            writer = StoreWriter(path, np.dtype(dtype), stack, checkpoint or {}, reserve, workers)
             yield writer
             writer._finish()

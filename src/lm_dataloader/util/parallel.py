@@ -17,6 +17,12 @@ def cpu_count() -> int:
     return int(loky.cpu_count())
 
 
+def check_not_forked(process: OwningProcess) -> None:
+    """Call before a wait for threads. After a fork they stay with the parent, so the wait would be for ever."""
+    if not process.is_current:
+        raise RuntimeError("A forked process cannot go on with its parent's iterator. Begin a new loop in it.")
+
+
 def in_order(tasks: Iterable[Callable[[], T]], workers: int) -> Generator[T, None, None]:
     """Run `tasks` on threads, only a few ahead of the consumer, so that memory stays level."""
     pool = ThreadPoolExecutor(workers, "lm_dataloader")
@@ -26,11 +32,18 @@ def in_order(tasks: Iterable[Callable[[], T]], workers: int) -> Generator[T, Non
     def results(keep: int) -> Iterator[T]:
         while running and (len(running) > keep or running[0].done()):
             yield running.popleft().result()
-            if not process.is_current:  # The threads stayed with the parent, so any wait would be for ever.
-                raise RuntimeError("A forked process cannot go on with its parent's iterator. Begin a new loop in it.")
+            check_not_forked(process)
 
     try:
-        for task in tasks:
+        tasks = iter(tasks)
+        while True:
+            try:
+                task = next(tasks, None)
+            except Exception:  # In its turn, so that the first error is the same for any number of workers.
+                yield from results(keep=0)
+                raise
+            if task is None:
+                break
             running.append(pool.submit(task))
             yield from results(keep=2 * workers)
         yield from results(keep=0)
