@@ -14,6 +14,7 @@ TOPICS = [
     "encoding",
     "engines",
     "inputs",
+    "cores",
     "loading",
     "reads",
     "balance",

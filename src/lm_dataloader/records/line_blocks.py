@@ -1,5 +1,6 @@
 """Reads one local file of JSON lines on many threads."""
 
+import os
 from collections.abc import Iterator
 from functools import partial
 from typing import BinaryIO, NamedTuple
@@ -24,6 +25,8 @@ class _Block(NamedTuple):
 
 def line_chunks(file: File, start: int, stop: int, line: int, workers: int) -> Iterator[tuple[Chunk, int]]:
     """The chunks from the start of `line`, at byte `start`, up to `stop`. Each comes with the offset of its end."""
+    # Only a change from now on matters. A cluster's machines may each have their own copy, of another date.
+    file = file._replace(version=str(os.stat(file.path).st_mtime_ns))
     ranges = (range(at, min(at + chunk.CHUNK_BYTES, stop)) for at in range(start, stop, chunk.CHUNK_BYTES))
     for block in in_order((partial(_block, file, own, start, own.stop == stop) for own in ranges), workers):
         if block is None:
