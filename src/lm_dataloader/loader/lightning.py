@@ -15,6 +15,7 @@ import torch
 
 from ..util.reports import log
 from .loader import Loader
+from .state import gather_state
 from .under_lightning import PACKAGES, FollowsLoader, delivered_in_epoch, report_lost_gradients, states_to_load
 
 # A Trainer takes only the callbacks of its own package.
@@ -138,6 +139,11 @@ class LoaderCallback(FollowsLoader, *_CALLBACKS):  # type: ignore[misc]
             batches, total = loop["epoch_loop.batch_progress"], self._step_end.total_batches
             if waiting := batches["total"]["ready"] - total:
                 _set_batches(batches, in_epoch=batches["current"]["ready"] - waiting, total=total)
+        if trainer.state.fn == "fit" and not trainer.interrupted and trainer.train_dataloader is not None:
+            # After an error, the other ranks may never get here.
+            states = loop["state_dict"].get("combined_loader")
+            if states and _training_loader(trainer).progress.has_lanes:
+                loop["state_dict"]["combined_loader"] = [gather_state(states[0])]
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._give_model(trainer, trainer.val_dataloaders)

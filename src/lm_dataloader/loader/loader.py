@@ -2,9 +2,9 @@
 
 import copy
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal, Never
+from typing import TYPE_CHECKING, Any, Literal, Never, cast
 
 from ..errors import positive
 from ..rows.base import RowDataset, check_unchanged_items
@@ -22,6 +22,7 @@ from .pair_batches import PairBatches
 from .progress import Progress, StepSettings
 from .ranks import DeviceMesh, ProcessGroup, RankChoice
 from .schedule import EpochPart, Schedule, epoch_parts
+from .state import merge_states
 from .targets import CountedSteps, count_steps
 from .tensors import converter
 from .under_lightning import watched
@@ -226,11 +227,12 @@ class Loader:
             raise ValueError(f"Epochs count from 0; got {epoch}.")
         self.progress.set_epoch(int(epoch))
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Go on from the row after a saved state's last, whatever the batch size and world size were.
 
         Args:
-            state: What `state_dict` returned, on any rank. A state of other data raises `DataError`.
+            state: What `state_dict` returned, on any rank. A state of other data raises `DataError`. With a
+                stream that has lanes, a list of all ranks' states saves reading lanes again up to their places.
 
         Example:
             >>> dataset = lmdl.LMDataset("code.lmd", 32, mode="pad")
@@ -240,13 +242,15 @@ class Loader:
             >>> sum(len(batch["input_ids"]) for batch in second)  # Of 200 rows.
             192
         """
-        self.progress.load(state)
+        self.progress.load(merge_states(state) if isinstance(state, list | tuple) else cast(Mapping[str, Any], state))
         self._counted = None
 
     # Looking. None of these changes what the Loader gives next, or the state that it saves.
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered, as plain data that is the same on every rank.
+
+        With a stream that has lanes, it also has the places of the lanes that this rank has read.
 
         Example:
             >>> loader = lmdl.Loader(lmdl.LMDataset("code.lmd", 32, mode="pad"), 8)

@@ -13,6 +13,7 @@ from ..rows.loadable import FILLER, Divisible, Loadable, Planned
 from ..rows.rows import Mask, Rows
 from ..util.ranges import Ints
 from .balance import Dealer, PinnedStep
+from .lanes import deal_by_lane
 from .phases import BatchSizePhase
 from .schedule import Schedule
 from .warm_up import cut_rows
@@ -44,6 +45,7 @@ class Feed:
     lengths: Schedule | None
     dealer: Dealer | None  # None with no balance.
     pinned: tuple[PinnedStep, ...]
+    has_lanes: bool = False
 
     @property
     def batches_per_step(self) -> int:
@@ -69,6 +71,8 @@ class Feed:
     def positions(self, steps: Ints, slots: Ints) -> Ints:
         """The rows of some batches, end to end. A slot is one batch of one rank, and `steps` never fall."""
         size = self.batch_size
+        if self.has_lanes and self.world_size > 1:
+            return self._positions_by_lane(steps, slots)
         positions = self.phase.positions(steps, slots, self.batches_per_step * self.world_size, size)
         if self.dealer and (is_dealt := self.is_dealt(steps)).any():
             distinct, which = np.unique(steps[is_dealt], return_inverse=True)
@@ -77,6 +81,13 @@ class Feed:
             dealt = firsts + self.dealer.deal(self.dealer.costs(cast(RowDataset, self.dataset), rows), self.world_size)
             positions.reshape(-1, size)[is_dealt] = dealt.reshape(len(distinct), -1, size)[which, slots[is_dealt]]
         return positions
+
+    def _positions_by_lane(self, steps: Ints, slots: Ints) -> Ints:
+        ranks, per_step = self.world_size, self.batches_per_step
+        numbers, which = np.unique(steps * per_step + slots // ranks, return_inverse=True)
+        steps, all_slots = np.divmod((numbers[:, None] * ranks + np.arange(ranks)).ravel(), per_step * ranks)
+        rounds = self.phase.positions(steps, all_slots, per_step * ranks, self.batch_size).reshape(len(numbers), -1)
+        return deal_by_lane(self.dataset, rounds, ranks)[which, slots % ranks].ravel()
 
     def is_dealt(self, steps: Ints) -> Mask:
         """Balance leaves alone an epoch's short last step, and the rows of one whose order a state has settled."""

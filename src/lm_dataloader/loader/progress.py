@@ -13,6 +13,7 @@ from ..rows.loadable import Divisible, Loadable
 from ..util.reports import log
 from .balance import Dealer, PinnedStep
 from .cursor import Cursor
+from .lanes import advise_on_lanes, streams_with_lanes
 from .phases import UNKNOWN_LENGTH
 from .prefetch import Feed
 from .ranks import RankChoice
@@ -63,6 +64,7 @@ class Progress:
 
     def __init__(self, dataset: Loadable[Any, Any], settings: StepSettings) -> None:
         self.dataset, self.settings = dataset, settings
+        self.has_lanes = bool(streams_with_lanes(dataset))
         self.loaded: Cursor | None = None
         """The cursor as the latest loaded state had it."""
         self.latest: Feed | None = None
@@ -104,6 +106,7 @@ class Progress:
             lengths=cursor.lengths,
             dealer=settings.dealer,
             pinned=cursor.pinned,
+            has_lanes=self.has_lanes,
         )
         return Outlook(cursor, feed, sizes)
 
@@ -204,6 +207,8 @@ class Progress:
         reached_end = False
         self._cursor, feed, sizes = self.outlook()
         cursor = self._cursor
+        if not self.settings.evaluation:
+            advise_on_lanes(self.dataset, feed.world_size)
         while not reached_end:
             reached_end = yield from self._deliver(cursor, feed, sizes, make_batch)
             # Otherwise it was moved in mid-loop, and goes on from there. Each loop of an evaluation keeps its own.

@@ -1,4 +1,4 @@
-"""The saved state: plain data, the same on every rank.
+"""The saved state: plain data, the same on every rank but for the checkpoints of lanes.
 
 No dict is nested in it, because PyTorch's distributed checkpoints load only the keys that a fresh state has.
 The keys can never change: "closing" holds the cursor's `epoch_end_pending`, and "paces" its phases. What only
@@ -6,7 +6,8 @@ some runs have is among the pairs of "data", where a release that does not know 
 """
 
 import json
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -57,6 +58,46 @@ def _checksum(state: Mapping[str, Any]) -> str:
     """Checksums the position, because a corrupt one is still a valid one. The rest is compared with the dataset."""
     optional = [value for name, value in state["data"] if name in (_LENGTHS, _PINNED)]
     return checksum_of([state[key] for key in _POSITION] + optional)
+
+
+def merge_states(states: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """One state of those that the ranks saved at one moment, with the latest checkpoint that any has of each lane."""
+    try:
+        if any(state["checksum"] != _checksum(state) for state in states):
+            raise DataError("One of the states is damaged or was edited. Load another checkpoint.")
+        first, streams = states[0], json.loads(states[0]["streams"])
+        for number, state in enumerate(states):
+            if not _is_same_moment(first, state):
+                raise DataError(
+                    f"States 0 and {number} of the list, at rows {first['row']:,} and {state['row']:,}, are not of one"
+                    " run at one moment. Save every rank's state after the same batch."
+                )
+            for name, saved in json.loads(state["streams"]).items():
+                lanes, known = PoolCheckpoint(*saved).of_lanes, PoolCheckpoint(*streams[name]).of_lanes
+                if lanes and known is not None:
+                    known |= {lane: one for lane, one in lanes.items() if lane not in known or one[0] > known[lane][0]}
+    except DataError:
+        raise
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise DataError(f"This is not a Loader's state ({error!r}). Pass what state_dict() returned.") from None
+    merged = {**first, "streams": json.dumps(streams)}
+    return merged | {"checksum": _checksum(merged)}
+
+
+def _is_same_moment(state: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    keys = [key for key in (*_POSITION, "data") if key != "streams"]
+    return json.dumps([state[key] for key in keys]) == json.dumps([other[key] for key in keys])
+
+
+def gather_state(state: dict[str, Any]) -> dict[str, Any]:
+    """`state` with the lanes of all ranks of PyTorch's process group, which must all call this if it has lanes."""
+    distributed = sys.modules.get("torch.distributed")
+    has_lanes = any(PoolCheckpoint(*one).of_lanes is not None for one in json.loads(state["streams"]).values())
+    if not (has_lanes and distributed and distributed.is_available() and distributed.is_initialized()):
+        return state
+    states: list[Any] = [None] * distributed.get_world_size()
+    distributed.all_gather_object(states, state)
+    return merge_states([other for other in states if _is_same_moment(state, other)])
 
 
 def _settled_rows(row: int, pinned: Iterable[PinnedStep]) -> int:

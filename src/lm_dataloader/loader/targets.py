@@ -5,7 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..rows.counting import plan_targets
+from ..rows.loadable import FILLER, NO_LANE
 from ..rows.transforms.counting import has_transform, transformed_targets
+from .lanes import lane_positions, streams_with_lanes, warn_once
 from .phases import BatchSizePhase
 from .prefetch import Feed
 
@@ -27,6 +29,19 @@ def count_steps(feed: Feed, phase: BatchSizePhase, first_step: int) -> CountedSt
     must_read = has_transform(feed.dataset)  # That costs too much to do ahead.
     later_steps = _COUNTED_ROWS // phase.step_rows if feed.dataset.is_random_access and not must_read else 0
     steps = np.arange(first_step, first_step + later_steps + 1)
-    plan = feed.plan_rows(phase.positions(steps, np.zeros_like(steps), slots_per_step=1, batch_size=phase.step_rows))
+    positions = phase.positions(steps, np.zeros_like(steps), slots_per_step=1, batch_size=phase.step_rows)
+    in_lanes = 0
+    if feed.has_lanes and feed.world_size > 1:
+        streams = streams_with_lanes(feed.dataset)
+        if feed.isolate or must_read or any(stream.padded or stream.weight_dtype is not None for stream in streams):
+            warn_once(
+                "num_targets() makes this rank read every lane, since these rows differ in their targets. To keep the"
+                " work divided, count each batch's targets and add them up over the ranks."
+            )
+        else:  # Every token of such a row is a target, so other ranks' lanes need not be read.
+            has_lane = lane_positions(feed.dataset, positions) != NO_LANE
+            positions[has_lane] = FILLER
+            in_lanes = int(has_lane.sum()) * streams[0].seq_length
+    plan = feed.plan_rows(positions)
     targets = transformed_targets(feed.dataset, plan, feed.isolate) if must_read else plan_targets(plan)  # type: ignore[arg-type]
-    return CountedSteps(phase, first_step, targets.reshape(len(steps), -1).sum(axis=1).tolist())
+    return CountedSteps(phase, first_step, (targets.reshape(len(steps), -1).sum(axis=1) + in_lanes).tolist())

@@ -14,6 +14,7 @@ from ..rows.formats import Convert, pair, position_ids
 from ..rows.rows import Rows
 from ..tokenize.compare import difference
 from .loader import Loader
+from .state import gather_state
 
 try:
     import grain
@@ -123,9 +124,9 @@ class TitanLoader(BaseDataLoader):  # type: ignore[misc]
             yield from self.loader
 
     def state_dict(self) -> dict[str, str]:
-        """The position after the last microbatch delivered, which is the same on every rank."""
+        """The position after the last microbatch delivered, the same on every rank. With lanes, all must call it."""
         # A distributed checkpoint may take each value from another rank, so a single value keeps the state whole.
-        return {_STATE_KEY: json.dumps(self.loader.state_dict())}
+        return {_STATE_KEY: json.dumps(gather_state(self.loader.state_dict()))}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from the row after a saved state's last, whatever the data-parallel size was."""

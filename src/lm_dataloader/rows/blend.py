@@ -297,6 +297,12 @@ class BlendableDataset(RowDataset):
         found = ((name, self.datasets[name].streams(used)) for name, used in self.counts(position).items())
         return {f"{name}/{inner}": stream for name, streams in found for inner, stream in streams.items()}
 
+    def lane_positions(self, positions: Ints) -> Ints:
+        found = np.empty_like(positions)
+        for name, places, own in self.deal(positions):
+            found[places] = self.datasets[name].lane_positions(own)
+        return found
+
     def reopened(self) -> Self:
         if self.is_random_access:
             return self

@@ -6,6 +6,8 @@ from bisect import bisect_left
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
+import numpy as np
+
 from ..corpus.info import TokenizerInfo
 from ..util.ranges import Ints
 from .provenance import Piece, TokenCounts
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
     from .streamed import Streamed
 
 FILLER = -1  # The position of a row that only completes a batch, and has no target.
+NO_LANE = -1  # Stands for the position of a row that is not from a stream with lanes.
 
 
 class Capped(NamedTuple):
@@ -112,6 +115,10 @@ class Loadable(ABC, Generic[PlanT, RowsT]):
     def streams(self, position: int) -> dict[str, tuple["Streamed", int]]:
         """Each stream within, by name, with its own position."""
         return {}
+
+    def lane_positions(self, positions: Ints) -> Ints:
+        """For each row that a stream with lanes gives, its position in that stream. For the others, `NO_LANE`."""
+        return np.full_like(positions, NO_LANE)
 
     def release(self, position: int) -> None:
         """Say that the rows before `position` are done with, so that streams need not hold them."""

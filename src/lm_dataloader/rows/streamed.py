@@ -29,6 +29,7 @@ else:
 
     StartT, Contents = TypeVar("StartT"), TypeVar("Contents")
 
+LANES = "checkpoints of lanes"
 _ROW = attrgetter("row")
 
 
@@ -48,6 +49,11 @@ class PoolCheckpoint(NamedTuple, Generic[StartT]):
     start: StartT | None = None  # Where its input starts. None at the start of a pass.
     lengths_digest: LengthsDigest | None = None  # Known once the pool has been built.
     version: int = 1  # Of the order. Checkpoints that were saved without one have the first.
+
+    @property
+    def of_lanes(self) -> dict[str, Any] | None:
+        """A stream with lanes has no pools of its own, so its `start` holds the checkpoints of lanes, by number."""
+        return self.start.get(LANES) if isinstance(self.start, dict) else None
 
 
 class BuiltPool(NamedTuple, Generic[StartT, Contents]):
@@ -81,6 +87,8 @@ class Streamed(RowDataset, Generic[StartT, Contents]):
 
     sized = False
     is_random_access = False
+    lanes: int | None = None
+    could_have_lanes = False  # Whether it has none, and its input could be divided.
 
     def __init__(self, version: int = 1) -> None:
         self._begin(PoolCheckpoint(version=version))
@@ -139,6 +147,16 @@ class Streamed(RowDataset, Generic[StartT, Contents]):
             return self._checkpoints[number - 1]
         # This pool has been built only if we happen to have read ahead, and a state must not depend on that.
         return self._checkpoints[number]._replace(lengths_digest=None)
+
+    def known_checkpoint(self, position: int) -> PoolCheckpoint[StartT]:
+        """The latest checkpoint for `position` that takes no reading to find."""
+        last = self._checkpoints[-1]
+        return last if last.row < position else self.checkpoint_at(position)
+
+    @property
+    def first_row(self) -> int:
+        """The earliest that it can give."""
+        return self._checkpoints[0].row
 
     def passes(self, position: int, most: float = float("inf")) -> int:
         """How many passes end before row `position`, or `most` if that is less. It reads only as far as that takes."""
@@ -215,7 +233,7 @@ class Streamed(RowDataset, Generic[StartT, Contents]):
             raise DataError(self._why_empty(pool))
         return following._replace(passes=checkpoint.passes + 1, epoch=checkpoint.epoch + 1)
 
-    def __len__(self) -> NoReturn:
+    def __len__(self) -> int:
         patch_trainer_in_time()
         raise TypeError("A stream has no length. LMDataset counts its input first, and has one.")
 

@@ -6,11 +6,13 @@ so they all move through the epoch together, whatever their sizes and however we
 Saved states rely on this order, so it depends on the records alone and not on how reading happens to cut them.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..encoding.long_documents import DocumentPart
 from ..order import keyed_hash
@@ -18,6 +20,7 @@ from ..records.chunk import ByteChunk, Chunk, Fault
 from ..records.select import record_sizes, take
 from ..util.ranges import Ints, bounds
 from .measured import Amount
+from .portions import Portion
 from .queues import Queue
 from .shards import StreamShards
 from .split import Texts
@@ -26,6 +29,7 @@ BLOCK_BYTES = 2**18
 _LEAST_TURNS = 128  # A small queue takes short turns, so that it comes at least so many times in an epoch,
 _MOST_TURNS_IN_A_BLOCK = 64  # unless they would be shorter than this allows.
 _AT_ONCE = -1.0  # When the rest of a long document is due, so that it stays in one piece.
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio, whose multiples spread most evenly.
 
 Item = Chunk | DocumentPart
 
@@ -67,6 +71,7 @@ class Blocks:
     shuffle: bool
     seed: int
     for_split: bool = False  # Long texts then come in the sections that a split divides.
+    portion: Portion | None = None  # In a lane: it numbers the shards that `queues` hold.
 
     def start(self, epoch: int) -> QueuePositions:
         """Each queue's first turn comes at a random moment within its usual gap between turns."""
@@ -90,9 +95,10 @@ class Blocks:
                 turn = reader.take(min(room, _turn_bytes(reader.queue)) if len(readers) > 1 else room)
                 block += turn.items
                 room -= turn.size
-            if not block:
+            if block:
+                yield block, tuple(reader.position for reader in readers)
+            elif not waiting:  # Otherwise all that was read belongs to other lanes.
                 return
-            yield block, tuple(reader.position for reader in readers)
 
     def _key(self, epoch: int, queue: int) -> int:
         return int(keyed_hash(keyed_hash(keyed_hash(0, self.seed % 2**64), epoch), queue))
@@ -109,6 +115,8 @@ class _QueueReader:
         self.queue, self.position = queue, position
         self._order = queue.order(position.shards, key)
         self._shards, self._epoch, self._for_split = blocks.shards, epoch, blocks.for_split
+        self._open = (blocks.portion or blocks.shards).open
+        self._is_kept: NDArray[np.bool_] | None = None  # For each record of the item in use, if lanes share its shard.
         self._items: Iterator[Item] | None = None  # The rest of the open shard.
         self._item: Item | None = None  # The one in use.
         self._edges = self._offsets = np.zeros(1, np.int64)  # The bytes before each of its records, and their ends.
@@ -120,15 +128,32 @@ class _QueueReader:
         size = 0
         while size < room and (item := self._unused_item()):
             edges, first = self._edges, self.position.records - self._before.records
-            end = min(int(edges.searchsorted(edges[first] + room - size)), len(edges) - 1)
-            items.append(take(item, np.arange(first, end)) if isinstance(item, Chunk) and len(item.lines) else item)
-            size += int(edges[end] - edges[first])
+            end = min(int(edges.searchsorted(edges[first] + math.ceil((room - size) / self._share))), len(edges) - 1)
+            records = np.arange(first, end)
+            if len(records := records if self._is_kept is None else records[self._is_kept[first:end]]):
+                items.append(take(item, records) if isinstance(item, Chunk) and len(item.lines) else item)
+            size += math.ceil(int(edges[end] - edges[first]) * self._share)
             used = self._amount(end)
-            due = (self.position.stored + self._shard.stored_bytes(used)) / self.queue.size
+            due = (self.position.stored + int(self._shard.stored_bytes(used) * self._share)) / self.queue.size
             if isinstance(item, DocumentPart) and not item.last:
                 due = _AT_ONCE
             self.position = self.position._replace(due=due, records=used.records)
         return _Turn(items, size)
+
+    @property
+    def _share(self) -> float:
+        """The part of the open shard that is kept."""
+        return self._shard.high - self._shard.low
+
+    def _kept(self, item: Item) -> NDArray[np.bool_] | None:
+        """Which records of the next item are this lane's. A long document goes where its first piece goes."""
+        if (self._shard.low, self._shard.high) == (0, 1):
+            return None
+        if isinstance(item, DocumentPart) and not item.first:
+            return self._is_kept
+        numbers = np.arange(self._before.records, self._before.records + len(self._edges) - 1, dtype=np.uint64)
+        fractions = (numbers * _GOLDEN >> np.uint64(11)) / 2**53
+        return (self._shard.low <= fractions) & (fractions < self._shard.high)
 
     def _amount(self, records: int) -> Amount:
         """What the shard has up to so many records of the item in use."""
@@ -145,18 +170,19 @@ class _QueueReader:
                 if (number := next(self._order, None)) is None:
                     self.position = self.position._replace(due=None)
                     return None
-                self._shard = self._shards.open(number, self._epoch)
+                self._shard = self._open(number, self._epoch)
                 self._items = self._shards.divided(self._shard.chunks, self._for_split)
                 self._before = Amount()
             self._item = item = next(self._items, None)
             if item is None:
-                position = self.position
+                position, stored = self.position, int(self._shard.size * self._share)
                 self.position = QueuePosition(
-                    due=position.due, shards=position.shards + 1, stored=position.stored + self._shard.size
+                    due=position.due, shards=position.shards + 1, stored=position.stored + stored
                 )
                 self._items, self._before = None, Amount()
                 continue
             self._edges = bounds(item_sizes(item))
+            self._is_kept = self._kept(item)
             self._offsets = (
                 item.ends + item.shifts if isinstance(item, ByteChunk) else self._before.offset + self._edges[1:]
             )

@@ -39,6 +39,7 @@ from ..util.ranges import Ints
 from .blocks import Blocks, Item, QueuePositions
 from .blocks_v1 import BlocksV1, ReaderPositions
 from .pools import shuffled, tail, tokenize
+from .portions import Portion
 from .queues import Queue
 from .shards import StreamShards
 from .split import Shares
@@ -92,6 +93,7 @@ class PoolBuilder:
     evaluation: bool
     pool_blocks: int
     workers: int
+    portion: Portion | None = None  # All that a lane reads in one pass.
     _open: _OpenBlocks | None = field(default=None, init=False)
 
     def build(self, checkpoint: PoolCheckpoint[PoolStart], previous: PoolRows | None) -> BuiltPool[PoolStart, PoolRows]:
@@ -176,7 +178,7 @@ class PoolBuilder:
     def _blocks(self) -> Blocks | BlocksV1:
         if self.version == 1:
             return BlocksV1(self.shards, self.shuffle, self.seed, self.shares)
-        return Blocks(self.shards, self.queues, self.shuffle, self.seed, for_split=bool(self.shares))
+        return Blocks(self.shards, self.queues, self.shuffle, self.seed, bool(self.shares), self.portion)
 
     def _blocks_from(self, epoch: int, start: InputPosition) -> _BlockIterator:
         blocks = self._blocks()

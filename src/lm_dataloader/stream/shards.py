@@ -24,7 +24,7 @@ from ..records.chunk import ByteChunk, Chunk
 from ..records.files import File, Kind
 from ..records.objects import BadRecord
 from ..records.seeking import RowGroup, count_lines, has_separators, may_have_separators, row_groups
-from ..records.shards import Shard, ShardReader, byte_shard, row_group_shard
+from ..records.shards import Shard, ShardReader, byte_shard, may_be_cut, row_group_shard
 from ..records.skip_log import SkipLog
 from ..util.cached import cached
 from ..util.parallel import in_order
@@ -53,6 +53,12 @@ class OpenShard(NamedTuple):
     chunks: Iterator[Chunk]
     size: int  # In stored bytes.
     stored_bytes: Callable[[Amount], int]  # How many of those its first records take.
+    low: float = 0.0  # Where several lanes read it, each keeps the records that fall between two fractions.
+    high: float = 1.0
+
+    @staticmethod
+    def empty() -> "OpenShard":
+        return OpenShard(iter(()), 0, lambda used: 0)
 
 
 class StreamShards:
@@ -63,6 +69,7 @@ class StreamShards:
         self.files = source.files
         parquet = [file for file in source.files if file.kind == Kind("parquet") and not file.remote]
         self._row_groups = {file.path: row_groups(file) for file in parquet if len(parquet) <= _FOOTERS}
+        self._other_groups: dict[str, list[RowGroup]] = {}  # Of the files that lanes share.
         counts = [self._count(file) for file in source.files]
         self._edges = bounds(np.maximum(counts or [1], 1))  # The number of each file's first shard, then the total.
         self._separated: dict[str, bool] = {}
@@ -77,6 +84,28 @@ class StreamShards:
 
     def _seeks(self, file: File) -> bool:
         return may_have_separators(file, self._options) and reads_at_random(file, self._options.encoding)
+
+    def may_be_cut(self, file: File) -> bool:
+        return may_be_cut(file, self._options)
+
+    def may_cut_by_bytes(self, file: File) -> bool:
+        """As far as can be told without reading it. Lanes cut remote files too."""
+        return self.may_be_cut(file) and may_have_separators(file, self._options)
+
+    def cuts_by_bytes(self, file: File) -> bool:
+        return self.may_cut_by_bytes(file) and self._has_separators(file)
+
+    def numbered_groups(self, file: File) -> list[RowGroup]:
+        """A file's row groups, if each is a shard."""
+        return self._row_groups.get(file.path, [])
+
+    def groups(self, file: File) -> list[RowGroup]:
+        """A file's row groups, if they can be read one by one. This may read its footer."""
+        if file.path in self._row_groups or not (file.kind == Kind("parquet") and self.may_be_cut(file)):
+            return self.numbered_groups(file)
+        if file.path not in self._other_groups:
+            self._other_groups[file.path] = row_groups(file)
+        return self._other_groups[file.path]
 
     def is_one_document(self, kind: Kind) -> bool:
         return kind == Kind("text", kind.compression) and self._options.split_on is None
@@ -115,16 +144,26 @@ class StreamShards:
         file, in_file = self.files[number], shard - int(self._edges[number])
         file.check_unchanged()
         if self._seeks(file) and file.size > SHARD_BYTES and self._has_separators(file):
-            start = in_file * SHARD_BYTES
-            size = min(SHARD_BYTES, file.size - start)
-            chunks = self._read(byte_shard(file, start, start + SHARD_BYTES, self._options))
-            return OpenShard(chunks, size, lambda used: min(used.size, size))
-        if groups := self._row_groups.get(file.path):
-            size, rows = _group_sizes(file, groups)[in_file], groups[in_file].rows
-            chunks = self._read(row_group_shard(file, groups, range(in_file, in_file + 1), size))
-            return OpenShard(chunks, size, lambda used: size * used.records // max(rows, 1))
-        if in_file > 0:  # The file cannot be cut after all, so its first shard has all of it.
-            return OpenShard(iter(()), 0, lambda used: 0)
+            return self.open_bytes(file, in_file * SHARD_BYTES, (in_file + 1) * SHARD_BYTES)
+        if self.numbered_groups(file):
+            return self.open_group(file, in_file)
+        # If the file cannot be cut after all, its first shard has all of it.
+        return OpenShard.empty() if in_file else self.open_whole(file)
+
+    def open_bytes(self, file: File, start: int, end: int) -> OpenShard:
+        if start == end:
+            return OpenShard.empty()
+        size = min(end, file.size) - start
+        chunks = self._read(byte_shard(file, start, end, self._options))
+        return OpenShard(chunks, size, lambda used: min(used.size, size))
+
+    def open_group(self, file: File, number: int) -> OpenShard:
+        groups = self.groups(file)
+        size, rows = _group_sizes(file, groups)[number], groups[number].rows
+        chunks = self._read(row_group_shard(file, groups, range(number, number + 1), size))
+        return OpenShard(chunks, size, lambda used: size * used.records // max(rows, 1))
+
+    def open_whole(self, file: File) -> OpenShard:
         self._check_pipe(file)
         measured = MeasuredFile(file, self._options, self._encoder.keys)
         return OpenShard(measured.chunks(), _size(file), measured.stored_bytes)
@@ -145,7 +184,7 @@ class StreamShards:
     def with_true_lines(self, chunk: Chunk) -> Chunk:
         """The chunk with its file's line numbers and not its shard's, for a message. It reads up to the chunk."""
         file = next((file for file in self._source.files if file.path == chunk.files[0]), None)
-        if not (file and self._seeks(file) and isinstance(chunk, ByteChunk)):
+        if not (file and self.may_cut_by_bytes(file) and file.version and isinstance(chunk, ByteChunk)):
             return chunk
         line = 1 + count_lines(file, 0, int((chunk.starts + chunk.shifts)[0]))
         return replace(chunk, lines=chunk.lines - chunk.lines[0] + line)

@@ -26,8 +26,10 @@ from ..errors import DataError, positive
 from ..order import keyed_hash
 from ..rows.arrangement import Arrangement
 from ..rows.images import Transform, choose_transform
+from ..rows.loadable import Loadable
+from ..rows.patches.stock_trainer import patch_trainer_in_time
 from ..rows.plan import Plan
-from ..rows.streamed import BuiltPool, PoolCheckpoint, Streamed
+from ..rows.streamed import LANES, BuiltPool, PoolCheckpoint, Streamed
 from ..rows.transforms.base import RowTransform
 from ..rows.transforms.function import TransformFunction, choose_transform_for
 from ..rows.transforms.keys import source_key
@@ -38,9 +40,11 @@ from ..tokenize.source import TokenizerSource
 from ..util.parallel import cpu_count
 from ..util.pytorch import IterableForTorch, SharedNumbers, worker_share
 from ..util.ranges import Ints
-from ..util.reports import describe_counts, report_counts
+from ..util.reports import describe_counts, log, report_counts
 from .blocks import BLOCK_BYTES
 from .builder import PoolBuilder, PoolRows
+from .lanes import Lanes
+from .portions import Portions
 from .queues import deal
 from .shards import StreamShards
 from .split import WHOLE_BYTES, Share, Shares
@@ -48,6 +52,8 @@ from .state import PoolStart
 from .versions import NEWEST, SplitVersion, check_version
 
 _POOLS_OF_MEMORY = 12  # Text, tokens and their copies, for the pool being built and those being read.
+_LEAST_LANE_BLOCKS = 4  # Lanes share `pool_bytes`, but each has pools of at least this. Saved states rely on it.
+_ITEM_TOKENS = 2**18  # So many at a time become the items of a plain `for`.
 
 
 class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
@@ -71,6 +77,10 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
         transform: Changes rows as they are read: one of ours, or a function of `(inputs, targets, keys)`.
         image_transform: Turns each image into the arrays that a batch holds, as for `LMDataset`.
         pool_bytes: How much input is shuffled together. More mixes better, and takes more memory and longer to resume.
+        lanes: Deals the files to so many independent lanes, which give rows in turn. A rank then reads and tokenizes
+            only its own lanes. Take the most ranks that the run will have. It decides the order, so it cannot change.
+        num_samples: With `lanes`, the rows in an epoch, since no rank reads enough to see where the input ends. The
+            next epoch goes on from there. A source of a blend needs none.
         workers: The number of threads that tokenize. By default, one for each core.
         storage_options: Credentials and other settings for URLs, as fsspec takes them.
         **options: How records are read and tokenized: the options of `encode`, such as `json_key` or `messages_key`.
@@ -97,11 +107,18 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
         transform: RowTransform | TransformFunction | None = None,
         image_transform: Transform | None = None,
         pool_bytes: int = 2**25,
+        lanes: int | None = None,
+        num_samples: int | None = None,
         workers: int | None = None,
         storage_options: StorageOptions = None,
         **options: Unpack[EncodeOptions],
     ) -> None:
         super().__init__(NEWEST)
+        self.lanes = None if lanes is None else positive("lanes", lanes)
+        self.num_samples = None if num_samples is None else positive("num_samples", num_samples)
+        if num_samples and not lanes:
+            raise ValueError("num_samples is for a stream with lanes. Without them, an epoch is one pass of the input.")
+        self.sized = num_samples is not None
         settings = options_from("LMStream", options, own_keywords=inspect.signature(LMStream).parameters)
         if settings.chosen_key:
             raise DataError("LMStream does not read preference pairs. Pass the same options to LMDataset or encode.")
@@ -130,13 +147,17 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
         given = Input(source, settings, storage_options)
         self._shards = StreamShards(given, encoder)
         self._queues = deal(self._shards, self._shuffle)
+        self._portions = Portions(self._shards, self.lanes) if self.lanes else None
+        self._lanes = Lanes(self.lanes) if self.lanes else None
+        self._lane: tuple[int, int] | None = None  # In a copy that is one lane: its number, and how many there are.
+        self.could_have_lanes = not lanes and bool(given.files)
         self._shares: Shares = ()
         self._split_version: SplitVersion | None = None  # Of the split that this is a part of.
         self._splits: dict[tuple[int, int | None], SplitVersion] = {}  # Made from this stream, by key and version.
         self._is_resumed = False
         self._evaluation, self._epoch = False, SharedNumbers(0)
         self.counts = +Counter(stray_files_skipped=len(given.strays))
-        self._counted = set[tuple[int, int]]()  # The epoch and number of each pool that `counts` includes.
+        self._counted = set[Hashable]()  # The lane, epoch and number of each pool that `counts` includes.
         self._first_epoch = 0  # Of a plain `for`, whose positions begin at 0 in every epoch.
         self.transform = choose_transform_for(self, transform)
 
@@ -159,6 +180,8 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
             (12, 4)
         """
         check_fractions(fractions)
+        if self.lanes and version == 1:
+            raise ValueError("A split of version 1 goes by places in files, which lanes do not keep. Leave one out.")
         key = keyed_hash(operator.index(seed) % 2**64, len(self._shares))
         # Parts of two calls with one seed belong together, as do all the parts of a part.
         shared = self._split_version or self._splits.setdefault((key, version), SplitVersion(version))
@@ -172,6 +195,10 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
         check_version(checkpoint.version)
         if self._split_version:
             self._split_version.take_from_state(checkpoint.version)
+        if self.lanes or checkpoint.of_lanes is not None:  # Only one holds if a blend had not begun this source.
+            self.restart()
+            self._lanes = Lanes(self.lanes, checkpoint.of_lanes) if self.lanes else None
+            return
         if checkpoint.start is not None:  # JSON has made lists of it.
             checkpoint = checkpoint._replace(start=PoolStart.from_saved(checkpoint.start, checkpoint.version))
         super().resume(checkpoint)
@@ -180,14 +207,55 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
     def restart(self, row: int = 0, passes: int = 0, epoch: int = 0) -> None:
         self._follow_split()
         super().restart(row, passes, epoch)
+        self._lanes = Lanes(self.lanes) if self.lanes else None
 
-    def checkpoint_at(self, position: int) -> PoolCheckpoint[PoolStart]:
+    def checkpoint_at(self, position: int) -> PoolCheckpoint[Any]:
         self._follow_split()
+        if self._lanes:
+            return PoolCheckpoint(row=position, start={LANES: self._lanes.checkpoints(position)}, version=NEWEST)
         return super().checkpoint_at(position)
 
     def passes(self, position: int, most: float = math.inf) -> int:
         self._follow_split()
-        return super().passes(position, most)
+        if not self.lanes:
+            return super().passes(position, most)
+        if not self.sized:
+            raise ValueError(
+                "With lanes, no rank reads enough to see where the input ends. Say how many rows an epoch has: give"
+                " num_samples to the LMStream, or num_samples or num_tokens to the blend that holds it."
+            )
+        return Loadable.passes(self, position, most)
+
+    def __len__(self) -> int:
+        patch_trainer_in_time()
+        return self.num_samples or super().__len__()
+
+    def rows_in_a_pass(self) -> None:
+        return None
+
+    def release(self, position: int) -> None:
+        (self._lanes or super()).release(position)
+
+    def lane_positions(self, positions: Ints) -> Ints:
+        return positions if self.lanes else super().lane_positions(positions)
+
+    def _new_lane(self, number: int) -> Self:
+        """One lane, as a stream of its own. It adds to this one's `counts`."""
+        assert self.lanes
+        lane = self._without_lanes()
+        lane._lane, lane._split_version = (number, self.lanes), None
+        lane._seed = int(keyed_hash(keyed_hash(self.lanes, self._seed % 2**64), number)) >> 1
+        lane._pool_blocks = max(self._pool_blocks // self.lanes, min(self._pool_blocks, _LEAST_LANE_BLOCKS))
+        lane.restart(epoch=self._first_epoch)
+        return lane
+
+    def _without_lanes(self) -> Self:
+        stream = object.__new__(type(self))
+        vars(stream).update(vars(self), lanes=None, _lanes=None, num_samples=None, sized=False)
+        return stream
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_lanes": copy.copy(self._lanes)}
 
     def _follow_split(self) -> None:
         """Take the version that another part's state has brought, since parts of two versions share documents."""
@@ -203,7 +271,8 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
         self._begin(first._replace(version=self._split_version.number, lengths_digest=None))
 
     def for_evaluation(self) -> Self:
-        return self._variant(_evaluation=True, padded=True)
+        """It has no lanes: to score each target once, every rank must see where the input ends."""
+        return self._without_lanes()._variant(_evaluation=True, padded=True)
 
     def twin_keys(self) -> Iterator[Hashable]:
         yield (self._seed, self._shares, self._arrangement) if self._shuffle and self._shards.files else object()
@@ -241,10 +310,27 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
         stream, share = self.reopened(), worker_share()
         if share and not self._shards.is_whole_in_workers:
             raise DataError("DataLoader workers cannot share this source. Use num_workers=0, or a Loader.")
-        stream._first_epoch = self._epoch[0]
+        stream._first_epoch = 0 if self.sized else self._epoch[0]
         stream.restart(epoch=stream._first_epoch)
         worker, workers = share or (0, 1)
+        if self.lanes:
+            parts = stream._positions_in_lanes(range(worker, self.lanes, workers), self._epoch[0])
+            return (item for positions in parts for item in stream._items(positions))
         return islice(Streamed.__iter__(stream), worker, None, workers)
+
+    def _positions_in_lanes(self, own: range, epoch: int) -> Iterator[Ints]:
+        """Those of an epoch's rows that some lanes have, a few at a time. With no `num_samples`, of one pass."""
+        assert self._lanes
+        count = self._lanes.count
+        step = 1 if self.image_transform else _ITEM_TOKENS // (self.seq_length * max(len(own), 1)) + 1
+        if not self.num_samples:
+            yield from self._lanes.one_pass(own, step, self._new_lane)
+            return
+        end = (epoch + 1) * self.num_samples
+        for first in range(end - self.num_samples, end, step * count):
+            self.release(first)
+            positions = np.arange(first, min(first + step * count, end))
+            yield positions[np.isin(positions % count, own)]
 
     def transform_key(self) -> int:
         shares = [(int(key), low, high) for key, low, high in self._shares]
@@ -268,11 +354,15 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
             "seed": self._seed,
             **({"transform": repr(self.transform)} if self.transform else {}),
             "pool_bytes": self._pool_blocks * BLOCK_BYTES,
+            **({"lanes": self.lanes} if self.lanes else {}),
             "split": ", ".join(f"{low} to {high} of {key:x}" for key, low, high in self._shares),
             **{name: repr(value)[:200] for name, value in options.items() if value != getattr(Options, name)},
         }
 
     def plan(self, positions: Ints, isolate: bool | None) -> Plan:
+        if self._lanes and len(positions):
+            dealt = self._lanes.deal(positions, self._new_lane)
+            return Plan.merge([(lane.plan(rows, isolate), places) for lane, places, rows in dealt], len(positions))
         parts = []
         for pool, places, rows in self._located(positions):
             plan = pool.layout.plan(pool.order[rows], self.isolated if isolate is None else isolate)
@@ -283,18 +373,25 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
         return Plan.merge(parts, len(positions))
 
     def _build(self, checkpoint: PoolCheckpoint[PoolStart]) -> BuiltPool[PoolStart, PoolRows]:
-        builder: PoolBuilder = self._reading or self._new_builder(checkpoint.version)
-        self._reading = builder
+        # A lane has another portion in each epoch, so that one with few tokens is not trained on more often.
+        portion = (self._lane[0] + checkpoint.epoch) % self._lane[1] if self._lane else None
+        if not self._reading or self._reading[0] != portion:
+            self._reading = portion, self._new_builder(checkpoint.version, portion)
+        builder: PoolBuilder = self._reading[1]
         previous = self._pool_before(checkpoint)
         pool = builder.build(checkpoint, previous.contents if previous else None)
         number = checkpoint.start.pool if checkpoint.start else 0
         self._count(checkpoint.epoch, number, pool.contents.counts, last=pool.following is None)
+        if self._lane and checkpoint.passes and not number:
+            self._count_repeat(checkpoint.passes)
         return pool
 
-    def _new_builder(self, version: int) -> PoolBuilder:
+    def _new_builder(self, version: int, number: int | None) -> PoolBuilder:
+        portion = self._portions.open(number, self._shuffle) if self._portions and number is not None else None
         return PoolBuilder(
             shards=self._shards,
-            queues=self._queues,
+            queues=portion.queues if portion else self._queues,
+            portion=portion,
             encoder=self._encoder,
             arrangement=self._arrangement,
             shares=self._shares,
@@ -308,15 +405,29 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
 
     def _count(self, epoch: int, pool: int, counts: Counter[str], last: bool) -> None:
         """Add a pool's counts to the stream's. They are logged when a new kind appears, and at the epoch's end."""
-        if (epoch, pool) in self._counted:  # Another Loader on this stream was here first.
+        if (self._lane, epoch, pool) in self._counted:  # Another Loader on this stream was here first.
             return
-        self._counted.add((epoch, pool))
+        self._counted.add((self._lane, epoch, pool))
         is_news = counts.keys() - self.counts.keys() - {"tokens_dropped"}
         self.counts.update(+counts)
         if (is_news or last) and self.counts.keys() - {"tokens_dropped"}:
             report_counts("LMStream, so far", self.counts)
 
+    def _count_repeat(self, passes: int) -> None:
+        """Note that a lane begins another pass. The first to do so is logged."""
+        if (self._lane, passes) in self._counted:
+            return
+        self._counted.add((self._lane, passes))
+        self.counts["lanes_restarted"] += 1
+        if self.counts["lanes_restarted"] == 1:
+            log.warning("A lane of the stream has been through its part of the input, so documents now come again.")
+
     def _why_empty(self, last: BuiltPool[PoolStart, PoolRows]) -> str:
+        if self._lane:
+            return (
+                f"Lane {self._lane[0]:,} of {self._lane[1]:,} has {last.contents.layout.corpus.num_tokens:,} tokens,"
+                " which make no row. Use fewer lanes, or none."
+            )
         counts = describe_counts(self.counts)
         found = f"The stream has {last.contents.layout.corpus.num_tokens:,} tokens" + (counts and f" ({counts})")
         if self._shares and not last.contents.layout.corpus.num_tokens:
@@ -334,6 +445,7 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
     def __repr__(self) -> str:
         counts = describe_counts(self.counts)
         align = f", align={self.align}" if self.align > 1 else ""
+        align += f", lanes={self.lanes}" if self.lanes else ""
         return (
             f"LMStream(rows of {self.seq_length:,}, mode={self._arrangement.mode!r}{align}{counts and '; ' + counts})"
         )

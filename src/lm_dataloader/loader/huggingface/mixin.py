@@ -22,6 +22,7 @@ from ...rows.models.losses import longer_labels, token_cross_entropy
 from ...rows.models.model_loss import count_targets, targets_of
 from ...rows.patches.stock_trainer import patch_trainer
 from ..loader import Loader
+from ..state import gather_state
 from .by_source import LossBySource
 from .settings import (
     check_collator,
@@ -382,4 +383,9 @@ class _Position(transformers.TrainerCallback):
         self._loader = loader
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        state.stateful_callbacks[_KEY] = self._loader.state_dict()
+        position = self._loader.state_dict()
+        state.stateful_callbacks[_KEY] = gather_state(position) if control.should_save else position
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if control.should_save and _KEY in state.stateful_callbacks:
+            state.stateful_callbacks[_KEY] = gather_state(state.stateful_callbacks[_KEY])

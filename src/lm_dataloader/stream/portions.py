@@ -1,0 +1,208 @@
+"""Deals a stream's files into portions of equal stored size, one for each lane. Every record is in exactly one.
+
+A large file that can be cut by bytes is cut into stripes, and each portion has an equal part of every stripe. The
+other files of each kind are laid end to end, in an order that a hash decides, and that line is cut into equal parts:
+
+    files      aaaaabbbbcccccccdddddddd
+    portions   000000001111111122222222
+
+So a portion shares at most two files of a kind with its neighbours. Of a shared file it reads only its own bytes or row
+groups. Where the format does not allow that, it reads the whole file, and tokenizes its own share of the records.
+
+Saved states rely on all of this, and on the numbers below.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import DataError
+from ..order import keyed_hash
+from ..records.files import File, Kind
+from ..records.seeking import RowGroup
+from ..util.ranges import Ints, bounds
+from ..util.reports import log
+from .queues import Queue
+from .shards import SHARD_BYTES, OpenShard, ShardRange, StreamShards
+
+_REMOTE_SHARD_BYTES = 2**26  # Each costs a few requests, and what was read ahead past its end.
+_SMALLEST_PART = 4  # A file is striped if each portion gets at least one part in so many of a shard.
+_SLACK = 200  # A cut moves by up to one part in so many of a portion, if that leaves a file whole.
+_OWN_QUEUE_SHARE = 4  # A piece that is one part in so many of its portion has a queue to itself,
+_SHARED_QUEUES = 2  # and the others of a kind share so many.
+
+_MOST_UNEVEN = 0.1  # How far a portion may be from the mean size.
+_COSTLY_READS = 2  # If the lanes together read the input more often than this, the user is told.
+
+
+class Piece(NamedTuple):
+    """What lies between two fractions of each stripe of a file, or of one of its row groups."""
+
+    file: int
+    size: int  # In stored bytes.
+    group: int | None = None
+    low: float = 0.0
+    high: float = 1.0
+    stripes: int = 1
+
+
+class _Line(NamedTuple):
+    """Files or row groups of one kind, end to end."""
+
+    pieces: list[Piece]
+    edges: Ints  # The bytes before each piece, and then the total.
+    cuts: Ints  # The bytes before each portion, and then the total.
+
+    def portion(self, number: int) -> Iterator[Piece]:
+        start, end = self.cuts[number : number + 2].tolist()
+        if start == end:
+            return
+        for place in range(int(self.edges.searchsorted(start, "right")) - 1, int(self.edges.searchsorted(end))):
+            piece, before = self.pieces[place], int(self.edges[place])
+            low, high = max(start - before, 0), min(end - before, piece.size)
+            yield piece._replace(size=high - low, low=low / piece.size, high=high / piece.size)
+
+
+class Portions:
+    """The portions of one input. Dealing them reads nothing."""
+
+    def __init__(self, shards: StreamShards, count: int) -> None:
+        _check_files(shards.files)
+        self._shards, self._count = shards, count
+        self._striped: list[Piece] = []
+        by_kind = defaultdict[Kind, list[Piece]](list)
+        for number, file in enumerate(shards.files):
+            shard_bytes = _REMOTE_SHARD_BYTES if file.remote else SHARD_BYTES
+            if shards.may_cut_by_bytes(file) and file.size * _SMALLEST_PART >= count * shard_bytes:
+                self._striped.append(Piece(number, file.size // count, stripes=-(-file.size // (count * shard_bytes))))
+            elif groups := shards.numbered_groups(file):
+                by_kind[file.kind] += _in_groups(Piece(number, file.size), file, groups)
+            else:
+                by_kind[file.kind].append(Piece(number, max(file.size, 1)))
+        self._lines = [_line(pieces, count, shards.is_one_document(kind)) for kind, pieces in by_kind.items()]
+        self._check_sizes()
+        self._report_cost()
+
+    def open(self, number: int, shuffle: bool) -> "Portion":
+        """It reads the footers of the Parquet files that the portion shares."""
+        low, high = number / self._count, (number + 1) / self._count
+        pieces = [piece._replace(low=low, high=high) for piece in self._striped]
+        for piece in (piece for line in self._lines for piece in line.portion(number)):
+            file = self._shards.files[piece.file]
+            groups = self._shards.groups(file) if piece.group is None and _is_shared(piece) else []
+            pieces += _in_groups(piece, file, groups) if groups else [piece]
+        return Portion(self._shards, sorted(pieces, key=lambda piece: (piece.file, piece.group or 0)), shuffle)
+
+    def _check_sizes(self) -> None:
+        """All lanes give equally many rows, so the text of a small one would be trained on more often."""
+        sizes = np.full(self._count, sum(piece.size for piece in self._striped))
+        for line in self._lines:
+            sizes += np.diff(line.cuts)
+        if np.abs(sizes - sizes.mean()).max() > _MOST_UNEVEN * sizes.mean():
+            raise DataError(
+                f"The input cannot be dealt evenly to {self._count:,} lanes, which would have from {sizes.min():,} to"
+                f" {sizes.max():,} bytes. A text file with no split_on is one document, and goes whole to one lane."
+                " Pass split_on='line' or 'paragraph', or use fewer lanes."
+            )
+
+    def _report_cost(self) -> None:
+        files, extra = self._shards.files, defaultdict[int, int](int)
+        for line in self._lines:
+            inside = line.cuts[~np.isin(line.cuts, line.edges)]
+            for piece in (line.pieces[place - 1] for place in line.edges.searchsorted(inside).tolist()):
+                file = files[piece.file]
+                if piece.group is not None or not self._shards.may_be_cut(file):
+                    extra[piece.file] += piece.size
+        reads = 1 + sum(extra.values()) / max(sum(file.size for file in files), 1)
+        if reads > _COSTLY_READS:
+            log.warning(
+                "%d lanes will together read the input %.1f times, though they tokenize it once: each lane that has a"
+                " share of %s must unpack more than its share. Give more and smaller files or row groups, or use fewer"
+                " lanes.",
+                *(self._count, reads, files[max(extra, key=extra.__getitem__)].path),
+            )
+
+
+class Portion:
+    """One portion as numbered shards, a shard for each stripe of each piece, and the queues that read them."""
+
+    def __init__(self, shards: StreamShards, pieces: list[Piece], shuffle: bool) -> None:
+        self._shards, self._pieces = shards, pieces
+        self._edges = bounds(np.array([piece.stripes for piece in pieces], np.int64))
+        self.queues = self._queues() if shuffle else [Queue.of([ShardRange(0, int(self._edges[-1]), 1)])]
+
+    def _queues(self) -> list[Queue]:
+        """Fewer than a whole stream has, since the lanes mix too, and one process may read them all."""
+        total = sum(piece.size for piece in self._pieces)
+        groups = defaultdict[tuple[Kind, bool, int | None], list[ShardRange]](list)
+        for number, piece in enumerate(self._pieces):
+            own = number if piece.size * _OWN_QUEUE_SHARE >= total else None
+            key = (self._shards.files[piece.file].kind, piece.stripes > 1, own)
+            groups[key].append(ShardRange(int(self._edges[number]), piece.stripes, piece.size))
+        return [
+            Queue.of(members[first::_SHARED_QUEUES], self._shards.is_one_document(kind))
+            for (kind, _, _), members in groups.items()
+            for first in range(min(_SHARED_QUEUES, len(members)))
+        ]
+
+    def open(self, shard: int, epoch: int) -> OpenShard:
+        number = int(self._edges.searchsorted(shard, "right")) - 1
+        piece, stripe = self._pieces[number], shard - int(self._edges[number])
+        shards, file = self._shards, self._shards.files[piece.file]
+        file.check_unchanged()
+        if piece.group is not None:
+            return shards.open_group(file, piece.group)._replace(low=piece.low, high=piece.high)
+        if (_is_shared(piece) or piece.stripes > 1) and shards.cuts_by_bytes(file):
+            start, end = (round((stripe + edge) / piece.stripes * file.size) for edge in (piece.low, piece.high))
+            return shards.open_bytes(file, start, end)
+        if stripe:  # The file cannot be cut after all, so the first stripe stands for all of it.
+            return OpenShard.empty()
+        if piece.stripes > 1 and piece.low == 0 and _is_shared(piece):
+            log.warning("%s does not have a record on each line, so every lane reads all of it.", file.path)
+        return shards.open_whole(file)._replace(low=piece.low, high=piece.high)
+
+
+def _check_files(files: list[File]) -> None:
+    if not files:
+        raise DataError(
+            "Lanes divide files, and this source can only be read from its start. Pass files, folders, globs or URLs,"
+            " or leave lanes out."
+        )
+    for file in files:
+        if not (file.size or file.version):
+            raise DataError(
+                f"Lanes divide files by their sizes, and that of {file.path} is not known. Save it to a file first, or"
+                " leave lanes out."
+            )
+
+
+def _is_shared(piece: Piece) -> bool:
+    return (piece.low, piece.high) != (0, 1)
+
+
+def _in_groups(piece: Piece, file: File, groups: list[RowGroup]) -> Iterator[Piece]:
+    """A piece of a Parquet file, as pieces of its row groups."""
+    edges = bounds(np.array([group.rows for group in groups])).tolist()
+    start, end = round(piece.low * edges[-1]), round(piece.high * edges[-1])
+    for number, (before, after) in enumerate(pairwise(edges)):
+        low, high, rows = max(start, before) - before, min(end, after) - before, after - before
+        if low < high:
+            yield Piece(piece.file, max(file.size * (high - low) // edges[-1], 1), number, low / rows, high / rows)
+
+
+def _line(pieces: list[Piece], count: int, keep_whole: bool) -> _Line:
+    """Neighbouring files are often alike, so they are shuffled: portions should have equal tokens for their bytes."""
+    order = np.argsort(keyed_hash(0, np.arange(len(pieces), dtype=np.uint64)), kind="stable")
+    pieces = [pieces[place] for place in order.tolist()]
+    edges = bounds(np.array([piece.size for piece in pieces], np.int64))
+    total = int(edges[-1])
+    cuts = np.array([total * number // count for number in range(count + 1)])
+    after = edges.searchsorted(cuts)
+    below, above = edges[np.maximum(after - 1, 0)], edges[after]
+    nearest = np.where(cuts - below < above - cuts, below, above)
+    return _Line(
+        pieces, edges, np.where(keep_whole | (np.abs(nearest - cuts) <= total // count // _SLACK), nearest, cuts)
+    )
