@@ -19,6 +19,7 @@ TOPICS = [
     "reads",
     "balance",
     "streaming",
+    "lanes",
     "tables",
     "chats",
     "pairs",

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from huggingface_hub import hf_hub_download
 from transformers import AutoTokenizer
 
 import lm_dataloader as lmdl
+from lm_dataloader.util.parallel import cpu_count
 
 from .harness import Result
 
@@ -71,18 +73,22 @@ def hugging_face(files: list[str]) -> Iterable:
     return torch.utils.data.DataLoader(stream, BATCH)
 
 
-def zephon(files: list[str], scratch: Path) -> Iterable:
+def zephon(files: list[str], scratch: Path, parallelism: int | None) -> Iterable:
     from zephon import Pipeline
     from zephon.io import Dataset
     from zephon.work import StaticMixtureWorkSource
 
-    (folder := scratch / "zephon").mkdir()
+    (folder := scratch / f"zephon-{parallelism}").mkdir()
     for number, file in enumerate(files):
         (folder / f"{number}.jsonl").symlink_to(file)
     source = StaticMixtureWorkSource([Dataset.from_path("train", str(folder))], {"train": 1.0}, seed=0)
     pipeline = Pipeline(source).decode_text()
     pipeline = pipeline.tokenize(
-        tokenizer_id="openai-community/gpt2", field="text", special_tokens="eos", add_attention_mask=False
+        tokenizer_id="openai-community/gpt2",
+        field="text",
+        special_tokens="eos",
+        add_attention_mask=False,
+        parallelism=parallelism,
     )
     pipeline = pipeline.pack_flat(LENGTH + 1, algorithm="wrap", emit_positions=False).batch(BATCH)
     return (batch.to_training() for batch in pipeline)
@@ -113,12 +119,18 @@ def run(corpora: list[Path], scratch: Path) -> list[Result]:
     stream, first = speed(lambda: lmdl.Loader(lmdl.LMStream(files, LENGTH, **options), BATCH), OUR_BATCHES)
     lmdl.open_corpus(files, **options)  # A new tokenizer follows, which has met no word.
     counted, _ = speed(lambda: lmdl.Loader(lmdl.LMDataset(files, LENGTH, **options), BATCH), OUR_BATCHES)
+    # None is its own choice.
+    tried = {
+        n: speed(partial(zephon, files, scratch, n), PEER_BATCHES)[0] for n in {None, 1, cpu_count(), 2 * cpu_count()}
+    }
+    best = max(tried, key=tried.__getitem__)
     peers = {
         "datasets": speed(lambda: hugging_face(files), PEER_BATCHES)[0],
-        "Zephon": speed(lambda: zephon(files, scratch), PEER_BATCHES)[0],
+        "Zephon": tried[best],
     }
+    note = f"first batch in {first:.2f} s; Zephon at parallelism={best}"
     results = [
-        Result("`LMStream`, shuffled and packed, GPT-2", "M tokens/s", stream, peers, f"first batch in {first:.2f} s"),
+        Result("`LMStream`, shuffled and packed, GPT-2", "M tokens/s", stream, peers, note),
         Result("`LMDataset` on raw JSONL, after the count", "M tokens/s", counted, peers),
     ]
     return results + [result for text in corpora if text.suffix == ".txt" for result in one_big_file(text, scratch)]

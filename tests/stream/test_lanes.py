@@ -72,7 +72,7 @@ def steps(ranks, count=None):
 
 @pytest.fixture
 def built(monkeypatch):
-    """`built(stream)` has the seed, which tells the lane, and the first row of each pool made since it was last asked."""
+    """`built(stream)` has the seed, which tells the lane, and the first row of each pool made since last asked."""
     pools, build = defaultdict(list), PoolBuilder.build
 
     def noted(self, checkpoint, previous):
@@ -159,7 +159,7 @@ def test_lanes_go_round_and_say_so(tmp_path, caplog):
     for loader in ranks:  # After as many passes as there are lanes, each lane has had every document.
         assert Counter(text_of(row) for batch in loader for row in batch["input_ids"]) == Counter(documents)
     assert stream.counts["lanes_restarted"] >= 6
-    assert caplog.text.count("documents now come again") == 1
+    assert caplog.text.count("documents come again") == 1
 
 
 def blend_of(mixed, **options):
@@ -290,6 +290,18 @@ def test_many_ranks_are_told_of_lanes_once(mixed, caplog):
     assert caplog.text.count("lanes=8") == 1
 
 
+def test_streams_share_a_tokenizer_and_hold_one_pool_each(mixed):
+    first, second, other = (
+        stream_of(mixed, tokenizer="gpt2", seed=seed, split_special_tokens=split)
+        for seed, split in ((0, True), (1, True), (0, False))
+    )
+    assert first._encoder.tokenizer is second._encoder.tokenizer is not other._encoder.tokenizer
+    first.plan(np.arange(2000), None)
+    assert len(first._held.get().pools) > 1
+    first.release(1999)
+    assert len(first._held.get().pools) == 1
+
+
 RANK = """
 import json, sys, torch, torch.distributed as dist
 import lm_dataloader as lmdl
@@ -318,6 +330,6 @@ def test_real_ranks_end_together_and_gather_their_lanes(mixed, tmp_path):
     assert [total, state] == other
     alone, resumed = (loaders(stream_of(mixed, lanes=4, num_samples=4001), 1, 200) for _ in range(2))
     assert total == sum(batch["input_ids"].sum() for batch in alone[0])
-    assert state["streams"] == alone[0].state_dict()["streams"]
+    assert json.loads(state["streams"]) == json.loads(alone[0].state_dict()["streams"])
     resumed[0].load_state_dict(state)
     assert steps(resumed, 3) == steps(alone, 3)

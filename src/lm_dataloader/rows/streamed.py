@@ -135,8 +135,21 @@ class Streamed(RowDataset, Generic[StartT, Contents]):
         return {"": (self, position)}
 
     def release(self, position: int) -> None:
-        """Let go of the pools before `position`, when the next one is built."""
+        """Let go of the pools before `position`. The latest stays, since the next one starts with its end."""
         self._first_needed_row = position
+        held = self._held.get()
+        if len(held.pools) > 1 and held.lock.acquire(blocking=False):  # A thread that has it does this itself.
+            try:
+                self._keep_needed(held, max(held.pools))
+            finally:
+                held.lock.release()
+
+    def _keep_needed(self, held: _Held[StartT, Contents], latest: int) -> None:
+        held.pools = {
+            number: pool
+            for number, pool in held.pools.items()
+            if number == latest or self._checkpoints[number + 1].row > self._first_needed_row
+        }
 
     def checkpoint_at(self, position: int) -> PoolCheckpoint[StartT]:
         """A checkpoint from which the rows from `position` on follow. The same however far ahead we have read."""
@@ -213,12 +226,8 @@ class Streamed(RowDataset, Generic[StartT, Contents]):
                 self._checkpoints[number] = checkpoint._replace(lengths_digest=pool.lengths_digest)
                 if number + 1 == len(self._checkpoints):
                     self._checkpoints.append(self._checkpoint_after(checkpoint, pool))
-                needed = {
-                    other: kept
-                    for other, kept in held.pools.items()
-                    if self._checkpoints[other + 1].row > self._first_needed_row
-                }
-                held.pools = needed | {number: pool}
+                held.pools = held.pools | {number: pool}
+                self._keep_needed(held, number)
             return held.pools[number]
 
     def _checkpoint_after(

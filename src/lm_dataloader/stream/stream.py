@@ -47,6 +47,7 @@ from .lanes import Lanes
 from .portions import Portions
 from .queues import deal
 from .shards import StreamShards
+from .shared_tokenizers import share_tokenizer
 from .split import WHOLE_BYTES, Share, Shares
 from .state import PoolStart
 from .versions import NEWEST, SplitVersion, check_version
@@ -130,6 +131,7 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
         self._workers = positive("workers", workers or cpu_count())
         self._pool_blocks = -(-positive("pool_bytes", pool_bytes) // BLOCK_BYTES)
         self._encoder = encoder = Encoder(tokenizer, settings, self._workers, storage_options)
+        share_tokenizer(encoder, self._workers)
         if encoder.tokenizer:
             encoder.tokenizer.reserve_memory(_POOLS_OF_MEMORY * pool_bytes)
         mode = default_mode(transform) if mode is None else mode
@@ -383,7 +385,7 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
         number = checkpoint.start.pool if checkpoint.start else 0
         self._count(checkpoint.epoch, number, pool.contents.counts, last=pool.following is None)
         if self._lane and checkpoint.passes and not number:
-            self._count_repeat(checkpoint.passes)
+            self._count_repeat(*self._lane, checkpoint)
         return pool
 
     def _new_builder(self, version: int, number: int | None) -> PoolBuilder:
@@ -413,14 +415,17 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
         if (is_news or last) and self.counts.keys() - {"tokens_dropped"}:
             report_counts("LMStream, so far", self.counts)
 
-    def _count_repeat(self, passes: int) -> None:
+    def _count_repeat(self, lane: int, lanes: int, start: PoolCheckpoint[PoolStart]) -> None:
         """Note that a lane begins another pass. The first to do so is logged."""
-        if (self._lane, passes) in self._counted:
+        if (lane, start.passes) in self._counted:
             return
-        self._counted.add((self._lane, passes))
+        self._counted.add((lane, start.passes))
         self.counts["lanes_restarted"] += 1
         if self.counts["lanes_restarted"] == 1:
-            log.warning("A lane of the stream has been through its part of the input, so documents now come again.")
+            row = f"{start.row * lanes + lane:,}"
+            log.warning(
+                "Lane %d has read its part of the input. From the stream's row %s on, documents come again.", lane, row
+            )
 
     def _why_empty(self, last: BuiltPool[PoolStart, PoolRows]) -> str:
         if self._lane:
