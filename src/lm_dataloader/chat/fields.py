@@ -82,6 +82,10 @@ class KnownFields:
                 note_metadata(name, skip_log)
         return {name: value for name, value in values.items() if name not in self.ignored}
 
+    def is_metadata(self, name: str) -> bool:
+        """Whether an unused field of a row is metadata whatever number, flag or text it holds, JSON text aside."""
+        return name in self.ignored or name in self.kept or _by_name(name).meaning is None
+
     def _without_kept(self, name: str, value: Any) -> Any:
         if name in self.kept:
             return None

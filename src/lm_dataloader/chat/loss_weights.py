@@ -1,10 +1,11 @@
 """Samples to tokens with loss weights."""
 
+import copy
 import re
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate, chain
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -23,9 +24,9 @@ from ..tokenize.reference import Bytes, HuggingFace, Reference, SentencePiece
 from ..tokenize.tokenizer import Tokenizer
 from ..util.cached import cached
 from ..util.per_process import PerProcess
-from ..util.ragged import Ragged, text_array, utf8
-from ..util.ranges import bounds
+from ..util.ragged import Ragged, utf8
 from .offsets import ByOffsets, ByPrefixes, Spellings, own_prefix
+from .passages import Passages
 from .render import Renderer
 from .sample import Chat, Document, Markup, Passage, Sample
 from .sentinels import REASONING_TAGS, Specials
@@ -88,13 +89,20 @@ class SampleTokenizer:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_spellings", "_locator")}
 
+    def for_passages(self) -> "SampleTokenizer":
+        """A copy that makes passages but no tokens, so that another process need not load the vocabulary."""
+        light = copy.copy(self)
+        light._reference = Bytes()
+        light._reference.name, light._reference.chat_templates = self._reference.name, self._reference.chat_templates
+        return light
+
     def samples(self, sample: Sample, skip_log: SkipLog) -> Sequence[Sample]:
         """What to tokenize for one record: most often itself, and for some chats a sample for each reply."""
         if isinstance(sample, Chat) and not _is_ordinary(sample):
-            return self._renderer(sample).samples(sample, skip_log)
+            return self.renderer(sample).samples(sample, skip_log)
         return (sample,)
 
-    def _renderer(self, chat: Chat) -> Renderer:
+    def renderer(self, chat: Chat) -> Renderer:
         if not self._renderers:
             find_templates(None, self._reference, {})  # Raises, with the remedy.
         return self._renderers[1 if "tools" in chat.variables else 0]  # A tokenizer may have a template for tools.
@@ -111,7 +119,7 @@ class SampleTokenizer:
     def passage(self, sample: Sample, skip_log: SkipLog) -> Passage:
         """Raises BadRecord."""
         if isinstance(sample, Chat):
-            passage = self._renderer(sample).passage(sample, skip_log)
+            passage = self.renderer(sample).passage(sample, skip_log)
         else:
             texts = [region.text for region in sample]
             text = "".join(texts)
@@ -132,24 +140,23 @@ class SampleTokenizer:
         holder = next(region for region, end in zip(regions, ends, strict=True) if end > match.start())
         return isinstance(holder, Markup)
 
-    def encode(self, passages: Sequence[Passage], tokenizer: Tokenizer) -> tuple[DocumentBatch, dict[int, str]]:
+    def encode(self, passages: Passages, tokenizer: Tokenizer) -> tuple[DocumentBatch, dict[int, str]]:
         """A document for each passage, and by its number the problem of any that could not be tokenized and is empty.
 
         The token columns are the weights, and each flag that any passage has. `tokenizer` must run the reference that
         this object was made with.
         """
-        flags = sorted({name for passage in passages for name in passage.flags})
-        dtypes: _Dtypes = {WEIGHTS: np.float32, **dict.fromkeys(flags, np.bool_)}
+        dtypes: _Dtypes = {name: values.dtype.type for name, values in passages.values.items()}
         batch, problems = self._encode_texts(passages, tokenizer, dtypes)
         batch = self._with_start_and_end(batch, passages)
         filled = np.flatnonzero(batch.sizes)
         weights = batch.token_columns[WEIGHTS].copy()  # Arrow's buffers are read-only.
-        weights[batch.offsets[filled]] = [passages[number].first_weight for number in filled.tolist()]
+        weights[batch.offsets[filled]] = passages.first_weights[filled]
         return batch.with_columns(tokens={WEIGHTS: weights}), problems
 
-    def _with_start_and_end(self, batch: DocumentBatch, passages: Sequence[Passage]) -> DocumentBatch:
+    def _with_start_and_end(self, batch: DocumentBatch, passages: Passages) -> DocumentBatch:
         """Add what no template wrote. Start tokens get zeros, and end tokens get the values of the last piece."""
-        bare = np.flatnonzero([not passage.templated for passage in passages] & (batch.sizes > 0))
+        bare = np.flatnonzero(~passages.templated & (batch.sizes > 0))
         if not len(bare):
             return batch
 
@@ -160,17 +167,18 @@ class SampleTokenizer:
         tokens, columns = wrapped(batch.tokens, self.prefix, self._suffix), {}
         for name, values in batch.token_columns.items():
             columns[name] = wrapped(values, [0] * len(self.prefix), [0] * len(self._suffix)).ids.copy()
-            last_values = [_piece_values(passages[number], name)[-1] for number in bare.tolist()]
+            last_values = passages.values[name][passages.offsets[bare + 1] - 1]
             for back in range(1, len(self._suffix) + 1):
                 columns[name][tokens.offsets[bare + 1] - back] = last_values
         return DocumentBatch(tokens.ids, tokens.sizes, columns)
 
     def _encode_texts(
-        self, passages: Sequence[Passage], tokenizer: Tokenizer, dtypes: _Dtypes
+        self, passages: Passages, tokenizer: Tokenizer, dtypes: _Dtypes
     ) -> tuple[DocumentBatch, dict[int, str]]:
         """All passages the quick way, and then the slow way those for which that was not right."""
         batch, exact = self._encode_quickly(passages, tokenizer, dtypes)
-        redone = np.flatnonzero(~exact | [bool(passage.quoted) for passage in passages])
+        exact[list(passages.quoted)] = False
+        redone = np.flatnonzero(~exact)
         if not len(redone):
             return batch, {}
         problems, documents = {}, []
@@ -185,7 +193,7 @@ class SampleTokenizer:
         return DocumentBatch.concat([batch, *documents]).take(order), problems
 
     def _encode_quickly(
-        self, passages: Sequence[Passage], tokenizer: Tokenizer, dtypes: _Dtypes
+        self, passages: Passages, tokenizer: Tokenizer, dtypes: _Dtypes
     ) -> tuple[DocumentBatch, NDArray[np.bool_]]:
         """The documents, and the passages for which they are right: those that their tokens spell exactly."""
         spellings = None
@@ -194,9 +202,8 @@ class SampleTokenizer:
                 spellings = self._spellings
             if spellings is None:
                 return _empty_documents(len(passages), dtypes), np.zeros(len(passages), bool)
-        data, piece_edges = utf8(text_array(list(chain.from_iterable(passage.texts for passage in passages))))
-        counts = np.array([len(passage.texts) for passage in passages])
-        text_edges = piece_edges[bounds(counts)]
+        data, piece_edges = utf8(passages.texts)
+        counts, text_edges = passages.counts, piece_edges[passages.offsets]
         texts = between(data.data, text_edges)
         try:
             tokens = tokenizer.encode(texts)
@@ -207,7 +214,7 @@ class SampleTokenizer:
             return DocumentBatch(tokens.ids, tokens.sizes, zeros), np.ones(len(passages), bool)
         token_edges, exact = spellings.edges(tokens, texts)
         if not isinstance(self._reference, HuggingFace) and self._controls.keys() - self._reference.specials.keys():
-            exact &= [not self._specials.occur_in("".join(passage.texts)) for passage in passages]
+            exact &= [not self._specials.occur_in(text) for text in texts.to_pylist()]
 
         # Each piece's start in the spelling, and its first token. An inexact text keeps to its own tokens.
         offsets = tokens.offsets
@@ -216,17 +223,16 @@ class SampleTokenizer:
         token_counts = np.diff(firsts, append=len(tokens.ids))
         straddled = np.flatnonzero((token_edges[firsts] > starts) & (np.diff(piece_edges) > 0))
         columns = {}
-        for name, dtype in dtypes.items():
-            values = np.fromiter(chain.from_iterable(_piece_values(passage, name) for passage in passages), dtype)
+        for name, values in passages.values.items():
             columns[name] = values.repeat(token_counts)
             np.maximum.at(columns[name], firsts[straddled] - 1, values[straddled])
         return DocumentBatch(tokens.ids, tokens.sizes, columns), exact
 
-    def _needs_only_ids(self, passages: Sequence[Passage]) -> bool:
+    def _needs_only_ids(self, passages: Passages) -> bool:
         """With no weight or flag to place, there is no need to know which tokens spell which piece."""
         if not isinstance(self._reference, HuggingFace) or self._reference.split_special_tokens:
             return False
-        return not any(any(passage.weights) or passage.flags for passage in passages)
+        return len(passages.values) == 1 and not passages.values[WEIGHTS].any()
 
     def _encode_slowly(self, passage: Passage, tokenizer: Tokenizer, dtypes: _Dtypes) -> DocumentBatch:
         try:  # The text is tokenized whole, so first hold it to the limit that any other text has.

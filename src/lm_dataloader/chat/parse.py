@@ -43,6 +43,10 @@ class RecordParser:
         text = checked_text("" if value is None else value, repr(key), skip_log)
         return self._finished([Region(text, 1.0)], record, skip_log) if text else []
 
+    def is_metadata(self, name: str) -> bool:
+        """As `KnownFields.is_metadata`, for any field of a chat's row."""
+        return name not in self._chat_keys and name != "margin" and self.fields.is_metadata(name)
+
     def _finished(self, sample: Sample, record: Mapping[str, Any], skip_log: SkipLog) -> Sample:
         """The sample with its row's weight, once every field of the row is accounted for."""
         self._account(sample, record, skip_log)

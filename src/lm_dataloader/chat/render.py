@@ -2,25 +2,32 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import count
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from ..errors import DataError
 from ..records.objects import BadRecord
 from ..records.skip_log import SkipLog
+from ..util.cached import cached
 from .calls import count_calls_with_no_schema, function_name, with_template_calls, wrapped
 from .fields import KnownFields, ignoring, meaning_of
 from .messages import READ_KEYS, TOOL_KEYS
+from .proof import Proof, Prover
 from .reasoning import samples_of, trains_reasoning
 from .sample import ASSISTANT, Chat, Image, Passage, Region, Turn, untrained
-from .sentinels import HIDDEN_BRACKET, TAG_CLOSES, TAG_OPENS, Specials, add_images, find_offsets, marked
+from .sentinels import HIDDEN_BRACKET, REASONING_TAGS, TAG_CLOSES, TAG_OPENS, Specials, add_images, find_offsets, marked
 from .spans import CharRange, SpanFinder, cut, has_text, unknown_spans
 from .template import TAG_END, TAG_START, Template
 from .template_probe import Message, TemplateProbe
 from .values import is_empty
 
 _SLOT = re.compile(r"(Slot\d+text)")
+_CHECK_EVERY = 256  # One chat in so many is rendered even though a proof says what will come of it.
 
 # Each turn's role, its weight, the weight of its one region, and the numbers of its text and of its fields' texts.
 Shape = tuple[tuple[str, float, float, int, tuple[tuple[str, int], ...]], ...]
@@ -33,6 +40,13 @@ class _Frame(NamedTuple):
     weights: list[float]
     slots: list[tuple[int, int]]  # A place in `texts`, and which of the chat's texts goes there.
     counts: dict[str, int]
+    proof: Proof | None  # Without one, only a rendering shows whether a chat fits the frame.
+
+    def filled(self, fillings: Sequence[str]) -> Passage:
+        texts = self.texts.copy()
+        for place, number in self.slots:
+            texts[place] = fillings[number]
+        return Passage(texts, self.weights)
 
 
 class Renderer:
@@ -41,6 +55,7 @@ class Renderer:
     def __init__(self, template: Template, specials: Iterable[str], added: Iterable[str] = ()) -> None:
         self.template, self.specials, self._added = template, Specials(specials), frozenset(added)
         self._frame = lru_cache(4096)(self._make_frame)
+        self._proven = count()
         self._probes = lru_cache(64)(
             lambda key: TemplateProbe(template, json.loads(key), self.specials.texts, self._added)
         )
@@ -93,6 +108,48 @@ class Renderer:
             return chat, self.template.render(self._messages(chat.turns), chat.variables)
 
     def passage(self, chat: Chat, skip_log: SkipLog) -> Passage:
+        """With no rendering, where a proof shows what it would be."""
+        frame, fillings = self._proven_frame(chat)
+        if not (frame and frame.proof):
+            return self._rendered_passage(chat, skip_log)
+        passage = frame.filled([text.strip() for text in fillings] if frame.proof.trims else fillings)
+        if not next(self._proven) % _CHECK_EVERY:
+            self.check(chat, passage)
+        if frame.counts:
+            skip_log.counts.update(frame.counts)
+        return passage
+
+    def proof_for(self, chat: Chat) -> Proof | None:
+        """On what terms this chat's passage, with other texts set in, is that of a chat with those texts."""
+        frame, _ = self._proven_frame(chat)
+        return frame.proof if frame else None
+
+    def check(self, chat: Chat, passage: Passage) -> None:
+        """Compare a passage that was made with no rendering to the real one."""
+        real = self._rendered_passage(chat, SkipLog(False))
+        if real.texts != passage.texts or not np.array_equal(np.float32(real.weights), np.float32(passage.weights)):  # type: ignore[arg-type]
+            raise DataError(
+                "The chat template rendered a chat otherwise than its other chats of that shape, so no mask can be"
+                " trusted. Please report this, with the template."
+            )
+
+    def _proven_frame(self, chat: Chat) -> tuple[_Frame | None, list[str]]:
+        frame, fillings, is_whole = self._frame_for(chat)
+        if (
+            frame
+            and frame.proof
+            and is_whole
+            and frame.proof.holds_for(fillings)
+            and HIDDEN_BRACKET not in "".join(fillings)
+        ):
+            return frame, fillings
+        return None, []
+
+    @cached
+    def _prover(self) -> Prover:
+        return Prover(self.template)
+
+    def _rendered_passage(self, chat: Chat, skip_log: SkipLog) -> Passage:
         chat, text = self._rendered(chat)
         empty = [turn.role == ASSISTANT and _is_empty_reply(turn, text) for turn in chat.turns]
         if any(empty):  # Its end token would teach the model to stop at once.
@@ -125,43 +182,48 @@ class Renderer:
 
         The frame has only the fields that hold text. If it gives the true rendering, the others did nothing.
         """
-        if chat.variables or chat.image_token:
+        frame, fillings, _ = self._frame_for(chat)
+        if frame is None or self.specials.occur_in("\0".join(fillings)):
             return None
-        shape = []
+        for _attempt in range(2):  # Many templates trim the texts.
+            passage = frame.filled(fillings)
+            if "".join(passage.texts) == text:
+                if frame.counts:
+                    skip_log.counts.update(frame.counts)
+                return passage
+            fillings = [filling.strip() for filling in fillings]
+        return None
+
+    def _frame_for(self, chat: Chat) -> tuple[_Frame | None, list[str], bool]:
+        """The frame of a chat's shape, the texts for its slots, and whether the template is given no more."""
+        if chat.variables or chat.image_token:
+            return None, [], False
+        shape, is_whole = [], True
         fillings: list[str] = []
         for turn in chat.turns:
-            role, regions, weight, fields, _ = turn
+            role, regions, weight, fields, in_parts = turn
             if len(regions) != 1 or (fields and _has_calls(turn)):
-                return None
+                return None, [], False
             number = len(fillings)
             fillings.append(regions[0].text)
             numbers: tuple[tuple[str, int], ...] = ()
-            if fields:
+            if fields or in_parts:
                 for name, value in fields.items():
                     if isinstance(value, str) and value.strip():
                         fillings.append(value)
                         numbers += ((name, fillings.index(value, number + 1)),)  # Reasoning has several names.
+                is_whole &= len(numbers) == len(fields) and not in_parts
             shape.append((role, weight, regions[0].weight, number, numbers))
-        frame = self._frame(tuple(shape), chat.weight)
-        if frame is None or self.specials.occur_in("\0".join(fillings)):
-            return None
-        texts = frame.texts.copy()
-        for _ in range(2):  # Many templates trim the texts.
-            for place, number in frame.slots:
-                texts[place] = fillings[number]
-            if "".join(texts) == text:
-                if frame.counts:
-                    skip_log.counts.update(frame.counts)
-                return Passage(texts, frame.weights)
-            fillings = [filling.strip() for filling in fillings]
-        return None
+        return self._frame(tuple(shape), chat.weight), fillings, is_whole
 
     def _make_frame(self, shape: Shape, background: float) -> _Frame | None:
-        slot = "Slot{}text".format
-        turns = [
-            Turn(role, [Region(slot(number), own)], weight, {name: slot(other) for name, other in numbers})
-            for role, weight, own, number, numbers in shape
-        ]
+        def turns_with(slot: Callable[[int], str]) -> list[Turn]:
+            return [
+                Turn(role, [Region(slot(number), own)], weight, {name: slot(other) for name, other in numbers})
+                for role, weight, own, number, numbers in shape
+            ]
+
+        turns = turns_with("Slot{}text".format)
         skip_log = SkipLog(False)
         try:
             text = self.template.render(self._messages(turns), {})
@@ -177,7 +239,13 @@ class Renderer:
         ]
         texts = [piece for piece, _ in pieces]
         filled = [(place, int(piece[4:-4])) for place, piece in enumerate(texts) if _SLOT.fullmatch(piece)]
-        return _Frame(texts, [weight for _, weight in pieces], filled, dict(skip_log.counts))
+        numbers = dict(filled)
+        proof = self._prover.prove(
+            lambda slot: self._messages(turns_with(slot)),
+            [numbers.get(place, piece) for place, piece in enumerate(texts)],
+            {*self.specials.texts, REASONING_TAGS[1]},
+        )
+        return _Frame(texts, [weight for _, weight in pieces], filled, dict(skip_log.counts), proof)
 
     def _traced(self, chat: Chat, text: str, skip_log: SkipLog) -> Passage:
         """The way that works for any chat."""

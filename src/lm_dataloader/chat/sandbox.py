@@ -32,7 +32,7 @@ _PADDING = ("center", "ljust", "rjust", "zfill", "batch", "slice", "to_bytes")
 _REPEATING = ("replace", "join", "indent", "expandtabs", "translate", "wordwrap", "tojson")
 _GROWING = frozenset((*_PADDING, *_REPEATING, "format", "format_map"))
 _COLLECTIONS = (list, tuple, dict)
-_JINJA_KEYWORDS = ("_loop_vars", "_block_vars")
+JINJA_KEYWORDS = ("_loop_vars", "_block_vars")
 _BUFFERS = (nodes.Macro, nodes.AssignBlock, nodes.CallBlock, nodes.FilterBlock, nodes.Block)
 
 _current = threading.local()
@@ -173,9 +173,9 @@ class _Checks(NodeTransformer):
         self.generic_visit(node)
         self._buffers -= 1 if is_buffer else 0
         if isinstance(node, nodes.For):
-            node.iter = _filtered(node.iter, "_looped")
+            node.iter = filtered(node.iter, "_looped")
         elif isinstance(node, nodes.Output) and self._buffers:
-            node.nodes = [_filtered(child, "_buffered") for child in node.nodes]
+            node.nodes = [filtered(child, "_buffered") for child in node.nodes]
         elif isinstance(node, nodes.Assign):
             node.node = _kept_if_built(node.node)
         elif isinstance(node, nodes.With):
@@ -190,10 +190,10 @@ class _Checks(NodeTransformer):
 def _kept_if_built(node: Any) -> Any:
     """A value that is only looked up is no larger than it was."""
     building = (nodes.BinExpr, nodes.Concat, nodes.List, nodes.Tuple, nodes.Dict, nodes.Filter, nodes.Call)
-    return _filtered(node, "_kept") if isinstance(node, building) or node.find(building) else node
+    return filtered(node, "_kept") if isinstance(node, building) or node.find(building) else node
 
 
-def _filtered(node: nodes.Node, name: str) -> nodes.Expr:
+def filtered(node: nodes.Node, name: str) -> nodes.Expr:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
@@ -231,10 +231,10 @@ class Sandbox(ImmutableSandboxedEnvironment):
                 arguments = (list(arguments[0]),)
                 _check_growth(name, arguments[0], [own])
             else:
-                _check_growth(name, own, [*arguments, *(named[key] for key in named if key not in _JINJA_KEYWORDS)])
+                _check_growth(name, own, [*arguments, *(named[key] for key in named if key not in JINJA_KEYWORDS)])
         if type(function) is BuiltinMethodType and type(function.__self__) is str:
             # Such a method is safe and wants no context. Finding that out took longer than the call.
-            return function(*arguments, **{key: value for key, value in named.items() if key not in _JINJA_KEYWORDS})
+            return function(*arguments, **{key: value for key, value in named.items() if key not in JINJA_KEYWORDS})
         return super().call(context, function, *arguments, **named)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:

@@ -30,11 +30,13 @@ TAG_START, TAG_END = "_generation_start", "_generation_end"
 class Template:
     """`variables` are the settings that it reads, such as enable_thinking, and `keys` what it looks up in values."""
 
-    def __init__(self, source: str, named_tokens: Mapping[str, str], now: datetime | None = None) -> None:
+    def __init__(
+        self, source: str, named_tokens: Mapping[str, str], now: datetime | None = None, kind: type[Sandbox] = Sandbox
+    ) -> None:
         self.source, self.named_tokens = source, dict(named_tokens)
         self.now = now or _now()  # One moment for a whole job.
         self.tagged = bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", source))
-        sandbox = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
+        sandbox = kind(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
         sandbox.filters["tojson"] = _to_json
         try:
             tree = sandbox.parse(source)

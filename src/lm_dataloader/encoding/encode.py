@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from contextlib import nullcontext
 from typing import Literal, Unpack, overload
 
 from ..corpus.base import Corpus
@@ -111,12 +112,13 @@ def encode(
 
         return encode_on_ray(source, encoder, output_prefix, storage_options, parts, workers, overwrite, progress)
     output = output_at(output_prefix, storage_options)
-    if shard is None:
-        store = Job(source, encoder, output, workers, progress).run(overwrite)
-    else:
-        from .cluster.part import encode_shard
+    with encoder.samples.with_processes(workers) if encoder.samples else nullcontext():
+        if shard is None:
+            store = Job(source, encoder, output, workers, progress).run(overwrite)
+        else:
+            from .cluster.part import encode_shard
 
-        store = encode_shard(source, encoder, output, shard, workers, overwrite, progress)
+            store = encode_shard(source, encoder, output, shard, workers, overwrite, progress)
     report_counts(str(store.path), encoding_facts(store).get("counts", {}))
     return store
 

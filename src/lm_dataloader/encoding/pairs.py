@@ -1,11 +1,13 @@
 """Preference pairs to documents: the prompt with the chosen answer, and then the prompt with the rejected one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..chat.passages import Passages
 from ..chat.preferences import Halves, PreferenceParser
 from ..chat.sample import Chat, Image, Passage, Region, Sample, regions_of
 from ..corpus.documents import CHOSEN_LENGTH, KINDS, WEIGHTS, ColumnValues, DocumentBatch
@@ -20,6 +22,7 @@ from ..util.ranges import Ints, bounds, gather
 from .cleaning import long_enough
 from .hooked import called, repaired
 from .options import Options
+from .plain_chats import Pattern
 from .samples import Rendered, SampleEncoder
 from .truncation import Truncator
 
@@ -32,7 +35,7 @@ class PairEncoder(SampleEncoder):
     ) -> None:
         super().__init__(reference, options, suffix, None, storage_options)
         has_prompt_key = bool(options.prompt_key or options.messages_key or options.read_hook)
-        self._parser = PreferenceParser(
+        self._layout = self._parser = PreferenceParser(
             messages_key=options.messages_key,
             prompt_key=options.prompt_key,
             completion_key=None,
@@ -48,16 +51,18 @@ class PairEncoder(SampleEncoder):
         self._end_text = texts.get(suffix[-1], "") if suffix else ""
 
     def _encode(self, chunk: Chunk, tokenizer: Tokenizer, skip_log: SkipLog) -> tuple[DocumentBatch, Ints]:
-        rendered = self._render(chunk, skip_log)
-        records = np.array(rendered.records[::2], np.int64)
+        records, passages, samples, _ = self._prepare(chunk, skip_log)
+        records = records[::2]
+        if passages.templated.any():
+            self._note_stops()  # Only the rows say whether these are chats.
         if not len(records):
             return _joined(DocumentBatch.empty(np.int64, {WEIGHTS: np.float32})), records
-        halves, problems = self.sample_tokenizer.encode(rendered.passages, tokenizer)
+        halves, problems = self.sample_tokenizer.encode(passages, tokenizer)
         kept = np.ones(len(records), bool)
         for pair, problem in {number // 2: problem for number, problem in problems.items()}.items():
             chunk.bad(int(records[pair]), problem, skip_log)
             kept[pair] = False
-        halves = self._with_text_masks(halves, rendered.samples, tokenizer)
+        halves = self._with_text_masks(halves, passages, samples, tokenizer)
 
         def skip(unwanted: NDArray[np.bool_], reason: str) -> None:
             if count := int((kept & unwanted).sum()):
@@ -69,7 +74,7 @@ class PairEncoder(SampleEncoder):
         skip((trained.reshape(-1, 2) == 0).any(axis=1), "pairs_with_an_empty_answer_skipped")
         if self._options.truncate_to:
             truncator = Truncator(self._options, self.sample_tokenizer, None)
-            whole, halves = halves, truncator.apply_to_pairs(halves, rendered.samples, kept, tokenizer)
+            whole, halves = halves, truncator.apply_to_pairs(halves, samples, kept, tokenizer)
             skip(_are_equal(halves), "pairs_with_equal_answers_once_truncated_skipped")
             if count := int((kept & (halves.sizes < whole.sizes).reshape(-1, 2).any(axis=1)).sum()):
                 skip_log.counts["pairs_truncated"] += count
@@ -77,6 +82,16 @@ class PairEncoder(SampleEncoder):
         pairs = pairs[long_enough(halves.sizes.reshape(-1, 2).min(axis=1)[pairs], self._options, skip_log)]
         batch = _joined(halves)
         return batch if len(pairs) == len(batch) else batch.take(pairs), records[pairs]
+
+    def _needs_samples(self, passages: Passages) -> bool:
+        return not passages.templated.all()
+
+    def _pattern_of(self, made_up: dict[str, Any]) -> Pattern | None:
+        """Where an answer is a whole conversation, its texts decide where the prompt ends."""
+        for answer in (made_up[self._parser.chosen_key], made_up[self._parser.rejected_key]):
+            if isinstance(answer, list) and answer[0].get("role", answer[0].get("from")) not in ("assistant", "gpt"):
+                return None
+        return super()._pattern_of(made_up)
 
     def _add(self, rendered: Rendered, record: object, chunk: Chunk, number: int, skip_log: SkipLog) -> None:
         if self._options.read_hook and (record := called(self._options.read_hook, record)) is None:
@@ -86,7 +101,6 @@ class PairEncoder(SampleEncoder):
         if self._cleaner.repairs:
             halves = repaired(halves[0], self._cleaner, skip_log), repaired(halves[1], self._cleaner, skip_log)
         if isinstance(halves[0], Chat) and isinstance(halves[1], Chat):
-            self._note_stops()  # Only the rows say whether these are chats.
             halves = self._as_template_takes(halves[0], halves[1], skip_log)
         else:
             halves = self._without_start_and_end(halves[0]), self._without_start_and_end(halves[1])
@@ -130,19 +144,20 @@ class PairEncoder(SampleEncoder):
             Region(answer.text.removesuffix(self._end_text), answer.weight),
         ]
 
-    def _with_text_masks(self, halves: DocumentBatch, samples: Sequence[Sample], tokenizer: Tokenizer) -> DocumentBatch:
+    def _with_text_masks(
+        self, halves: DocumentBatch, passages: Passages, samples: Callable[[int], Sample], tokenizer: Tokenizer
+    ) -> DocumentBatch:
         """With no template, both answers begin where the tokens of either half leave those of the prompt alone.
 
         So the two are scored from the same place, even where only one answer's first token takes in the prompt's end.
         """
-        pairs = np.flatnonzero([not isinstance(sample, Chat) and sample[1].weight > 0 for sample in samples[::2]])
+        texts = {pair: regions_of(samples(2 * pair)) for pair in np.flatnonzero(~passages.templated[::2]).tolist()}
+        pairs = np.array([pair for pair, regions in texts.items() if regions[1].weight > 0], np.int64)
         if not len(pairs):
             return halves
         unheard = SkipLog(False)
-        passages = [
-            self.sample_tokenizer.passage(regions_of(samples[2 * pair])[:1], unheard) for pair in pairs.tolist()
-        ]
-        prompts, _ = self.sample_tokenizer.encode(passages, tokenizer)
+        alone = [self.sample_tokenizer.passage(texts[pair][:1], unheard) for pair in pairs.tolist()]
+        prompts, _ = self.sample_tokenizer.encode(Passages.of(alone), tokenizer)
         sizes = np.maximum(prompts.sizes - len(self._suffix), 0)
         for own in (2 * pairs, 2 * pairs + 1):
             sizes = np.minimum(sizes, halves.sizes[own])

@@ -1,14 +1,20 @@
 """Fine-tuning records to tokens with loss weights."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+import copy
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from ..chat.fields import KnownFields
 from ..chat.loss_weights import SampleTokenizer
 from ..chat.parse import RecordParser
+from ..chat.passages import Passages
 from ..chat.sample import IS_IMAGE, Chat, Image, Passage, Sample
 from ..corpus.documents import KINDS, WEIGHTS, DocumentBatch
 from ..corpus.kinds import CONVERSATION, FURTHER_SAMPLE, TEXT
@@ -17,20 +23,26 @@ from ..images.layouts import ImageLayout
 from ..images.placing import Placed, Placer, spliced
 from ..images.processor import Processor
 from ..records.chunk import Chunk
-from ..records.objects import BadRecord
+from ..records.columnar import ArrowChunk
+from ..records.json import JsonChunk
+from ..records.objects import BadRecord, ObjectChunk
 from ..records.skip_log import SkipLog
 from ..records.text import Fragment
 from ..storage.urls import StorageOptions
 from ..tokenize.reference import Reference
 from ..tokenize.tokenizer import Tokenizer
+from ..util.cached import Uncached, cached
 from ..util.ranges import Ints
 from ..util.reports import counts_log
 from .cleaning import Cleaner, long_enough
 from .hooked import Hooked, is_text, repaired
 from .options import Options
+from .plain_chats import Pattern, PlainChats
+from .processes import ChunkProcesses
 from .truncation import Truncator
 
 UNTRAINED = "rows_with_nothing_to_train_on_skipped"
+_CHUNKS_BETWEEN_TRIES = 8  # Once a chunk could not be framed, the next ones are unlikely to be.
 
 
 @dataclass
@@ -43,7 +55,16 @@ class Rendered:
     images: dict[int, list[Placed]] = field(default_factory=dict)  # By the sample's number, if it has any.
 
 
-class SampleEncoder:
+class Prepared(NamedTuple):
+    """A chunk's samples, ready to tokenize."""
+
+    records: Ints  # For each sample, its record's place in the chunk.
+    passages: Passages
+    samples: Callable[[int], Sample]  # By its number.
+    images: dict[int, list[Placed]]
+
+
+class SampleEncoder(Uncached):
     """The part of an `Encoder` that reads chats, completions, captions and a read hook's samples."""
 
     def __init__(
@@ -64,7 +85,7 @@ class SampleEncoder:
             ),
             template_keys=frozenset(key for template in self.sample_tokenizer.templates for key in template.keys),
         )
-        layout = RecordParser(
+        self._layout = layout = RecordParser(
             messages_key=options.messages_key,
             prompt_key=options.prompt_key,
             completion_key=options.completion_key,
@@ -80,6 +101,8 @@ class SampleEncoder:
             trim = processor is not None
             self.read = ImageLayout(layout, options.image_key, options.caption_key, options.image_token, trim)
         self._options, self._cleaner = options, Cleaner(options)
+        self._processes: ChunkProcesses[tuple[Ints, Passages, SkipLog]] | None = None
+        self._chunks_until_try = 0
         self.notes: list[str] = []
         self._stops_noted = False
         if options.messages_key or templated:
@@ -106,6 +129,20 @@ class SampleEncoder:
         sources = [(template.source, sorted(template.named_tokens.items())) for template in templates]
         return ascii((sources, dates)) + (self.placer.settings_text() if self.placer else "")
 
+    @contextmanager
+    def with_processes(self, workers: int) -> Iterator[None]:
+        """Meanwhile, a long job may render in processes. A hook stays here, since it may keep state, as do images."""
+        if self._options.read_hook or self.placer:
+            yield
+            return
+        light = copy.copy(self)
+        light.sample_tokenizer = self.sample_tokenizer.for_passages()
+        with closing(ChunkProcesses(light._render_apart, workers)) as self._processes:
+            try:
+                yield
+            finally:
+                self._processes = None
+
     def encode(self, chunk: Chunk, tokenizer: Tokenizer, skip_log: SkipLog) -> tuple[DocumentBatch, Ints]:
         """The chunk's documents, and the place in it of each one's record. A record may give several."""
         if isinstance(chunk, Fragment):
@@ -113,19 +150,18 @@ class SampleEncoder:
         return self._encode(chunk, tokenizer, skip_log)
 
     def _encode(self, chunk: Chunk, tokenizer: Tokenizer, skip_log: SkipLog) -> tuple[DocumentBatch, Ints]:
-        rendered = self._render(chunk, skip_log)
-        records = np.array(rendered.records, np.int64)
-        if not rendered.passages:
+        records, passages, samples, own_images = self._prepare(chunk, skip_log)
+        if not len(records):
             nothing = DocumentBatch.empty(np.int64, {WEIGHTS: np.float32})
             return nothing.with_columns(documents={KINDS: np.empty(0, np.uint8)}), records
 
-        batch, problems = self.sample_tokenizer.encode(rendered.passages, tokenizer)
-        bad = {rendered.records[number]: problem for number, problem in problems.items()}
+        batch, problems = self.sample_tokenizer.encode(passages, tokenizer)
+        bad = {int(records[number]): problem for number, problem in problems.items()}
         for record, problem in bad.items():
             chunk.bad(record, problem, skip_log)
         truncator = Truncator(self._options, self.sample_tokenizer, self.placer)
-        batch = truncator.apply(batch, rendered.samples, rendered.images, tokenizer, skip_log)
-        if images := [image for number, own in rendered.images.items() if number not in problems for image in own]:
+        batch = truncator.apply(batch, samples, own_images, tokenizer, skip_log)
+        if images := [image for number, own in own_images.items() if number not in problems for image in own]:
             batch = spliced(batch, images)
         batch = batch.without(IS_IMAGE)
 
@@ -135,7 +171,7 @@ class SampleEncoder:
         kinds = np.full(len(kept), CONVERSATION, np.uint8)
         kinds[1:][np.diff(records[kept]) == 0] = FURTHER_SAMPLE
         if self._options.read_hook:
-            kinds[np.array([is_text(rendered.samples[number]) for number in kept], bool)] = TEXT
+            kinds[np.array([is_text(samples(number)) for number in kept], bool)] = TEXT
         return batch.with_columns(documents={KINDS: kinds}), records[kept]
 
     def _worth_keeping(self, batch: DocumentBatch, records: Ints, bad: list[int], skip_log: SkipLog) -> Ints:
@@ -147,9 +183,99 @@ class SampleEncoder:
             skip_log.counts[UNTRAINED] += untrained
         return kept[long_enough(batch.sizes[kept], self._options, skip_log)]
 
-    def _render(self, chunk: Chunk, skip_log: SkipLog) -> Rendered:
+    def _prepare(self, chunk: Chunk, skip_log: SkipLog) -> Prepared:
+        """All rows at once if they are plain chats, or else one by one, in another process or in this one."""
+        if framed := self._framed(chunk, skip_log):
+            return framed
+        if self._processes and self._processes.can_take(chunk):
+            records, passages, own_log = self._processes(chunk)
+            skip_log.counts.update(own_log.counts)
+            skip_log.skipped += own_log.skipped
+            return Prepared(records, passages, self._read_again(chunk, records), {})
+        start = time.thread_time()
+        rendered = self._render(enumerate(chunk.objects(skip_log)), chunk, skip_log)
+        passages = Passages.of(rendered.passages)
+        if self._processes and not self._needs_samples(passages):
+            self._processes.count_since(start)
+        return Prepared(np.array(rendered.records, np.int64), passages, rendered.samples.__getitem__, rendered.images)
+
+    def _needs_samples(self, passages: Passages) -> bool:
+        """Whether tokenizing these needs the samples of all, so that rendering elsewhere would save nothing."""
+        return False
+
+    def _render_apart(self, chunk: Chunk) -> tuple[Ints, Passages, SkipLog]:
+        """What another process does with a chunk."""
+        skip_log = SkipLog(self._options.skip_bad)
+        rendered = self._render(enumerate(chunk.objects(skip_log)), chunk, skip_log)
+        return np.array(rendered.records, np.int64), Passages.of(rendered.passages), skip_log
+
+    def _read_again(self, chunk: Chunk, records: Ints) -> Callable[[int], Sample]:
+        """Few samples are needed once they are passages, such as those to truncate. So these are read twice."""
+        objects = cache(partial(chunk.objects, SkipLog(True)))
+
+        def sample(number: int) -> Sample:
+            record = int(records[number])
+            own = self._render([(record, objects()[record])], chunk, SkipLog(False)).samples
+            return own[number - int(records.searchsorted(record))]
+
+        return sample
+
+    def _framed(self, chunk: Chunk, skip_log: SkipLog) -> Prepared | None:
+        if not (isinstance(chunk, JsonChunk | ArrowChunk) and self._plain_chats):
+            return None
+        if self._chunks_until_try > 0:
+            self._chunks_until_try -= 1
+            return None
+        batch = chunk.all_with_arrow() if isinstance(chunk, JsonChunk) else _if_valid(chunk.batch)
+        if batch is None or (framed := self._plain_chats.frame(batch)) is None:
+            self._chunks_until_try = _CHUNKS_BETWEEN_TRIES
+            return None
+        passages, records = framed.passages, framed.records
+
+        def rendered(rows: list[int], skip_log: SkipLog) -> Rendered:
+            if isinstance(chunk, JsonChunk):
+                return self._render([(row, chunk.lenient_object(row) or {}) for row in rows], chunk, skip_log)
+            objects = replace(chunk, batch=batch.take(rows)).objects(skip_log)
+            return self._render(zip(rows, objects, strict=True), chunk, skip_log)
+
+        checked = int(records[len(records) // 2])
+        for number, sample in enumerate(rendered([checked], SkipLog(False)).samples, records.searchsorted(checked)):
+            assert isinstance(sample, Chat)
+            self.sample_tokenizer.renderer(sample).check(sample, passages[number])
+        skip_log.counts.update(framed.counts)
+        if rows := np.setdiff1d(np.arange(len(batch)), records).tolist():
+            rest = rendered(rows, skip_log)
+            records = np.append(records, np.array(rest.records, np.int64))
+            order = records.argsort(kind="stable")
+            passages, records = passages.merged(Passages.of(rest.passages), order), records[order]
+        return Prepared(records, passages, self._read_again(chunk, records), {})
+
+    @cached
+    def _plain_chats(self) -> PlainChats | None:
+        options = self._options
+        keys = [options.messages_key] if options.messages_key else [options.prompt_key, options.completion_key]
+        if options.chosen_key:
+            keys = [keys[0], options.chosen_key, options.rejected_key]
+        names = [key for key in keys if key and "." not in key and key != "instruction"]
+        if options.read_hook or self.placer or self._cleaner.repairs or len(set(names)) < len(keys):
+            return None
+        return PlainChats(names, self._layout.is_metadata, self._pattern_of)
+
+    def _pattern_of(self, made_up: dict[str, Any]) -> Pattern | None:
+        rendered, skip_log = Rendered(), SkipLog(False)
+        try:
+            self._add(rendered, made_up, ObjectChunk(files=[], lines=np.ones(1, np.int64), records=[]), 0, skip_log)
+        except (BadRecord, DataError):  # The real rows will say so, each in its turn.
+            return None
+        chats = [sample for sample in rendered.samples if isinstance(sample, Chat)]
+        proofs = [proof for chat in chats if (proof := self.sample_tokenizer.renderer(chat).proof_for(chat))]
+        if not proofs or len(proofs) < len(rendered.samples):
+            return None
+        return Pattern(rendered.passages, proofs, skip_log.counts)
+
+    def _render(self, records: Iterable[tuple[int, Any]], chunk: Chunk, skip_log: SkipLog) -> Rendered:
         rendered = Rendered()
-        for number, record in enumerate(chunk.objects(skip_log)):
+        for number, record in records:
             if record is None:
                 continue
             try:
@@ -194,6 +320,14 @@ class SampleEncoder:
         return self.placer.place(
             sample, images, f"{chunk.file_of(record)}, {chunk.unit} {chunk.lines[record]}", skip_log
         )
+
+
+def _if_valid(batch: pa.RecordBatch) -> pa.RecordBatch | None:
+    try:
+        batch.validate(full=True)
+    except pa.ArrowInvalid:  # Such as text that is not UTF-8.
+        return None
+    return batch
 
 
 def _images_of(sample: Sample) -> list[Image]:

@@ -1,6 +1,6 @@
 """Shortens the prompts of an overlong sample, so that its answers stay whole where they can."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..chat.loss_weights import SampleTokenizer
+from ..chat.passages import Passages
 from ..chat.sample import IS_IMAGE, Chat, Image, Region, Sample
 from ..corpus.documents import WEIGHTS, DocumentBatch
 from ..images.placing import Placed, Placer
@@ -31,25 +32,25 @@ class Truncator:
     def apply(
         self,
         batch: DocumentBatch,
-        samples: Sequence[Sample],
+        samples: Callable[[int], Sample],
         images: Mapping[int, Sequence[Placed]],
         tokenizer: Tokenizer,
         skip_log: SkipLog,
     ) -> DocumentBatch:
-        """The batch of these samples, shortened. `images` has those of each sample that has any, by its number.
+        """The batch, shortened. By a document's number, `samples` gives its sample, and `images` any that it has.
 
         A sample that cannot be shortened enough stays as it is, for the dataset's `overlong` rule.
         """
         if not self.options.truncate_to:
             return batch
-        limits = np.full(len(samples), self.options.truncate_to)
+        limits = np.full(len(batch), self.options.truncate_to)
         for number, own_images in images.items():  # Each is still one token.
             limits[number] -= sum(len(image.ids) - 1 for image in own_images)
         keep, edges, sizes = np.ones(len(batch.tokens), bool), batch.offsets, batch.sizes.copy()
         weights, is_image = batch.token_columns[WEIGHTS], _is_image(batch)
         for long in np.flatnonzero((sizes > limits) & (limits > 1)).tolist():
             own = slice(edges[long], edges[long + 1])
-            numbers = self._prompt_numbers(samples[long], len(images.get(long, ())), tokenizer)
+            numbers = self._prompt_numbers(samples(long), len(images.get(long, ())), tokenizer)
             if len(numbers) == sizes[long]:
                 keep[own] = self._tokens_to_keep(numbers, weights[own] > 0, is_image[own], int(limits[long]))
                 sizes[long] = keep[own].sum()
@@ -58,7 +59,7 @@ class Truncator:
         return _only(batch, keep, sizes)
 
     def apply_to_pairs(
-        self, halves: DocumentBatch, samples: Sequence[Sample], wanted: NDArray[np.bool_], tokenizer: Tokenizer
+        self, halves: DocumentBatch, samples: Callable[[int], Sample], wanted: NDArray[np.bool_], tokenizer: Tokenizer
     ) -> DocumentBatch:
         """As `apply`, for the `wanted` pairs. The longer half decides what both lose of the prompt that they share."""
         limit = int(self.options.truncate_to or 0)
@@ -67,7 +68,7 @@ class Truncator:
         for pair in np.flatnonzero(wanted & (sizes.reshape(-1, 2).max(axis=1) > limit)).tolist():
             shorter, longer = sorted((2 * pair, 2 * pair + 1), key=lambda half: sizes[half])
             short, long = (slice(edges[half], edges[half + 1]) for half in (shorter, longer))
-            numbers = self._prompt_numbers(samples[longer], 0, tokenizer)
+            numbers = self._prompt_numbers(samples(longer), 0, tokenizer)
             if len(numbers) != sizes[longer]:
                 continue
             beside = slice(long.start, long.start + sizes[shorter])
@@ -99,7 +100,7 @@ class Truncator:
         passage = passage._replace(flags={**passage.flags, _OUTSIDE_PROMPTS: outside})
         if passage.templated or not self.sample_tokenizer.prefix:
             passage = passage._replace(first_weight=passage.weights[0])
-        batch, _ = self.sample_tokenizer.encode([passage], tokenizer)
+        batch, _ = self.sample_tokenizer.encode(Passages.of([passage]), tokenizer)
         is_outside = batch.token_columns[_OUTSIDE_PROMPTS].copy()
         is_outside[:1] = False  # The first token goes by the first piece alone.
         return np.where(is_outside | _is_image(batch), 0, batch.token_columns[WEIGHTS]).astype(np.int64)

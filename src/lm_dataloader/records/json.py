@@ -99,18 +99,18 @@ class JsonChunk(ByteChunk):
         )
 
     def table(self, skip_log: SkipLog) -> pa.RecordBatch:
-        batch = self._all_with_arrow()
+        batch = self.all_with_arrow()
         if batch is None or not all(_is_exact(column, floats_for_integers=True) for column in batch.columns):
             return to_batch(self._all_with_python(skip_log))
         return batch
 
     def block(self, skip_log: SkipLog) -> Block:
-        batch = self._all_with_arrow()
+        batch = self.all_with_arrow()
         if batch is None or not all(_is_exact(column) and not column.null_count for column in batch.columns):
             return self._all_with_python(skip_log)
         return batch
 
-    def _all_with_arrow(self) -> pa.RecordBatch | None:
+    def all_with_arrow(self) -> pa.RecordBatch | None:
         try:
             table = self._read(None)
             if not is_shallow(pa.struct(table.schema)):
