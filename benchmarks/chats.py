@@ -2,6 +2,7 @@
 
 import json
 import random
+from importlib.metadata import distribution
 from itertools import islice
 from pathlib import Path
 
@@ -18,6 +19,8 @@ TAGGED = (
     "{% generation %}{{ message['content'] + '<|im_end|>' }}{% endgeneration %}"
     "{% else %}{{ message['content'] + '<|im_end|>' }}{% endif %}{{ '\n' }}{% endfor %}"
 )
+# Real templates, from TRL's wheel. Both sides get the twin that has those tags.
+REAL = ("llama3_1", "qwen3", "gemma4")
 CHATS, PEER_CHATS = 30_000, 2_000
 SEQ_LENGTH, BATCH_SIZE, BATCHES = 2048, 32, 1500
 
@@ -37,18 +40,19 @@ def make_chats(corpus: Path, fields: dict[str, str]) -> list[list[dict[str, str]
     return chats
 
 
-def encoding(job: str, corpus: Path, scratch: Path, fields: dict[str, str]) -> Result:
+def encoding(job: str, corpus: Path, scratch: Path, fields: dict[str, str], template: str | None = None) -> Result:
     from transformers import AutoTokenizer
 
     chats, path = make_chats(corpus, fields), scratch / "chats.jsonl"
+    options = {"messages_key": "messages", "chat_template": template, "overwrite": True}
     path.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats), "utf-8")
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
 
     def ours() -> lmdl.Corpus:
-        return lmdl.encode(path, scratch / "chats", tokenizer=tokenizer, messages_key="messages", overwrite=True)
+        return lmdl.encode(path, scratch / "chats", tokenizer=tokenizer, **options)
 
     def theirs(chats: list[list[dict[str, str]]]) -> dict[str, list[list[int]]]:
-        return tokenizer.apply_chat_template(chats, chat_template=TAGGED, return_assistant_tokens_mask=True)
+        return tokenizer.apply_chat_template(chats, chat_template=template or TAGGED, return_assistant_tokens_mask=True)
 
     seconds, sample = best_of(ours, 2), chats[:PEER_CHATS]
     store, right = lmdl.open_corpus(scratch / "chats"), theirs(sample[:200])
@@ -57,6 +61,10 @@ def encoding(job: str, corpus: Path, scratch: Path, fields: dict[str, str]) -> R
     peer = PEER_CHATS / best_of(lambda: theirs(sample), 2)
     note = "Ours from file to store, the fast engine's start-up included; the peer's in memory, as one batch."
     return Result(job, "chats/s", CHATS / seconds, {"apply_chat_template": peer}, note)
+
+
+def real_template(name: str) -> str:
+    return distribution("trl").locate_file(f"trl/chat_templates/{name}_training.jinja").read_text("utf-8")
 
 
 def batches(scratch: Path) -> list[Result]:
@@ -79,6 +87,7 @@ def batches(scratch: Path) -> list[Result]:
 def run(corpora: list[Path], scratch: Path) -> list[Result]:
     corpus = next((path for path in corpora if path.name == "english.jsonl"), corpora[0])
     return [
+        *(encoding(f"Encoding chats with masks, {name}", corpus, scratch, {}, real_template(name)) for name in REAL),
         encoding("Encoding chats with masks, replies with extra fields", corpus, scratch, {"name": "ann"}),
         encoding("Encoding chats with masks", corpus, scratch, {}),
         *batches(scratch),

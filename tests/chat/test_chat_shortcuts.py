@@ -122,6 +122,14 @@ def test_one_unusual_row_among_plain_ones(tmp_path, monkeypatch, line):
         "m.content in {'magic': 1}",
         "m.content > 'l' and m.content < 'n'",
         "m.content|length == 5",
+        "m.content|length > 0 and m.content|length < 3",
+        "m.content|replace('mag', '') == 'ic'",
+        "'c!' in m.content + '!'",
+        "'c m' in m.content + ' ' + m.content",
+        "m.content.startswith('gic', 2)",
+        "(m.content + '!').find('!') == 5",
+        "'magic' in dict([(m.content, 1)])",
+        "dict(m, a=1).content == 'magic'",
         "m.content[0] == 'm'",
         "m.content[:2] == 'ma'",
         "m.content|first == 'm'",
@@ -201,8 +209,8 @@ def test_processes_make_the_same_store(tmp_path, sent, keys):
 
 
 def test_a_templates_limits_hold_in_processes(tmp_path, sent):
-    template = writing("m.content * (10**9 if m.content|length == 5 else 1)")
-    rows = [{"messages": chat("Hello there", "Yes.")}] * 500 + [{"messages": chat("magic", "Yes.")}]
+    template = writing("m.content * (10**9 if m.content|length == 777 else 1)")
+    rows = [{"messages": chat("Hello there", "Yes.")}] * 500 + [{"messages": chat("x" * 777, "Yes.")}]
     with pytest.raises(lmdl.DataError, match="makes more than 10,000,000 characters"):
         encoded(write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "ours", template, workers=2, **CHATS)
     assert sent[-1].lines[-1] == 501

@@ -31,7 +31,7 @@ _TYPE_TESTS = "defined undefined none string mapping iterable sequence number in
 _COMPARISONS = {"eq": "eq", "equalto": "eq", "==": "eq", "ne": "eq", "!=": "eq", "in": "in", "notin": "in"}
 # These hand on the items of a collection. Whatever they ask of an item goes through a watched test, filter or lookup.
 _OF_COLLECTIONS = "length count list first last reverse items select reject selectattr rejectattr map"
-_SEARCHES = ("startswith", "endswith", "split", "rsplit", "replace", "find", "rfind", "count")
+_SEARCHES = ("startswith", "endswith", "split", "rsplit", "replace")
 
 _current = threading.local()
 
@@ -126,10 +126,12 @@ def _opened(value: Any) -> Any:
 
 
 def _seek(text: str, sought: Any) -> None:
-    """A search that finds nothing in a slot goes the same way in any text that lacks what is sought."""
-    _require(_SLOT.fullmatch(text))
+    """A search goes the same way with any text that lacks what is sought, if no match can lie across its edge."""
+    before, number, after, *more = _SLOT.split(text)
+    _require(not more)
     for one in sought if isinstance(sought, tuple) else [sought]:
-        _require(isinstance(one, str) and one not in text and not re.search("[\ud800-\udfff]", one))
+        _require(isinstance(one, str) and one not in number and not re.search("[\ud800-\udfff]", one))
+        _require(not any(before.endswith(one[:at]) or after.startswith(one[at:]) for at in range(1, len(one))))
         _current.sought.add(one)
 
 
@@ -177,7 +179,9 @@ def _watched_filter(name: str, function: Callable[..., Any]) -> Callable[..., An
         _blind([arguments, named])
         if name == "trim" and type(subject) is str and _has_slot(subject) and not named:
             return _stripped(subject, "strip", *arguments)
-        if name == "join" and isinstance(subject, list | Iterator) and len(arguments) < 2 and not named:
+        if name == "replace" and type(subject) is str and _has_slot(subject) and arguments:
+            _seek(subject, str(arguments[0]))
+        elif name == "join" and isinstance(subject, list | Iterator) and len(arguments) < 2 and not named:
             subject = list(map(_written, subject))
         else:
             (_opened if name in _OF_COLLECTIONS.split() else _written if name == "string" else _blind)(subject)
@@ -203,6 +207,11 @@ def _compared(_: Context, left: Any, operator: str, right: Any) -> bool:
     return bool(left in right if _COMPARISONS[operator] == "in" else left == right) == (operator in ("eq", "in"))
 
 
+def _shortened(value: Any) -> Any:
+    """For a length that is only compared with 0. No text is empty."""
+    return "x" if type(value) is str and value else value
+
+
 def _checked(check: Callable[[Any], Any], _: Context, value: Any) -> Any:
     return check(value)
 
@@ -215,6 +224,9 @@ class _Watches(NodeTransformer):
         if isinstance(node, nodes.Output | nodes.Concat):
             node.nodes = [filtered(child, "_written") for child in node.nodes]
         elif isinstance(node, nodes.Compare):
+            is_length = isinstance(node.expr, nodes.Filter) and node.expr.name == "length"
+            if is_length and len(node.ops) == 1 and node.ops[0].expr == nodes.Const(0):
+                node.expr.node = filtered(node.expr.node, "_shortened")  # type: ignore[attr-defined]
             if len(node.ops) == 1 and (operand := node.ops[0]).op in _COMPARISONS:
                 arguments = [nodes.Const(operand.op), operand.expr]
                 return nodes.Filter(node.expr, "_compared", arguments, [], None, None, lineno=node.lineno)
@@ -247,7 +259,8 @@ class _Watched(Sandbox):
     def limited(self, tree: nodes.Template) -> Callable[[dict[str, Any]], str]:
         self.filters = {name: _watched_filter(name, function) for name, function in self.filters.items()}
         self.tests = {name: _watched_test(name, function) for name, function in self.tests.items()}
-        self.filters |= {one.__name__: pass_context(partial(_checked, one)) for one in (_blind, _written, _opened)}
+        checks = (_blind, _written, _opened, _shortened)
+        self.filters |= {one.__name__: pass_context(partial(_checked, one)) for one in checks}
         self.filters["_compared"] = pass_context(_compared)
         return super().limited(_Watches().visit(tree))  # type: ignore[arg-type]
 
@@ -262,10 +275,10 @@ class _Watched(Sandbox):
             _require(not own)
             if name in ("strip", "lstrip", "rstrip"):
                 return _stripped(subject, name, *arguments)
-            _require(name in _SEARCHES and arguments)
+            _require(name in _SEARCHES and arguments and (len(arguments) == 1 or not name.endswith("with")))
             _seek(subject, arguments[0])
-        elif function is Namespace:
-            _blind(arguments)
+        elif function is Namespace or function is dict:
+            _blind([value for value in arguments if type(value) is not dict])
         elif type(subject) is dict and name in ("get", "items", "keys", "values"):
             _blind(arguments[:1])
         elif not isinstance(function, Macro):  # A macro's body is watched.

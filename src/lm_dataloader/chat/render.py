@@ -55,7 +55,7 @@ class Renderer:
     def __init__(self, template: Template, specials: Iterable[str], added: Iterable[str] = ()) -> None:
         self.template, self.specials, self._added = template, Specials(specials), frozenset(added)
         self._frame = lru_cache(4096)(self._make_frame)
-        self._proven = count()
+        self._proof, self._proven = lru_cache(4096)(self._prove), count()
         self._probes = lru_cache(64)(
             lambda key: TemplateProbe(template, json.loads(key), self.specials.texts, self._added)
         )
@@ -127,7 +127,8 @@ class Renderer:
     def check(self, chat: Chat, passage: Passage) -> None:
         """Compare a passage that was made with no rendering to the real one."""
         real = self._rendered_passage(chat, SkipLog(False))
-        if real.texts != passage.texts or not np.array_equal(np.float32(real.weights), np.float32(passage.weights)):  # type: ignore[arg-type]
+        weights = [np.array(one.weights, np.float32).tolist() for one in (real, passage)]
+        if real.texts != passage.texts or weights[0] != weights[1]:
             raise DataError(
                 "The chat template rendered a chat otherwise than its other chats of that shape, so no mask can be"
                 " trusted. Please report this, with the template."
@@ -217,13 +218,7 @@ class Renderer:
         return self._frame(tuple(shape), chat.weight), fillings, is_whole
 
     def _make_frame(self, shape: Shape, background: float) -> _Frame | None:
-        def turns_with(slot: Callable[[int], str]) -> list[Turn]:
-            return [
-                Turn(role, [Region(slot(number), own)], weight, {name: slot(other) for name, other in numbers})
-                for role, weight, own, number, numbers in shape
-            ]
-
-        turns = turns_with("Slot{}text".format)
+        turns = _turns_of(shape, "Slot{}text".format)
         skip_log = SkipLog(False)
         try:
             text = self.template.render(self._messages(turns), {})
@@ -239,13 +234,14 @@ class Renderer:
         ]
         texts = [piece for piece, _ in pieces]
         filled = [(place, int(piece[4:-4])) for place, piece in enumerate(texts) if _SLOT.fullmatch(piece)]
-        numbers = dict(filled)
-        proof = self._prover.prove(
-            lambda slot: self._messages(turns_with(slot)),
-            [numbers.get(place, piece) for place, piece in enumerate(texts)],
-            {*self.specials.texts, REASONING_TAGS[1]},
-        )
+        proof = self._proof(tuple((role, 0.0, 0.0, number, others) for role, _, _, number, others in shape), text)
         return _Frame(texts, [weight for _, weight in pieces], filled, dict(skip_log.counts), proof)
+
+    def _prove(self, shape: Shape, text: str) -> Proof | None:
+        """`text` is the rendering of the shape's frame. A template never sees weights, so many frames share a proof."""
+        frame = [int(piece[4:-4]) if _SLOT.fullmatch(piece) else piece for piece in _SLOT.split(text)]
+        absent = {*self.specials.texts, REASONING_TAGS[1]}
+        return self._prover.prove(lambda slot: self._messages(_turns_of(shape, slot)), frame, absent)
 
     def _traced(self, chat: Chat, text: str, skip_log: SkipLog) -> Passage:
         """The way that works for any chat."""
@@ -295,6 +291,13 @@ class Renderer:
             return self.template.render(self._messages(chat.turns), {**chat.variables, "tools": None}) == text
         except BadRecord:
             return False
+
+
+def _turns_of(shape: Shape, slot: Callable[[int], str]) -> list[Turn]:
+    return [
+        Turn(role, [Region(slot(number), own)], weight, {name: slot(other) for name, other in numbers})
+        for role, weight, own, number, numbers in shape
+    ]
 
 
 def _is_empty_reply(turn: Turn, text: str) -> bool:
