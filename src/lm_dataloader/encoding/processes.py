@@ -1,6 +1,7 @@
 """Python that would keep every thread waiting for the GIL, moved to processes once the job proves long."""
 
 import gc
+import os
 import pickle
 import threading
 import time
@@ -10,6 +11,7 @@ from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 import numpy as np
+import psutil
 
 from ..records.chunk import ByteChunk, Chunk
 from ..records.columnar import ArrowChunk
@@ -41,12 +43,12 @@ class ChunkProcesses(Generic[T]):
                 self._start(workers)  # Other threads wait meanwhile, which leaves the GIL to this one.
 
     def _start(self, workers: int) -> None:
-        import psutil
         from loky import ProcessPoolExecutor  # Its workers never import `__main__`.
 
         workers = min(workers, psutil.virtual_memory().available // (2 * _PROCESS_BYTES))
         if workers > 1:
-            self._pool = ProcessPoolExecutor(workers, initializer=_receive, initargs=(pickle.dumps(self._function),))
+            given = pickle.dumps(self._function), os.getpid()
+            self._pool = ProcessPoolExecutor(workers, initializer=_receive, initargs=given)
             self._started = self._pool.submit(gc.freeze)
 
     def can_take(self, chunk: Chunk) -> bool:
@@ -66,10 +68,20 @@ class ChunkProcesses(Generic[T]):
             self._pool.shutdown(kill_workers=True)
 
 
-def _receive(pickled: bytes) -> None:
+def _receive(pickled: bytes, parent: int) -> None:
     global _function
+    threading.Thread(target=_end_with, args=(psutil.Process(parent),), daemon=True).start()
     _function = pickle.loads(pickled)
     gc.set_threshold(200_000)  # A chunk's many small objects all die with it.
+
+
+def _end_with(parent: psutil.Process) -> None:
+    """A job that is killed cannot stop its workers, and they would wait for chunks for ever."""
+    try:
+        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.5)
+    finally:
+        os._exit(1)
 
 
 def _work(chunk: Chunk) -> Any:
