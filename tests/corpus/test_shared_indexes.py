@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
+from masked_data import documents, tokenizer_of
 from stores import documents_of, numbered, write_megatron, write_store
 
 import lm_dataloader as lmdl
@@ -16,6 +17,7 @@ from lm_dataloader.storage import mapped, shared
 from lm_dataloader.storage.cache import Cache, cache_folder
 from lm_dataloader.storage.downloads import Indexes
 from lm_dataloader.store.checksums import checksums_of
+from lm_dataloader.store.foreign import flat
 
 
 @pytest.fixture(autouse=True)
@@ -189,3 +191,28 @@ def test_counting_targets_reads_weights_only_where_there_are_any(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 50e6
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("mode", ["pad", "fit"])
+def test_masked_rows_are_the_same_from_the_cache(tmp_path, mode):
+    store = lmdl.encode(iter(documents(60)), tmp_path / "a", tokenizer=tokenizer_of("bert"))
+
+    def rows(length):
+        dataset = lmdl.LMDataset(store, length, mode=mode, transform=lmdl.MaskedLM())
+        return next(iter(lmdl.Loader(dataset, len(dataset), tensors="np")))["input_ids"].tolist()
+
+    expected = [rows(8), rows(16)]
+    with as_if_large():
+        assert [rows(8), rows(16), rows(8), rows(16)] == 2 * expected
+
+
+def test_a_token_file_is_scanned_once_for_each_end_token(tmp_path, monkeypatch):
+    np.save(tmp_path / "ids.npy", np.arange(1, 1001, dtype=np.uint16) % 10)
+
+    def sizes():
+        return [lmdl.open_corpus(tmp_path / "ids.npy", eod_token=eod).sizes.tolist() for eod in (0, 3)]
+
+    with as_if_large():
+        assert sizes() == [[10] * 100, [3, *[10] * 99, 7]]
+        monkeypatch.setattr(flat, "_scan", lambda *_: pytest.fail("It was scanned again."))
+        assert sizes() == [[10] * 100, [3, *[10] * 99, 7]]

@@ -320,6 +320,14 @@ class Selection(View):
         highs[run_edges.searchsorted(edges[1:]) - 1] -= self.offsets(firsts + counts) - ends
         return runs_of(self.corpus, run_firsts, run_counts, lows, highs)
 
+    def run_edges(self) -> Iterator[Ints]:
+        """For some runs at a time: the document at which each starts, and then the one after the last."""
+        for first, end in pairwise([0, *self.cuts(0, len(self)), len(self)] if len(self) else []):
+            is_edge = np.ones(end - first + 1, bool)
+            if self.joins_neighbours:
+                is_edge[1:-1] = np.diff(self.documents[first:end].astype(np.int64)) != 1
+            yield first + np.flatnonzero(is_edge)
+
     def cuts(self, first: int, end: int) -> list[int]:
         """Places at which to cut these documents into batches, so that no run is cut."""
         cuts = list(range(first + _BLOCK, end, _BLOCK))
@@ -421,6 +429,17 @@ def content_key(corpus: Corpus, *rest: object) -> tuple[object, ...] | None:
 def held_runs(corpus: Corpus) -> Iterator[Runs]:
     """All of a corpus, as runs of its `holders`. A `Selection`'s come some at a time, and none is cut for that."""
     return _resolved(document_runs(corpus, np.array([0]), np.array([len(corpus)])))
+
+
+def span_column(corpus: Corpus, column: int) -> Iterator[Ints]:
+    """Of the spans of `held_runs`, the holders (0), the starts (1) or the lengths (2)."""
+    if not isinstance(corpus, Selection) or isinstance(corpus.corpus, View):
+        return (runs.spans[1:][column] for runs in held_runs(corpus))
+    if column == 0:  # Each alone takes far less work than all three.
+        return (np.zeros(len(edges) - 1, np.int64) for edges in corpus.run_edges())
+    if column == 1:
+        return (corpus.corpus.offsets(corpus.documents[edges[:-1]].astype(np.int64)) for edges in corpus.run_edges())
+    return (np.diff(corpus._edges[edges]) for edges in corpus.run_edges())
 
 
 def _resolved(runs: Runs) -> Iterator[Runs]:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ..corpus.base import Corpus
 from ..corpus.documents import WEIGHTS
-from ..corpus.views import View, held_runs, holders
+from ..corpus.views import View, holders, span_column
 from ..storage.shared import shared
 from ..util.checksum import checksum_of
 from .columns import column_file
@@ -34,9 +34,8 @@ def checksums_of(corpus: Corpus) -> list[str] | None:
     def hash_parts() -> list[NDArray[np.uint8]]:
         whole = xxhash.xxh3_64()
         for column in range(3):
-            for spans, _, _ in held_runs(corpus):
-                values = (numbers[spans.corpus], spans.starts, spans.lengths)[column]
-                whole.update(np.ascontiguousarray(values, "<i8").data)
+            for values in span_column(corpus, column):
+                whole.update(np.ascontiguousarray(values if column else numbers[values], "<i8").data)
         return [np.frombuffer(whole.digest(), np.uint8)]
 
     work = len(corpus) if isinstance(corpus, View) and corpus.has_selections else 0

@@ -79,11 +79,15 @@ class Index:
         if not self._sequences:
             return np.zeros(len(documents), np.int64)
         _, pointers, firsts = self._arrays()
+        if self._is_plain:  # Each document is the sequence of its number. `take` would copy unaligned numbers whole.
+            starts: Ints = pointers.view("V8").take(documents, mode="clip").view("<i8") // self.dtype.itemsize
+            starts[documents == self._sequences] = self.tokens
+            return starts
         sequences = documents if self._ungrouped else firsts[documents]
         if not self._checked_all:
             self._check(documents // self._block)
             self._check(sequences // self._block)
-        starts: Ints = pointers[np.minimum(sequences, self._sequences - 1)] // self.dtype.itemsize
+        starts = pointers[np.minimum(sequences, self._sequences - 1)] // self.dtype.itemsize
         starts[sequences == self._sequences] = self.tokens
         return starts
 
@@ -110,15 +114,15 @@ class Index:
         return self._arrays()[0] if self.documents == self._sequences and self._check_all() else None
 
     def _check_all(self) -> bool:
-        """Check every block, once for each machine. Returns whether no document is without a sequence."""
+        """Check every block, once for each machine. Returns whether each document is one sequence."""
 
         def check() -> bool:
             self._check_blocks(np.flatnonzero(self._unchecked))
-            return not self._has_hollow_documents
+            return self.documents == self._sequences and not self._has_hollow_documents
 
         if self._is_plain is None:
             key = self.key
-            self._is_plain = bool(shared_number(lambda: key and ("checked", key), check, self._sequences))
+            self._is_plain = bool(shared_number(lambda: key and ("is plain", key), check, self._sequences))
             self._unchecked[:], self._checked_all = False, True
         return self._is_plain
 
