@@ -199,7 +199,8 @@ def test_masked_rows_are_the_same_from_the_cache(tmp_path, mode):
 
     def rows(length):
         dataset = lmdl.LMDataset(store, length, mode=mode, transform=lmdl.MaskedLM())
-        return next(iter(lmdl.Loader(dataset, len(dataset), tensors="np")))["input_ids"].tolist()
+        loader = lmdl.Loader(dataset, len(dataset), tensors="np", isolate_documents=False)
+        return next(iter(loader))["input_ids"].tolist()
 
     expected = [rows(8), rows(16)]
     with as_if_large():
