@@ -185,7 +185,7 @@ def _from_json(name: str, path: Path, split_special_tokens: bool) -> Reference:
 
 
 def _added_token(entry: dict[str, Any]) -> AddedToken:
-    flags = {"normalized": not entry.get("special")} | entry
+    flags: dict[str, Any] = {"normalized": not entry.get("special")} | entry
     return AddedToken(**{field: flags[field] for field in AddedToken._fields if field in flags})
 
 
