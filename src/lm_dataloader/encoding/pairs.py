@@ -70,7 +70,7 @@ class PairEncoder(SampleEncoder):
                 kept[unwanted] = False
 
         skip(_are_equal(halves), "pairs_with_equal_answers_skipped")
-        trained = np.diff(np.flatnonzero(halves.token_columns[WEIGHTS]).searchsorted(halves.offsets))
+        trained = np.diff(np.flatnonzero(halves.token_columns[WEIGHTS] > 0).searchsorted(halves.offsets))
         skip((trained.reshape(-1, 2) == 0).any(axis=1), "pairs_with_an_empty_answer_skipped")
         if self._options.truncate_to:
             truncator = Truncator(self._options, self.sample_tokenizer, None)

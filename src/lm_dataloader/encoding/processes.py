@@ -16,11 +16,12 @@ import psutil
 from ..records.chunk import ByteChunk, Chunk
 from ..records.columnar import ArrowChunk
 from ..tokenize.reference import in_child_process
+from ..util.resources import share_of_machine
 
 T = TypeVar("T")
 
 SECONDS_BEFORE_PROCESSES = 2.0  # A few times what it takes to start one.
-_PROCESS_BYTES = 2**28  # With room to spare.
+_PROCESS_BYTES = 2**28  # With room to spare. Together they get half of the memory at most.
 _function: Callable[[Chunk], Any]  # In a worker process.
 
 
@@ -45,7 +46,7 @@ class ChunkProcesses(Generic[T]):
     def _start(self, workers: int) -> None:
         from loky import ProcessPoolExecutor  # Its workers never import `__main__`.
 
-        workers = min(workers, psutil.virtual_memory().available // (2 * _PROCESS_BYTES))
+        workers = min(workers, share_of_machine().memory // (2 * _PROCESS_BYTES))
         if workers > 1:
             given = pickle.dumps(self._function), os.getpid()
             self._pool = ProcessPoolExecutor(workers, initializer=_receive, initargs=given)

@@ -176,7 +176,7 @@ class SampleEncoder(Uncached):
 
     def _worth_keeping(self, batch: DocumentBatch, records: Ints, bad: list[int], skip_log: SkipLog) -> Ints:
         """The documents that have a trained token, are long enough, and come from none of the `bad` records."""
-        trained_before = np.flatnonzero(batch.token_columns[WEIGHTS]).searchsorted(batch.offsets)
+        trained_before = np.flatnonzero(batch.token_columns[WEIGHTS] > 0).searchsorted(batch.offsets)
         kept = np.flatnonzero(np.diff(trained_before))
         kept = kept[~np.isin(records[kept], bad)] if bad else kept
         if untrained := len(np.unique(records)) - len(np.unique(records[kept])) - len(bad):
