@@ -5,6 +5,7 @@ import json
 import lzma
 import threading
 import time
+from contextlib import closing
 from functools import partial
 
 import pyarrow as pa
@@ -126,6 +127,20 @@ def test_sources_are_read_at_once_within_the_budget(monkeypatch):
     got = (item for source in ahead.read_ahead(sources, 8, lambda item: 1) for item in source.items)
     for expected, item in zip(range(600), got, strict=True):
         assert item == expected and len(made) - expected <= 36
+
+
+def test_an_error_does_not_wait_for_a_stalled_source():
+    released, ended = threading.Event(), []
+
+    def stalled():
+        ended.append(released.wait(30))
+        yield 0
+
+    sources = [ahead.Source(items=items, size=1, at_once=2, may_stall=True) for items in (map(int, "x"), stalled())]
+    with pytest.raises(ValueError), closing(ahead.read_ahead(sources, 2, lambda item: 1)) as begun:
+        list(next(begun).items)
+    assert not ended
+    released.set()
 
 
 def test_an_error_in_making_tasks_waits_for_the_earlier_ones():

@@ -46,13 +46,15 @@ class Run(Source[Chunk]):
 
     @classmethod
     def of(cls, file: File, reader: "Reader", chunks: Iterator[Chunk], workers: int) -> "Run":
-        if workers == 1 or reader.workers > 1 or not file.version:  # A pipe may keep a thread waiting for ever.
+        if workers == 1 or reader.workers > 1:
             at_once = 0
+        elif not file.version or (file.remote and file.kind in COLUMNAR):
+            at_once = 0  # These may stall, and no thread can be left behind on a pipe or inside Arrow.
         elif {file.kind.compression, file.kind.tar_compression} & _SLOW:
             at_once = workers
         else:
             at_once = _readers(workers)
-        return cls(items=chunks, size=_weight(file), at_once=at_once, reader=reader)
+        return cls(items=chunks, size=_weight(file), at_once=at_once, may_stall=bool(file.remote), reader=reader)
 
 
 def runs_of(files: Iterable[File], reading: Reading, keys: columnar.Keys, workers: int) -> Iterator[Run]:

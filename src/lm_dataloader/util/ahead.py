@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
@@ -25,6 +25,7 @@ class Source(Generic[T]):
     items: Iterator[T]
     size: int  # About how many bytes they take in all.
     at_once: int  # How many sources may be under way, counting this one, when it begins. With 0 it gets no thread.
+    may_stall: bool = False  # As on a network. Neither an error nor Ctrl-C then waits for its thread.
 
 
 def bytes_ahead(workers: int) -> int:
@@ -55,7 +56,7 @@ def read_ahead(sources: Iterable[S], workers: int, size_of: Callable[[Any], int]
                 len(begun) >= source.at_once or room + sum(one.room for _, one in begun) - begun[0][1].room > budget
             ):
                 yield from first()
-            buffer = _Buffer(source.items, room, size_of, pool, process)
+            buffer = _Buffer(source.items, room, size_of, _detach if source.may_stall else pool.submit, process)
             begun.append((source, buffer))
             if source.at_once:
                 buffer.begin()
@@ -68,13 +69,22 @@ def read_ahead(sources: Iterable[S], workers: int, size_of: Callable[[Any], int]
             pool.shutdown(cancel_futures=True)
 
 
+def _detach(task: Callable[[], None]) -> None:
+    threading.Thread(target=task, name="lm_dataloader", daemon=True).start()
+
+
 class _Buffer(Generic[T]):
     """Holds up to `room` bytes of items. Its task ends when it is full, so no thread waits for a consumer that left."""
 
     def __init__(
-        self, items: Iterator[T], room: int, size_of: Callable[[T], int], pool: Executor, process: OwningProcess
+        self,
+        items: Iterator[T],
+        room: int,
+        size_of: Callable[[T], int],
+        start: Callable[..., object],
+        process: OwningProcess,
     ) -> None:
-        self._items, self.room, self._size_of, self._pool, self._process = items, room, size_of, pool, process
+        self._items, self.room, self._size_of, self._start, self._process = items, room, size_of, start, process
         self._ready: deque[tuple[T, int]] = deque()
         self._size = 0
         self._changed = threading.Condition()
@@ -84,7 +94,7 @@ class _Buffer(Generic[T]):
     def begin(self) -> None:
         if not (self._is_filling or self._end) and self._size <= self.room // 2:
             self._is_filling = True
-            self._pool.submit(self._fill)
+            self._start(self._fill)
 
     def stop(self) -> None:
         self.room = -1
