@@ -91,7 +91,7 @@ def _transcode(pieces: Iterable[bytes], encoding: str) -> Iterator[bytes]:
 
 def newlines_of(data: bytes) -> Ints:
     """NumPy releases the GIL, which `bytes.find` does not."""
-    return (np.frombuffer(data, np.uint8) == 10).nonzero()[0]
+    return np.flatnonzero(np.frombuffer(data, np.uint8) == 10)
 
 
 def cut(
