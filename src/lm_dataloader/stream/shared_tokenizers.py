@@ -9,8 +9,9 @@ from ..tokenize.tokenizer import Tokenizer
 _in_use = WeakValueDictionary[Hashable, Tokenizer]()
 
 
-def share_tokenizer(encoder: Encoder, workers: int) -> None:
-    """Give `encoder` the tokenizer of an earlier stream in the place of its own, if both are from the same file."""
+def share_tokenizer(encoder: Encoder, workers: int) -> bool:
+    """Give `encoder` the tokenizer of an earlier stream if both are from the same file, and say whether it did."""
     if (own := encoder.tokenizer) and encoder.info.definition:  # Nothing shows that two callables are the same.
         key = (repr(encoder.info), own.reference.split_special_tokens, encoder.options.engine, workers)
         encoder.tokenizer = _in_use.setdefault(key, own)
+    return encoder.tokenizer is not own

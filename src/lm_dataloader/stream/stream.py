@@ -131,9 +131,9 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
         self._workers = positive("workers", workers or cpu_count())
         self._pool_blocks = -(-positive("pool_bytes", pool_bytes) // BLOCK_BYTES)
         self._encoder = encoder = Encoder(tokenizer, settings, self._workers, storage_options)
-        share_tokenizer(encoder, self._workers)
-        if encoder.tokenizer:
-            encoder.tokenizer.reserve_memory(_POOLS_OF_MEMORY * pool_bytes)
+        is_shared = share_tokenizer(encoder, self._workers)
+        if encoder.tokenizer:  # The streams of a blend build their pools in turn, so another adds only what it holds.
+            encoder.tokenizer.reserve_memory((1 if is_shared else _POOLS_OF_MEMORY) * pool_bytes)
         mode = default_mode(transform) if mode is None else mode
         self._arrangement = Arrangement.of(seq_length, mode, stride, overlong, align, encoder.samples is not None)
         self.seq_length, self.tokenizer = self._arrangement.seq_length, encoder.info

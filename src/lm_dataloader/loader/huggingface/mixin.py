@@ -209,6 +209,12 @@ class LoaderMixin(transformers.Trainer):
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return dataloader  # The Loader's state has put it there already.
 
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        """Every rank comes here, and one of them writes the state, so that one needs the lanes of all."""
+        if _KEY in (saved := self.state.stateful_callbacks):
+            saved[_KEY] = gather_state(saved[_KEY])
+        super()._save_checkpoint(*args, **kwargs)
+
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         if self._evaluation:  # Each batch then gives its own mean, which `prediction_step` weighs.
             return None
@@ -383,9 +389,4 @@ class _Position(transformers.TrainerCallback):
         self._loader = loader
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        position = self._loader.state_dict()
-        state.stateful_callbacks[_KEY] = gather_state(position) if control.should_save else position
-
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if control.should_save and _KEY in state.stateful_callbacks:
-            state.stateful_callbacks[_KEY] = gather_state(state.stateful_callbacks[_KEY])
+        state.stateful_callbacks[_KEY] = self._loader.state_dict()
