@@ -14,6 +14,7 @@ _SEPARATOR = "\U0010fffd"  # A private character, made a token of its own, that 
 _WORDS_IN_TEXT = 256
 _KEPT_WORDS = 2**19  # Arrow hashes all of them again on every call.
 _KEPT_BYTES = 2**23
+_KEPT_WORD_BYTES = 24  # A longer one, such as a line of Chinese or an address, seldom comes again.
 
 
 class Words(Engine):
@@ -58,13 +59,18 @@ class Words(Engine):
         known, encoded = self._known
         if len(words) < len(known) // 64:
             return self._encode_each(words)
-        places = pc.index_in(words, known).fill_null(-1).to_numpy().astype(np.int64)
+        # This way round, Arrow builds its table of the fewer words.
+        found = pc.index_in(known, words).fill_null(-1).to_numpy()
+        places = np.full(len(words) + 1, -1)
+        places[found] = np.arange(len(known))
+        places = places[:-1]
         new = (places < 0).nonzero()[0]
         places[new] = len(known) + np.arange(len(new))
-        encoded = encoded.extended(self._encode_each(words.take(new)))
+        fresh = self._encode_each(new_words := words.take(new))
         if len(known) < _KEPT_WORDS and known.nbytes < _KEPT_BYTES:
-            self._known = pa.concat_arrays([known, words.take(new)]), encoded
-        return encoded.take(places)
+            short = (np.diff(utf8(new_words)[1]) <= _KEPT_WORD_BYTES).nonzero()[0]
+            self._known = pa.concat_arrays([known, new_words.take(short)]), encoded.extended(fresh.take(short))
+        return encoded.extended(fresh).take(places)
 
     def _encode_each(self, words: pa.Array) -> Ragged:
         """Many words to a text, since each text costs as much as a few words."""
