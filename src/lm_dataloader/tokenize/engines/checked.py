@@ -27,6 +27,7 @@ _UNSEEN, _RIGHT, _WRONG = 0, 1, 2
 _FIRST_SAMPLE_BYTES = 2**15
 _SAMPLE_BYTES = 2**10
 _SAMPLE_RATE = 2000
+_SAMPLES_AT_ONCE = 8  # Each call of the reference holds the GIL for a millisecond, however little it is given.
 # Verdicts hold only for the same probes, and for the Unicode tables by which engines name their own mistakes.
 _PROBING = (AWKWARD, around_character("a"), around_token("a"), unicodedata.unidata_version)
 
@@ -89,7 +90,7 @@ class CheckedEngine:
         encoded = self._encode(texts)
         data, _ = utf8(texts)
         self._due += len(data) / _SAMPLE_RATE
-        if self._due >= _SAMPLE_BYTES and len(data):
+        if self._due >= _SAMPLE_BYTES * _SAMPLES_AT_ONCE and len(data):
             count = int(min(self._due, len(data) + _SAMPLE_BYTES)) // _SAMPLE_BYTES
             self._due -= min(count * _SAMPLE_BYTES, len(data))
             starts = self._random.choices(range(max(1, len(data) - _SAMPLE_BYTES)), k=count)
