@@ -1,6 +1,8 @@
 """Chats that are framed with no rendering, or rendered in other processes, come out as if each were rendered here."""
 
+import os
 import random
+import signal
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -170,9 +172,33 @@ def test_a_template_that_looks_into_texts(tmp_path, monkeypatch, question):
     assert encoded(iter(rows), tmp_path / "items", template, **CHATS) == right
 
 
+def test_a_search_in_escaped_text_proves_nothing(tmp_path, monkeypatch):
+    template = writing("m.content + ('!' if '&lt;' in ''|safe + m.content else '')")
+    rows = [{"messages": chat(text, "Yes.")} for text in ["Hello there"] * 8 + ["1 < 2"]]
+    path = write_rows(tmp_path / "rows.jsonl", rows)
+    right = one_by_one(monkeypatch, path, tmp_path / "right", template, **CHATS)
+    assert encoded(path, tmp_path / "ours", template, **CHATS) == right
+
+
+@pytest.mark.parametrize(
+    ("question", "reply"),
+    [(r"lstrip('\n')", r"lstrip('\n')"), ("strip()", "strip('')"), ("rstrip(' ')", r"strip('\n').lstrip()")],
+)
+def test_texts_that_are_stripped_in_different_ways_need_no_rendering(tmp_path, renderings, question, reply):
+    rng, edges = random.Random(0), ["", " ", "\n", "\n\n \n", " \n", "\u3000"]
+    texts = [["Élm".join(rng.choices(edges, k=2)) for _ in range(2)] for _ in range(200)]
+    rows = [{"messages": chat(*pair)} for pair in texts]
+    template = writing(f"m.content.{question} if m.role == 'user' else m.content.{reply}")
+    ours = encoded(write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "ours", template, **CHATS)
+    assert len(renderings) < 100
+    assert ours == encoded(iter(rows), tmp_path / "items", template, **CHATS)
+    stripped = [{"messages": chat(eval(f"{one!r}.{question}"), eval(f"{two!r}.{reply}"))} for one, two in texts]
+    assert ours == encoded(iter(stripped), tmp_path / "right", writing("m.content"), **CHATS)
+
+
 def test_a_wrong_proof_is_caught_by_a_real_rendering(tmp_path, monkeypatch):
     prove = Prover.prove
-    monkeypatch.setattr(Prover, "prove", lambda *given: prove(*given)._replace(trims=False))
+    monkeypatch.setattr(Prover, "prove", lambda *given: prove(*given)._replace(strips={}))
     path = write_rows(tmp_path / "rows.jsonl", [{"messages": chat(" Hi ", " Yes. ")}] * 3)
     with pytest.raises(lmdl.DataError, match="no mask can be trusted"):
         encoded(path, tmp_path / "ours", TRIMMING, **CHATS)
@@ -206,6 +232,23 @@ def test_processes_make_the_same_store(tmp_path, sent, keys):
     assert sent
     for file in (tmp_path / "right.lmd").iterdir():
         assert file.name == "meta.json" or file.read_bytes() == (tmp_path / "ours.lmd" / file.name).read_bytes()
+
+
+@pytest.mark.skipif(os.name == "nt", reason="There, this signal ends a process whatever it asked for.")
+def test_processes_leave_ctrl_c_to_the_job(tmp_path, monkeypatch, sent):
+    """A terminal sends it to every process of the job, whose own handler may choose to go on."""
+    call = processes.ChunkProcesses.__call__
+
+    def interrupted(self, one):
+        result = call(self, one)
+        if len(sent) > 4:
+            os.kill(self._pool.submit(os.getpid).result(), signal.SIGINT)
+        return result
+
+    monkeypatch.setattr(processes.ChunkProcesses, "__call__", interrupted)
+    path = write_rows(tmp_path / "rows.jsonl", [row | {"weight": 1} for row in rows_of(CHATS, 500, 0)])
+    assert len(encoded(path, tmp_path / "ours", PLAIN, workers=2, **CHATS)[0]) == 500
+    assert len(sent) > 8
 
 
 def test_a_templates_limits_hold_in_processes(tmp_path, sent):

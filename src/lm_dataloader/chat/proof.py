@@ -7,7 +7,7 @@ without that string. Anything else, such as taking a length or a slice, ends the
 
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import partial, wraps
 from typing import Any, NamedTuple
@@ -36,20 +36,21 @@ _SEARCHES = ("startswith", "endswith", "split", "rsplit", "replace")
 _current = threading.local()
 
 
-class Proof(NamedTuple):
-    """The rendering of a chat is its frame with its texts set in, if none of them is blank and these terms are met."""
+class Strip(NamedTuple):
+    """The characters that a template takes off the start and the end of a text."""
 
-    absent: re.Pattern[str]  # No text has a match. Arrow reads the pattern alike.
-    trims: bool  # Whether every text is set in without the white space around it.
-    starts: tuple[str, ...]  # No text starts with one of these characters, which only some of them would lose.
-    ends: tuple[str, ...]
+    start: str = ""
+    end: str = ""
+
+
+class Proof(NamedTuple):
+    """The rendering of a chat is its frame with its texts set in, if none of them is blank or has what is `absent`."""
+
+    absent: re.Pattern[str]  # Arrow reads the pattern alike.
+    strips: Mapping[int, Strip]  # By place in the frame, for the texts that are stripped.
 
     def holds_for(self, texts: Sequence[str]) -> bool:
-        if not all(texts) or any(map(str.isspace, texts)) or any(map(self.absent.search, texts)):
-            return False
-        return not (self.starts or self.ends) or not any(
-            text.startswith(self.starts) or text.endswith(self.ends) for text in texts
-        )
+        return all(texts) and not any(map(str.isspace, texts)) and not any(map(self.absent.search, texts))
 
 
 class _Slot(NamedTuple):
@@ -85,10 +86,9 @@ class Prover:
         if len(numbers) > _MOST_COPIES * len(set(numbers)):
             return None
         pattern = re.compile("|".join(re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", text) for text in sorted(_current.sought)))
-        if all(slot.start == slot.end == set(WHITE_SPACE) for slot in written):
-            return Proof(pattern, True, (), ())
-        starts, ends = ({char for slot in written for char in slot[side]} for side in (1, 2))
-        return Proof(pattern, False, tuple(sorted(starts)), tuple(sorted(ends)))
+        places = [place for place, piece in enumerate(frame) if isinstance(piece, int)]
+        strips = [Strip("".join(sorted(slot.start)), "".join(sorted(slot.end))) for slot in written]
+        return Proof(pattern, {place: strip for place, strip in zip(places, strips, strict=True) if any(strip)})
 
 
 def _spelled(slot: _Slot) -> str:
@@ -127,6 +127,7 @@ def _opened(value: Any) -> Any:
 
 def _seek(text: str, sought: Any) -> None:
     """A search goes the same way with any text that lacks what is sought, if no match can lie across its edge."""
+    _require(type(text) is str)  # What is joined to a string marked `safe` is escaped, and so is another text.
     before, number, after, *more = _SLOT.split(text)
     _require(not more)
     for one in sought if isinstance(sought, tuple) else [sought]:
@@ -190,7 +191,7 @@ def _watched_filter(name: str, function: Callable[..., Any]) -> Callable[..., An
     return watched
 
 
-def _watched_test(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def _watched_test(name: str, function: Any) -> Any:
     @wraps(function)
     def watched(*given: Any, **named: Any) -> Any:
         if name in _COMPARISONS and len(given) == 2:

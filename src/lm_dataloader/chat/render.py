@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import count
@@ -17,7 +17,7 @@ from ..util.cached import cached
 from .calls import count_calls_with_no_schema, function_name, with_template_calls, wrapped
 from .fields import KnownFields, ignoring, meaning_of
 from .messages import READ_KEYS, TOOL_KEYS
-from .proof import Proof, Prover
+from .proof import Proof, Prover, Strip
 from .reasoning import samples_of, trains_reasoning
 from .sample import ASSISTANT, Chat, Image, Passage, Region, Turn, untrained
 from .sentinels import HIDDEN_BRACKET, REASONING_TAGS, TAG_CLOSES, TAG_OPENS, Specials, add_images, find_offsets, marked
@@ -42,10 +42,12 @@ class _Frame(NamedTuple):
     counts: dict[str, int]
     proof: Proof | None  # Without one, only a rendering shows whether a chat fits the frame.
 
-    def filled(self, fillings: Sequence[str]) -> Passage:
+    def filled(self, fillings: Sequence[str], strips: Mapping[int, Strip]) -> Passage:
         texts = self.texts.copy()
         for place, number in self.slots:
             texts[place] = fillings[number]
+        for place, (start, end) in strips.items():
+            texts[place] = texts[place].lstrip(start).rstrip(end)
         return Passage(texts, self.weights)
 
 
@@ -112,7 +114,7 @@ class Renderer:
         frame, fillings = self._proven_frame(chat)
         if not (frame and frame.proof):
             return self._rendered_passage(chat, skip_log)
-        passage = frame.filled([text.strip() for text in fillings] if frame.proof.trims else fillings)
+        passage = frame.filled(fillings, frame.proof.strips)
         if not next(self._proven) % _CHECK_EVERY:
             self.check(chat, passage)
         if frame.counts:
@@ -187,7 +189,7 @@ class Renderer:
         if frame is None or self.specials.occur_in("\0".join(fillings)):
             return None
         for _attempt in range(2):  # Many templates trim the texts.
-            passage = frame.filled(fillings)
+            passage = frame.filled(fillings, frame.proof.strips if frame.proof else {})
             if "".join(passage.texts) == text:
                 if frame.counts:
                     skip_log.counts.update(frame.counts)
@@ -234,12 +236,13 @@ class Renderer:
         ]
         texts = [piece for piece, _ in pieces]
         filled = [(place, int(piece[4:-4])) for place, piece in enumerate(texts) if _SLOT.fullmatch(piece)]
-        proof = self._proof(tuple((role, 0.0, 0.0, number, others) for role, _, _, number, others in shape), text)
+        unweighted = tuple((role, 0.0, 0.0, number, others) for role, _, _, number, others in shape)
+        proof = self._proof(unweighted, tuple(texts))
         return _Frame(texts, [weight for _, weight in pieces], filled, dict(skip_log.counts), proof)
 
-    def _prove(self, shape: Shape, text: str) -> Proof | None:
-        """`text` is the rendering of the shape's frame. A template never sees weights, so many frames share a proof."""
-        frame = [int(piece[4:-4]) if _SLOT.fullmatch(piece) else piece for piece in _SLOT.split(text)]
+    def _prove(self, shape: Shape, texts: Sequence[str]) -> Proof | None:
+        """`texts` are those of the shape's frame. A template never sees weights, so many frames share a proof."""
+        frame = [int(piece[4:-4]) if _SLOT.fullmatch(piece) else piece for piece in texts]
         absent = {*self.specials.texts, REASONING_TAGS[1]}
         return self._prover.prove(lambda slot: self._messages(_turns_of(shape, slot)), frame, absent)
 

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ..chat.passages import Passages
-from ..chat.proof import WHITE_SPACE, Proof
+from ..chat.proof import WHITE_SPACE, Proof, Strip
 from ..chat.sample import Passage
 from ..corpus.documents import WEIGHTS
 from ..records.chunk import TEXT, between
@@ -181,21 +181,20 @@ def _column(values: pa.Array) -> _Column | None:
 
 def _breaking(texts: pa.Array, proofs: Sequence[Proof]) -> NDArray[np.bool_]:
     """The texts that break the terms of any of the proofs."""
-    broken = np.zeros(len(texts), bool)
-    if absent := "|".join(sorted({proof.absent.pattern for proof in proofs})):
-        broken |= _flags(pc.match_substring_regex(texts, absent))
-    starts = {char for proof in proofs for char in proof.starts}
-    ends = {char for proof in proofs for char in proof.ends}
-    for trim, characters in ((pc.utf8_ltrim, starts), (pc.utf8_rtrim, ends)):
-        if characters:
-            broken |= np.diff(utf8(trim(texts, "".join(characters)))[1]) < np.diff(utf8(texts)[1])
-    return broken
+    absent = "|".join(sorted({proof.absent.pattern for proof in proofs}))
+    return _flags(pc.match_substring_regex(texts, absent)) if absent else np.zeros(len(texts), bool)
+
+
+def _stripped(texts: pa.Array, strip: Strip) -> pa.Array:
+    texts = pc.utf8_ltrim(texts, strip.start) if strip.start else texts
+    return pc.utf8_rtrim(texts, strip.end) if strip.end else texts
 
 
 def _filled(
     patterns: Sequence[Pattern | None], shapes: Ints, firsts: Ints, texts: pa.Array, trimmed: pa.Array
 ) -> Passages:
     """The passages of rows that have these `shapes`, and whose own `texts` begin at `firsts`."""
+    forms = {Strip(): texts, Strip(WHITE_SPACE, WHITE_SPACE): trimmed}  # All of the texts, stripped in each way.
     pieces: list[str] = []
     weights: list[float] = []
     slots: list[int] = []  # For each piece, which of the row's texts it stands for, or -1.
@@ -205,15 +204,17 @@ def _filled(
             counts[shape, place] = len(passage.texts)
             pieces += passage.texts
             weights += passage.weights
-            shift = len(texts) if proof.trims else 0
-            slots += [int(match[1]) + shift if (match := _MADE_UP.fullmatch(text)) else -1 for text in passage.texts]
+            forms |= {strip: _stripped(texts, strip) for strip in set(proof.strips.values()) - forms.keys()}
+            for number, text in enumerate(passage.texts):
+                shift = len(texts) * list(forms).index(proof.strips.get(number, Strip()))
+                slots.append(int(match[1]) + shift if (match := _MADE_UP.fullmatch(text)) else -1)
     sizes = counts.sum(1)
     chosen = expand(bounds(sizes)[shapes], sizes[shapes])
     own = np.array(slots)[chosen]
-    places = np.where(own < 0, 2 * len(texts) + chosen, own + firsts.repeat(sizes[shapes]))
+    places = np.where(own < 0, len(forms) * len(texts) + chosen, own + firsts.repeat(sizes[shapes]))
     total = counts[shapes].size
     return Passages(
-        pa.concat_arrays([texts, trimmed, text_array(pieces)]).take(places),
+        pa.concat_arrays([*forms.values(), text_array(pieces)]).take(places),
         {WEIGHTS: np.array(weights, np.float32)[chosen]},
         counts[shapes].ravel(),
         np.ones(total, bool),

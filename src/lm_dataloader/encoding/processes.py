@@ -3,6 +3,7 @@
 import gc
 import os
 import pickle
+import signal
 import threading
 import time
 from collections.abc import Callable
@@ -71,6 +72,7 @@ class ChunkProcesses(Generic[T]):
 
 def _receive(pickled: bytes, parent: int) -> None:
     global _function
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # A terminal sends Ctrl-C here too, but the job decides when to stop.
     threading.Thread(target=_end_with, args=(psutil.Process(parent),), daemon=True).start()
     _function = pickle.loads(pickled)
     gc.set_threshold(200_000)  # A chunk's many small objects all die with it.

@@ -239,7 +239,8 @@ class SampleEncoder(Uncached):
             return self._render(zip(rows, objects, strict=True), chunk, skip_log)
 
         checked = int(records[len(records) // 2])
-        for number, sample in enumerate(rendered([checked], SkipLog(False)).samples, records.searchsorted(checked)):
+        first = int(records.searchsorted(checked))
+        for number, sample in enumerate(rendered([checked], SkipLog(False)).samples, first):
             assert isinstance(sample, Chat)
             self.sample_tokenizer.renderer(sample).check(sample, passages[number])
         skip_log.counts.update(framed.counts)
