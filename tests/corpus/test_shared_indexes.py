@@ -217,3 +217,13 @@ def test_a_token_file_is_scanned_once_for_each_end_token(tmp_path, monkeypatch):
         assert sizes() == [[10] * 100, [3, *[10] * 99, 7]]
         monkeypatch.setattr(flat, "_scan", lambda *_: pytest.fail("It was scanned again."))
         assert sizes() == [[10] * 100, [3, *[10] * 99, 7]]
+
+
+def test_a_large_shuffle_names_the_store_that_lacks_a_column(tmp_path, caplog):
+    scored, bare = sized(tmp_path / "scored", 0), sized(tmp_path / "bare", 1)
+    scored.add_column("score", np.arange(len(scored), dtype=float))
+    expected = views.concatenate([scored, bare]).shuffle(2).column("score")
+    caplog.clear()
+    with as_if_large():
+        np.testing.assert_array_equal(views.concatenate([scored, bare]).shuffle(2).column("score"), expected)
+    assert "bare" in caplog.text

@@ -293,6 +293,8 @@ class Selection(View):
         return self.corpus.read_document_column(name, self._theirs(documents))
 
     def read_field(self, name: str, documents: Ints | None = None) -> "pa.ChunkedArray":
+        if documents is None and len(holders(self)) > 1:  # That way names any store that lacks the field.
+            return super().read_field(name)
         return self.corpus.read_field(name, self._theirs(np.arange(len(self)) if documents is None else documents))
 
     def origins(self, documents: Ints) -> Origins:

@@ -214,4 +214,5 @@ class Fit(RowLayout):
 
     def _full_pieces(self, rows: Ints) -> Ints:
         which = self._long_edges.searchsorted(rows, "right") - 1
-        return self.corpus.offsets(self._long[which]) + (rows - self._long_edges[which]) * self.seq_length
+        starts: Ints = self.corpus.offsets(self._long[which]) + (rows - self._long_edges[which]) * self.seq_length
+        return starts
