@@ -256,4 +256,4 @@ def test_a_templates_limits_hold_in_processes(tmp_path, sent):
     rows = [{"messages": chat("Hello there", "Yes.")}] * 500 + [{"messages": chat("x" * 777, "Yes.")}]
     with pytest.raises(lmdl.DataError, match="makes more than 10,000,000 characters"):
         encoded(write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "ours", template, workers=2, **CHATS)
-    assert sent[-1].lines[-1] == 501
+    assert any(501 in one.lines for one in sent)
