@@ -55,3 +55,11 @@ def test_lightning_saves_a_state_that_resumes(stream, tmp_path, monkeypatch):
     loader = lmdl.Loader(stream, 2)
     loader.load_state_dict(torch.load(tmp_path / "saved")["loops"]["fit_loop"]["state_dict"]["combined_loader"])
     assert torch.equal(next(iter(loader))["input_ids"], lmdl.Loader(stream, 2).batch(3)["input_ids"])
+
+
+def test_steps_of_filler_alone_leave_the_weights_finite(tmp_path):
+    file = write_jsonl(tmp_path / "a.jsonl", [f"text {number} " * 5 for number in range(3)])
+    stream, model = lmdl.LMStream(file, LENGTH, tokenizer="bytes", lanes=16), make_model()
+    assert any((batch["shift_labels"] == -100).all() for batch in lmdl.Loader(stream, 2))
+    make_trainer("Trainer", model, tmp_path / "a", stream, {"max_steps": 12, "per_device_train_batch_size": 2}).train()
+    assert all(weight.isfinite().all() for weight in model.parameters())

@@ -223,6 +223,29 @@ def test_resuming_on_other_numbers_of_ranks(tmp_path, kind, store, text_file, tr
     assert steps == take_steps(loaders(1), 8)
 
 
+def test_a_state_has_the_lanes_of_all_ranks(text_file, trained, tokenizer, monkeypatch):
+    def loaders(ranks):
+        stream = lmdl.LMStream(text_file, LENGTH, tokenizer=trained["gpt"], workers=1, lanes=2, num_samples=99)
+        return [build(stream, tokenizer, rank=rank, ranks=ranks, rows=4 // ranks) for rank in range(ranks)]
+
+    def gather(states, own):
+        states[:] = [loader.loader.state_dict() for loader in running]
+
+    running, [resumed], [alone] = loaders(2), loaders(1), loaders(1)
+    for loader in (*running, alone):
+        list(islice(loader, 2))
+    with monkeypatch.context() as patch:
+        for name, stand_in in {"is_initialized": lambda: True, "get_world_size": lambda: 2}.items():
+            patch.setattr(dist, name, stand_in)
+        patch.setattr(dist, "all_gather_object", gather)
+        state = running[0].state_dict()
+        assert state == running[1].state_dict()
+    assert state == alone.state_dict()
+    assert running[0].loader.state_dict()["streams"] != alone.loader.state_dict()["streams"]
+    resumed.load_state_dict(state)
+    assert all_segments(islice(resumed, 3)) == all_segments(islice(alone, 3))
+
+
 def test_a_single_epoch_resumes_and_stays_finished():
     whole = all_segments(build(packed(), repeat=False))
     first, second, third = build(packed(), repeat=False), build(packed(), rows=3, repeat=False), build(packed())

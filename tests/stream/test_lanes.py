@@ -271,9 +271,8 @@ def test_what_cannot_be_divided_is_refused_or_costed(tmp_path, mixed, caplog):
     (tmp_path / "book.txt").write_text("word " * 1000)
     with pytest.raises(lmdl.DataError, match="split_on"):
         stream_of(tmp_path / "book.txt", lanes=2)
-    for endless in (stream_of(mixed, lanes=2), lmdl.BlendableDataset([stream_of(mixed, lanes=2)], [1])):
-        with pytest.raises(ValueError, match="num_samples"):
-            next(iter(lmdl.Loader(endless, 2, tensors="np")))
+    with pytest.raises(ValueError, match="num_samples"):
+        next(iter(lmdl.Loader(lmdl.BlendableDataset([stream_of(mixed, lanes=2)], [1]), 2, tensors="np")))
     with pytest.raises(ValueError, match="num_samples is for a stream with lanes"):
         stream_of(mixed, num_samples=5)
     assert not caplog.text

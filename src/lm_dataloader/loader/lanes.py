@@ -69,7 +69,7 @@ def advise_on_lanes(dataset: Loadable[Any, Any], world_size: int) -> None:
         elif stream.could_have_lanes and world_size >= _MANY_RANKS:
             warn_once(
                 f"Each of the {world_size:,} ranks reads and tokenizes all of the stream. In a new run,"
-                f" LMStream(..., lanes={world_size}, num_samples=...) divides that work among them."
+                f" LMStream(..., lanes={world_size}) divides that work among them."
             )
 
 

@@ -141,7 +141,7 @@ class Loader:
             refuse_table_options(shuffle=shuffle, seed=seed, pad_token_id=pad_token_id)
             trim = trim_multiple(pad_to, pad_to_multiple_of)
             check_unchanged_items(dataset)
-            rows = (dataset.for_evaluation() if evaluation else dataset).reopened()
+            rows = (dataset.for_evaluation() if evaluation else dataset.for_training()).reopened()
             self._make_batch = TokenBatches(rows, format, isolate_documents, converter(self.tensors, device), trim)
             trims = bool(trim) and not rows.shares_rows
         else:

@@ -86,6 +86,7 @@ class Progress:
         """It asks for the ranks each time: frameworks such as Lightning start them after the Loader is made."""
         settings, dataset = self.settings, self.dataset
         rank, world_size = settings.ranks.find()
+        dataset.expect_rank(rank, world_size)
         batch_rows = settings.batch_size * world_size
         sizes = settings.global_batch_size or Schedule((0,), (batch_rows,))
         has_new_ranks = self.latest and self.latest.world_size != world_size

@@ -33,15 +33,15 @@ def count_steps(feed: Feed, phase: BatchSizePhase, first_step: int) -> CountedSt
     in_lanes = 0
     if feed.has_lanes and feed.world_size > 1:
         streams = streams_with_lanes(feed.dataset)
-        if feed.isolate or must_read or any(stream.padded or stream.weight_dtype is not None for stream in streams):
+        if feed.isolate or must_read or not all(stream.is_plain_packed for stream in streams):
             warn_once(
                 "num_targets() makes this rank read every lane, since these rows differ in their targets. To keep the"
                 " work divided, count each batch's targets and add them up over the ranks."
             )
-        else:  # Every token of such a row is a target, so other ranks' lanes need not be read.
+        else:  # Such a row has a target for each token, so other ranks' lanes need not be read.
             has_lane = lane_positions(feed.dataset, positions) != NO_LANE
+            in_lanes = streams[0].packed_targets(positions[has_lane])
             positions[has_lane] = FILLER
-            in_lanes = int(has_lane.sum()) * streams[0].seq_length
     plan = feed.plan_rows(positions)
     targets = transformed_targets(feed.dataset, plan, feed.isolate) if must_read else plan_targets(plan)  # type: ignore[arg-type]
     return CountedSteps(phase, first_step, (targets.reshape(len(steps), -1).sum(axis=1) + in_lanes).tolist())

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import stat
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -12,7 +13,7 @@ from ..storage.compression import COMPRESSIONS
 from ..storage.held_out import check_splits
 from ..storage.listing import list_paths, normalized
 from ..storage.paths import as_path
-from ..storage.urls import StorageOptions, is_url, shown, with_credentials
+from ..storage.urls import StorageOptions, is_url, service, shown, with_credentials
 from ..util.parallel import in_order
 from ..util.reports import counts_log
 from .options import FILE_FORMATS
@@ -30,6 +31,8 @@ _FORMATS = {
     ".tsv": "tsv",
 }
 _PACKED = (*COMPRESSIONS, ".tar", ".tgz", ".zip")
+_CONTROL = re.compile(r"[\x00-\x1f]")
+_LONGEST_NAME = 2**15  # No system has longer paths.
 
 
 class Kind(NamedTuple):
@@ -147,13 +150,15 @@ def find_files(
     A file that the user named is always read. Without `named`, the paths are the files of a folder's split.
     """
     names = [os.fspath(path) for path in paths]
+    _refuse_texts(names)
     listings = in_order((partial(_search, name, storage_options) for name in names if is_url(name)), workers=32)
     searches = [next(listings) if is_url(name) else _search(name, None) for name in names]
     for path, found in zip(names, searches, strict=True):
         if not found.is_one_file:
             _sift(found, file_format, path, storage_options)
         if not found.files:
-            raise DataError(f"No files at {shown(path)}. Check the path.")
+            hint = " If it is a text, pass texts as iter(texts)." if " " in path else ""
+            raise DataError(f"No files at {shown(path)}. Check the path.{hint}")
     if named:
         check_splits([(found.given, list(found.files)) for found in searches])
     elif len(searches) > 1:
@@ -167,6 +172,28 @@ def find_files(
     read = {found.given for found in searches if found.is_one_file}
     strays = [stray for found in searches for stray in found.strays if stray not in read]
     return files, list(dict.fromkeys(strays + repeats))
+
+
+def _refuse_texts(names: list[str]) -> None:
+    """Before anything is opened: a text that begins like a URL must not be sent to that server."""
+    for number, name in enumerate(names):
+        if _is_text(name):
+            start = name.partition("://")[0] + "://" if is_url(name) else name[:40]  # A URL may hold a secret.
+            raise DataError(
+                f"Input {number:,}, which begins {start!r}, is not a path or a URL. A string or a list of strings names"
+                " files. Pass texts as iter(texts), or as a list of records, [{'text': ...}]. In a web address, write"
+                " a space as %20."
+            )
+
+
+def _is_text(name: str) -> bool:
+    if not name.strip() or len(name) > _LONGEST_NAME or _CONTROL.search(name):
+        return is_url(name) or not os.path.lexists(name)  # Some systems allow a file such a name.
+    if is_url(name):  # The names of objects may have spaces, but then end as the names of data do.
+        host, _, path = name.partition("://")[2].partition("/")
+        kind = kind_of(path.partition("?")[0], None)
+        return " " in host or (service(name) == "http" and " " in path and not (kind.format or kind.tar))
+    return False
 
 
 def _search(given: str, options: StorageOptions) -> _Found:

@@ -81,6 +81,10 @@ class Loadable(ABC, Generic[PlanT, RowsT]):
     def for_evaluation(self) -> "Loadable[PlanT, RowsT]":
         """Data whose first epoch has each of this one's targets once."""
 
+    def for_training(self) -> Self:
+        """The data as a Loader reads it when it is in no blend."""
+        return self
+
     def check_filler(self) -> None:
         """Raise if a batch with no row cannot be kept out of the loss."""
         return None
@@ -119,6 +123,10 @@ class Loadable(ABC, Generic[PlanT, RowsT]):
     def lane_positions(self, positions: Ints) -> Ints:
         """For each row that a stream with lanes gives, its position in that stream. For the others, `NO_LANE`."""
         return np.full_like(positions, NO_LANE)
+
+    def expect_rank(self, rank: int, world_size: int) -> None:
+        """Say who reads it. That may save work, and never changes a row."""
+        return None
 
     def release(self, position: int) -> None:
         """Say that the rows before `position` are done with, so that streams need not hold them."""

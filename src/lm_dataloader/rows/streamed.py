@@ -30,7 +30,7 @@ else:
     StartT, Contents = TypeVar("StartT"), TypeVar("Contents")
 
 LANES = "checkpoints of lanes"
-_ROW = attrgetter("row")
+_ROW, _PASSES = attrgetter("row"), attrgetter("passes")
 
 
 class LengthsDigest(NamedTuple):
@@ -89,6 +89,8 @@ class Streamed(RowDataset, Generic[StartT, Contents]):
     is_random_access = False
     lanes: int | None = None
     could_have_lanes = False  # Whether it has none, and its input could be divided.
+    is_plain_packed = False  # Whether its rows are packed text in which every token is a target.
+    _most_empty_passes = 0  # In a row. A lane has other input in each pass, so the next may have rows.
 
     def __init__(self, version: int = 1) -> None:
         self._begin(PoolCheckpoint(version=version))
@@ -181,6 +183,15 @@ class Streamed(RowDataset, Generic[StartT, Contents]):
                 return int(min(passes, most))
             self._pool(number)
 
+    def first_pass(self, rows: int) -> tuple[int, bool]:
+        """Read until the first pass has `rows` rows or ends. How many it is known to have, and whether that is all."""
+        while True:
+            known = len(self._checkpoints)  # Another thread may add more meanwhile.
+            last = self._checkpoints[min(bisect_left(self._checkpoints, 1, hi=known, key=_PASSES), known - 1)]
+            if last.passes or last.row >= rows:
+                return last.row, last.passes > 0
+            self._pool(known - 1)
+
     def _number(self, position: int, known: int) -> int:
         """The number of the last of the first `known` checkpoints that is not after row `position`."""
         if position < self._checkpoints[0].row:
@@ -238,9 +249,13 @@ class Streamed(RowDataset, Generic[StartT, Contents]):
             return following
         # If the pass began at the row where it ends, then looking for the next row would never end.
         at_same_row = self._checkpoints[bisect_left(self._checkpoints, following.row, key=_ROW) :]
-        if any(earlier.start is None for earlier in at_same_row):
+        if sum(earlier.start is None for earlier in at_same_row) > self._most_empty_passes:
             raise DataError(self._why_empty(pool))
         return following._replace(passes=checkpoint.passes + 1, epoch=checkpoint.epoch + 1)
+
+    def packed_targets(self, positions: Ints) -> int:
+        """The targets of these rows of plain packed text. In a blend all such rows are full, whatever their source."""
+        return len(positions) * self.seq_length
 
     def __len__(self) -> int:
         patch_trainer_in_time()

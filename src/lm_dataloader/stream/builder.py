@@ -17,9 +17,12 @@ If its own tokens are `lmnopq`, its rows are `ijklm` and `mnopq`. A run that res
 tokenizes pool 0 again, from `previous_start`, and takes the last 3 tokens.
 """
 
+import atexit
 import math
+import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple, cast
@@ -35,6 +38,7 @@ from ..order import keyed_hash, permute
 from ..rows.arrangement import Arrangement
 from ..rows.modes import Pack, RowLayout
 from ..rows.streamed import BuiltPool, LengthsDigest, PoolCheckpoint
+from ..util.per_process import PerProcess
 from ..util.ranges import Ints
 from .blocks import Blocks, Item, QueuePositions
 from .blocks_v1 import BlocksV1, ReaderPositions
@@ -50,6 +54,16 @@ _FIRST_POOL_BLOCKS = 8  # A pass starts with small pools, which double, so that 
 _SMALLEST_SHARE = 1 / 64  # A small share of a split reads more blocks to fill a pool, but at most 64 times as many.
 
 _BlockIterator = Iterator[tuple[list[Item], InputPosition]]  # Each block, with the position after it.
+
+_paused: PerProcess[weakref.WeakSet[Generator[object, None, None]]] = PerProcess(weakref.WeakSet)
+
+
+@atexit.register
+def _close_paused() -> None:
+    """A reading that is left to Python's last collection would end after the modules that it needs are gone."""
+    for blocks in list(_paused.get()):
+        with suppress(ValueError):  # A daemon thread is inside it.
+            blocks.close()
 
 
 class PoolRows(NamedTuple):
@@ -94,6 +108,7 @@ class PoolBuilder:
     pool_blocks: int
     workers: int
     portion: Portion | None = None  # All that a lane reads in one pass.
+    keeps_tail: bool = False  # Whether the tokens after a pass's last full window make a short row, which comes last.
     _open: _OpenBlocks | None = field(default=None, init=False)
 
     def build(self, checkpoint: PoolCheckpoint[PoolStart], previous: PoolRows | None) -> BuiltPool[PoolStart, PoolRows]:
@@ -117,10 +132,14 @@ class PoolBuilder:
         fitting, overlong = self.arrangement.fitting(corpus)
         layout = self.arrangement.lay_out(fitting, exact=self.evaluation)
         counts += Counter(overlong)
+        tail_rows = 0
         if isinstance(layout, Pack):
             size, context = self._windows(layout, state.has_rows, is_last)
             overlap = corpus.num_tokens - size * layout.stride - gap_beyond
-            counts["tokens_dropped"] += self._outside_windows(layout, size, overlap, is_last)
+            unseen = overlap - (max(self.arrangement.seq_length - layout.stride, 0) if size or state.has_rows else 0)
+            if self.keeps_tail and is_last and unseen > 1:
+                layout.size, tail_rows = size + 1, 1
+            counts["tokens_dropped"] += self._outside_windows(layout, size, overlap, is_last and not tail_rows)
         else:
             size, context = layout.size, 0
             # One token joins a document's rows, unless each is its own target.
@@ -130,6 +149,7 @@ class PoolBuilder:
         order = np.arange(size)
         if size and (self.shuffle or self.arrangement.mode == "fit"):  # Best fit sorts its rows by length.
             order = permute(order, size, self._key(epoch, state.pool))
+        order, size = np.append(order, np.arange(size, size + tail_rows)), size + tail_rows
         following = None
         if new.end is not None:
             following = PoolStart(
@@ -170,6 +190,8 @@ class PoolBuilder:
             has_ended = len(ends) < wanted
         if not has_ended:
             self._open = _OpenBlocks(epoch, position, blocks)
+            if isinstance(blocks, Generator):
+                _paused.get().add(blocks)
         documents = DocumentBatch.concat(batches)
         if self.shuffle:
             documents = shuffled(documents, self._key(epoch, pool))

@@ -3,9 +3,8 @@
 Row `g` is row `g // n` of lane `g % n`. A lane is opened when one of its rows is first asked for, so a rank pays only
 for the lanes of its own rows.
 
-How many rows a portion gives depends on its tokens, which only its reader knows. So no rank can tell where a pass over
-the whole input ends, and a lane never ends: it goes on to another pass, with the next portion. The user says how long
-an epoch is, and every rank knows that.
+How many rows a portion gives depends on its tokens, which only its reader knows. With `num_samples`, or in a blend, a
+lane never ends: it goes on to another pass, with the next portion. For epochs of one pass, see `lane_epochs.py`.
 
 A lane's rows depend on the settings alone. So a checkpoint only saves time, and any earlier one, or none, is as exact.
 """
@@ -22,20 +21,21 @@ from ..util.ranges import Ints, groups
 class Lanes:
     """The lanes that have been opened here, and the saved checkpoints of the others."""
 
-    def __init__(self, count: int, saved: dict[str, Any] | None = None) -> None:
+    def __init__(self, count: int, saved: dict[str, Any] | None = None, first: int = 0) -> None:
         self.count = count
+        self.first = first  # The stream's row at which the lanes begin.
         self._saved = {int(lane): PoolCheckpoint(*checkpoint) for lane, checkpoint in (saved or {}).items()}
         self._open: dict[int, Streamed] = {}
         self._first_needed_row = 0
 
     def rows_before(self, lane: int, position: int) -> int:
         """How many of the stream's first `position` rows a lane gives."""
-        return -(-(position - lane) // self.count)
+        return -(-(position - self.first - (lane - self.first) % self.count) // self.count)
 
     def deal(self, positions: Ints, make: Callable[[int], Streamed]) -> Iterator[tuple[Streamed, Ints, Ints]]:
         """Each lane that has any of these rows, which of them it has, and its own positions there."""
         for lane, places in groups(positions % self.count):
-            rows = positions[places] // self.count
+            rows = (positions[places] - self.first) // self.count
             yield self.at(int(lane), int(rows.min()), make), places, rows
 
     def at(self, lane: int, row: int, make: Callable[[int], Streamed]) -> Streamed:
@@ -54,6 +54,9 @@ class Lanes:
         for lane, stream in self._open.items():
             stream.release(self.rows_before(lane, position))
 
+    def close(self) -> None:
+        self._open = {}
+
     def checkpoints(self, position: int) -> dict[str, PoolCheckpoint]:
         """For each lane of which one is known, the latest from which the stream's row `position` can be reached."""
         known = {lane: one for lane, one in self._saved.items() if one.row <= self.rows_before(lane, position)}
@@ -67,13 +70,14 @@ class Lanes:
         first, going = 0, list(lanes)
         while going:
             self.release(first * self.count)
-            ends = {lane: self.at(lane, first, make).epoch_end(first, first + step) for lane in going}
-            rows = [np.arange(first, end or first + step) * self.count + lane for lane, end in ends.items()]
+            known = {lane: self.at(lane, first, make).first_pass(first + step) for lane in going}
+            rows = [np.arange(first, min(known[lane][0], first + step)) * self.count + lane for lane in going]
             yield np.sort(np.concatenate(rows))
-            first, going = first + step, [lane for lane, end in ends.items() if end is None]
+            first += step
+            going = [lane for lane, (size, has_ended) in known.items() if size > first or not has_ended]
 
     def __copy__(self) -> "Lanes":
-        lanes = Lanes(self.count)
+        lanes = Lanes(self.count, first=self.first)
         lanes._saved, lanes._first_needed_row = self._saved, self._first_needed_row
         lanes._open = {lane: stream.reopened() for lane, stream in self._open.items()}
         return lanes

@@ -26,7 +26,7 @@ from ..errors import DataError, positive
 from ..order import keyed_hash
 from ..rows.arrangement import Arrangement
 from ..rows.images import Transform, choose_transform
-from ..rows.loadable import Loadable
+from ..rows.loadable import FILLER, Loadable
 from ..rows.patches.stock_trainer import patch_trainer_in_time
 from ..rows.plan import Plan
 from ..rows.streamed import LANES, BuiltPool, PoolCheckpoint, Streamed
@@ -37,12 +37,14 @@ from ..rows.transforms.masked import arranged_for, default_mode
 from ..storage.urls import StorageOptions
 from ..tables.stream import IterableDataset
 from ..tokenize.source import TokenizerSource
+from ..util.checksum import digest_of
 from ..util.parallel import cpu_count
 from ..util.pytorch import IterableForTorch, SharedNumbers, worker_share
 from ..util.ranges import Ints
 from ..util.reports import describe_counts, log, report_counts
 from .blocks import BLOCK_BYTES
 from .builder import PoolBuilder, PoolRows
+from .lane_epochs import LaneEpochs, LaneReader
 from .lanes import Lanes
 from .portions import Portions
 from .queues import deal
@@ -80,8 +82,8 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
         pool_bytes: How much input is shuffled together. More mixes better, and takes more memory and longer to resume.
         lanes: Deals the files to so many independent lanes, which give rows in turn. A rank then reads and tokenizes
             only its own lanes. Take the most ranks that the run will have. It decides the order, so it cannot change.
-        num_samples: With `lanes`, the rows in an epoch, since no rank reads enough to see where the input ends. The
-            next epoch goes on from there. A source of a blend needs none.
+        num_samples: With `lanes`, the rows in an epoch, and the next goes on from there. Without it, an epoch is one
+            pass, in which lanes that have ended give filler.
         workers: The number of threads that tokenize. By default, one for each core.
         storage_options: Credentials and other settings for URLs, as fsspec takes them.
         **options: How records are read and tokenized: the options of `encode`, such as `json_key` or `messages_key`.
@@ -151,6 +153,9 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
         self._queues = deal(self._shards, self._shuffle)
         self._portions = Portions(self._shards, self.lanes) if self.lanes else None
         self._lanes = Lanes(self.lanes) if self.lanes else None
+        self._epochs: LaneEpochs | None = None  # In the place of `_lanes`, where an epoch is one pass.
+        self._is_one_pass, self._rank = False, (0, 1)
+        self.is_plain_packed = not self.padded and self.weight_dtype is None
         self._lane: tuple[int, int] | None = None  # In a copy that is one lane: its number, and how many there are.
         self.could_have_lanes = not lanes and bool(given.files)
         self._shares: Shares = ()
@@ -199,7 +204,10 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
             self._split_version.take_from_state(checkpoint.version)
         if self.lanes or checkpoint.of_lanes is not None:  # Only one holds if a blend had not begun this source.
             self.restart()
-            self._lanes = Lanes(self.lanes, checkpoint.of_lanes) if self.lanes else None
+            if self._epochs:
+                self._epochs.resume(checkpoint)
+            elif self.lanes:
+                self._lanes = Lanes(self.lanes, checkpoint.of_lanes)
             return
         if checkpoint.start is not None:  # JSON has made lists of it.
             checkpoint = checkpoint._replace(start=PoolStart.from_saved(checkpoint.start, checkpoint.version))
@@ -209,10 +217,43 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
     def restart(self, row: int = 0, passes: int = 0, epoch: int = 0) -> None:
         self._follow_split()
         super().restart(row, passes, epoch)
-        self._lanes = Lanes(self.lanes) if self.lanes else None
+        if self.lanes and self._is_one_pass:
+            self._lanes, self._epochs = None, LaneEpochs(self.lanes, digest_of(self.describe(0)), row, passes, epoch)
+        elif self.lanes:
+            self._lanes = Lanes(self.lanes)
+
+    def for_training(self) -> Self:
+        """With lanes and no `num_samples`, an epoch is one pass. Each lane's last row may be short."""
+        if self.sized or not self.lanes:
+            return self
+        stream = self.reopened()
+        stream._is_one_pass = True
+        stream.restart()
+        return stream
+
+    def expect_rank(self, rank: int, world_size: int) -> None:
+        self._rank = rank, world_size
+
+    def _reader(self) -> LaneReader:
+        assert self.lanes
+        rank, world_size = self._rank
+        step = math.gcd(self.lanes, world_size)
+        return LaneReader(self._new_lane, range(rank % step, self.lanes, step))
+
+    def plan_rows(self, positions: Ints, isolate: bool | None) -> Plan:
+        if self._epochs:
+            positions = np.where(self._epochs.are_rows(positions, self._reader()), positions, FILLER)
+        return super().plan_rows(positions, isolate)
+
+    def packed_targets(self, positions: Ints) -> int:
+        if self._epochs:
+            return self._epochs.packed_targets(positions, self.seq_length, self._reader())
+        return super().packed_targets(positions)
 
     def checkpoint_at(self, position: int) -> PoolCheckpoint[Any]:
         self._follow_split()
+        if self._epochs:
+            return self._epochs.checkpoint_at(position, self._reader())
         if self._lanes:
             return PoolCheckpoint(row=position, start={LANES: self._lanes.checkpoints(position)}, version=NEWEST)
         return super().checkpoint_at(position)
@@ -221,10 +262,12 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
         self._follow_split()
         if not self.lanes:
             return super().passes(position, most)
+        if self._epochs:
+            return self._epochs.passes(position, most, self._reader())
         if not self.sized:
             raise ValueError(
-                "With lanes, no rank reads enough to see where the input ends. Say how many rows an epoch has: give"
-                " num_samples to the LMStream, or num_samples or num_tokens to the blend that holds it."
+                "In a blend, lanes go round without end. Say how many rows an epoch has: give num_samples or"
+                " num_tokens to the blend, or num_samples to the LMStream."
             )
         return Loadable.passes(self, position, most)
 
@@ -236,28 +279,29 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
         return None
 
     def release(self, position: int) -> None:
-        (self._lanes or super()).release(position)
+        (self._epochs or self._lanes or super()).release(position)
 
     def lane_positions(self, positions: Ints) -> Ints:
         return positions if self.lanes else super().lane_positions(positions)
 
-    def _new_lane(self, number: int) -> Self:
+    def _new_lane(self, number: int, epoch: int | None = None) -> Self:
         """One lane, as a stream of its own. It adds to this one's `counts`."""
         assert self.lanes
         lane = self._without_lanes()
         lane._lane, lane._split_version = (number, self.lanes), None
         lane._seed = int(keyed_hash(keyed_hash(self.lanes, self._seed % 2**64), number)) >> 1
         lane._pool_blocks = max(self._pool_blocks // self.lanes, min(self._pool_blocks, _LEAST_LANE_BLOCKS))
-        lane.restart(epoch=self._first_epoch)
+        lane._most_empty_passes = self.lanes - 1
+        lane.restart(epoch=self._first_epoch if epoch is None else epoch)
         return lane
 
     def _without_lanes(self) -> Self:
         stream = object.__new__(type(self))
-        vars(stream).update(vars(self), lanes=None, _lanes=None, num_samples=None, sized=False)
+        vars(stream).update(vars(self), lanes=None, _lanes=None, _epochs=None, num_samples=None, sized=False)
         return stream
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_lanes": copy.copy(self._lanes)}
+        return super().__getstate__() | {"_lanes": copy.copy(self._lanes), "_epochs": copy.copy(self._epochs)}
 
     def _follow_split(self) -> None:
         """Take the version that another part's state has brought, since parts of two versions share documents."""
@@ -274,7 +318,7 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
 
     def for_evaluation(self) -> Self:
         """It has no lanes: to score each target once, every rank must see where the input ends."""
-        return self._without_lanes()._variant(_evaluation=True, padded=True)
+        return self._without_lanes()._variant(_evaluation=True, _is_one_pass=False, padded=True)
 
     def twin_keys(self) -> Iterator[Hashable]:
         yield (self._seed, self._shares, self._arrangement) if self._shuffle and self._shards.files else object()
@@ -312,6 +356,7 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
         stream, share = self.reopened(), worker_share()
         if share and not self._shards.is_whole_in_workers:
             raise DataError("DataLoader workers cannot share this source. Use num_workers=0, or a Loader.")
+        stream._is_one_pass, stream._epochs = False, None
         stream._first_epoch = 0 if self.sized else self._epoch[0]
         stream.restart(epoch=stream._first_epoch)
         worker, workers = share or (0, 1)
@@ -357,11 +402,18 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
             **({"transform": repr(self.transform)} if self.transform else {}),
             "pool_bytes": self._pool_blocks * BLOCK_BYTES,
             **({"lanes": self.lanes} if self.lanes else {}),
+            **({"an epoch of lanes": "one pass"} if self._is_one_pass else {}),
             "split": ", ".join(f"{low} to {high} of {key:x}" for key, low, high in self._shares),
             **{name: repr(value)[:200] for name, value in options.items() if value != getattr(Options, name)},
         }
 
     def plan(self, positions: Ints, isolate: bool | None) -> Plan:
+        if self._epochs and len(positions):
+            is_row = self._epochs.are_rows(positions, self._reader())
+            dealt = self._epochs.deal(positions[is_row], self._reader())
+            plans = [(lane.plan(rows, isolate), places) for lane, places, rows in dealt]
+            plan = Plan.merge(plans, int(is_row.sum())) if plans else self.plan(positions[:0], isolate)
+            return plan.with_filler(~is_row)
         if self._lanes and len(positions):
             dealt = self._lanes.deal(positions, self._new_lane)
             return Plan.merge([(lane.plan(rows, isolate), places) for lane, places, rows in dealt], len(positions))
@@ -386,6 +438,13 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
         self._count(checkpoint.epoch, number, pool.contents.counts, last=pool.following is None)
         if self._lane and checkpoint.passes and not number:
             self._count_repeat(*self._lane, checkpoint)
+        is_whole_pass = not number and pool.following is None
+        if self._lane and is_whole_pass and not pool.size and (lost := pool.contents.counts["tokens_dropped"]):
+            self.counts["lanes_with_no_row"] += 1
+            if self.counts["lanes_with_no_row"] == 1:
+                log.warning(
+                    "Lane %d has %d tokens, which make no row and are dropped. Use fewer lanes.", self._lane[0], lost
+                )
         return pool
 
     def _new_builder(self, version: int, number: int | None) -> PoolBuilder:
@@ -394,6 +453,7 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
             shards=self._shards,
             queues=portion.queues if portion else self._queues,
             portion=portion,
+            keeps_tail=self._is_one_pass,
             encoder=self._encoder,
             arrangement=self._arrangement,
             shares=self._shares,
