@@ -31,6 +31,7 @@ def test_each_epoch_has_each_document_once(data, lanes, world_size):
     for epoch in epochs:
         assert Counter(text_of(np.frombuffer(row, np.int64)) for step in epoch for row in step) == Counter(data[1])
     assert epochs[0] != epochs[1]
+    assert not ranks[0].dataset.counts["lanes_restarted"]
     alone = loaders(stream_of(data[0], mode="pad", lanes=lanes), 1, 240)
     assert [steps(alone), steps(alone)] == epochs
     assert {(rank.epoch, rank.step) for rank in ranks} == {(2, alone[0].step)}
@@ -145,3 +146,11 @@ def test_a_stride_keeps_its_windows_and_adds_the_tail(tmp_path, stride):
     tokens = [token for text in documents for token in (*text.encode(), stream.tokenizer.eod_token)]
     starts = range(0, len(tokens) - 1 - max(400 - stride, 0), stride)
     assert targets(loaders(stream, 1, 7)).tolist() == [token for at in starts for token in tokens[at + 1 : at + 401]]
+
+
+def test_a_step_of_filler_alone_can_be_divided_by(tmp_path):
+    corpus(tmp_path, {"a.jsonl": 3})
+    [loader] = loaders(stream_of(tmp_path, lanes=16), 1, 2)
+    counts = [((batch["shift_labels"] != -100).sum(), loader.num_targets()) for batch in loader]
+    assert (0, 1) in counts
+    assert all(found == max(true, 1) for true, found in counts)

@@ -332,6 +332,8 @@ class Loader:
     def num_targets(self, step: int | None = None) -> int:
         """The targets of a step over all ranks and batches, by which to divide its summed loss. No rank is asked.
 
+        With lanes it is at least 1, even for a step that is all filler.
+
         Args:
             step: By default, the step of the latest batch.
 
@@ -345,7 +347,8 @@ class Loader:
         phase, counted = cursor.phase_with_end(step, feed.dataset), self._counted
         if counted is None or not counted.has(phase, step):
             counted = self._counted = count_steps(feed, phase, step)
-        return counted.targets[step - counted.first_step]
+        # Lanes that have ended can fill a whole step. Its loss must be 0, and not 0 / 0.
+        return max(counted.targets[step - counted.first_step], 1 if feed.has_lanes else 0)
 
     def explain(
         self,

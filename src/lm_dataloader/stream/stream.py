@@ -279,7 +279,10 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
         return None
 
     def release(self, position: int) -> None:
-        (self._epochs or self._lanes or super()).release(position)
+        if lanes := self._epochs or self._lanes:
+            lanes.release(position)
+        else:
+            super().release(position)
 
     def lane_positions(self, positions: Ints) -> Ints:
         return positions if self.lanes else super().lane_positions(positions)
@@ -472,7 +475,7 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
         self._counted.add((self._lane, epoch, pool))
         is_news = counts.keys() - self.counts.keys() - {"tokens_dropped"}
         self.counts.update(+counts)
-        if (is_news or last) and self.counts.keys() - {"tokens_dropped"}:
+        if (is_news or last) and self.counts.keys() - {"tokens_dropped", "lanes_restarted", "lanes_with_no_row"}:
             report_counts("LMStream, so far", self.counts)
 
     def _count_repeat(self, lane: int, lanes: int, start: PoolCheckpoint[PoolStart]) -> None:
