@@ -225,7 +225,7 @@ def test_a_full_cache_changes_nothing(tmp_path, as_if_large, monkeypatch):
 
 @pytest.mark.parametrize("raw", [False, True])
 def test_the_manual(tmp_path, monkeypatch, as_if_large, raw):
-    page = (Path(__file__).parents[2] / "docs" / "curating.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "reference" / "curating.md").read_text("utf-8")
     monkeypatch.chdir(tmp_path)
     topics, scores = ["science", "code", "news"], np.random.default_rng(0).random(3000).tolist()
     rows = [

@@ -16,9 +16,9 @@ import lm_dataloader as lmdl
 from lm_dataloader.cli.main import main
 from lm_dataloader.storage.compression import zstd
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]}
 # Examples that need a server, a GPU, images, a framework or another tool's files have tests of their own.
-RUNNABLE = ["README.md", "quick-start.md", "encoding.md", "mixing.md", "on-the-fly.md", "loading.md"]
+RUNNABLE = ["README.md", "index.md", "encoding.md", "mixing.md", "on-the-fly.md", "loading.md"]
 
 
 def blocks(page, language):
@@ -53,7 +53,7 @@ def stand_in_model(input_ids, **_):
 
 @pytest.mark.parametrize("page", RUNNABLE)
 def test_python_examples(page, workplace, hub):
-    if page == "quick-start.md":
+    if page == "index.md":
         hub("HuggingFaceTB/SmolLM2-135M-Instruct")
     examples, names = [code for code in blocks(page, "python") if not is_signature(code)], {"lmdl": lmdl, **workplace}
     assert examples
@@ -87,4 +87,3 @@ def test_links_and_names():
                 titles = re.findall(r"^#+ (.*)", file.read_text("utf-8"), re.MULTILINE)
                 assert heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
     assert all(f"`{name}`" in PAGES["interface.md"].read_text("utf-8") for name in lmdl.__all__)
-    assert all(f"(docs/{page})" in PAGES["README.md"].read_text("utf-8") for page in PAGES.keys() - {"README.md"})

@@ -1,4 +1,4 @@
-"""The limits of docs/limits.md: input within each is read, and input past it is refused by name."""
+"""The limits of docs/reference/limits.md: input within each is read, and input past it is refused by name."""
 
 import io
 import json
