@@ -211,7 +211,8 @@ class LoaderMixin(transformers.Trainer):
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         """Every rank comes here, and one of them writes the state, so that one needs the lanes of all."""
-        if _KEY in (saved := self.state.stateful_callbacks):
+        saved: Any = self.state.stateful_callbacks  # Declared as a list, and a dict by now.
+        if _KEY in saved:
             saved[_KEY] = gather_state(saved[_KEY])
         super()._save_checkpoint(*args, **kwargs)
 
