@@ -87,7 +87,7 @@ class Index:
         if not self._checked_all:
             self._check(documents // self._block)
             self._check(sequences // self._block)
-        starts: Ints = pointers[np.minimum(sequences, self._sequences - 1)] // self.dtype.itemsize
+        starts = pointers[np.minimum(sequences, self._sequences - 1)] // self.dtype.itemsize
         starts[sequences == self._sequences] = self.tokens
         return starts
 
