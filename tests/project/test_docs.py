@@ -1,89 +1,116 @@
-"""The manual's examples run, its signatures are the real ones, and its links lead somewhere."""
+"""The manual's examples run and print what it shows, and its links lead somewhere. `manual.py` has the rules."""
 
-import ast
-import inspect
+import os
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
-from types import SimpleNamespace
 
+import manual
 import pytest
-import torch
-from texts import ROOT, prose, write_jsonl
+from manual import FENCED, PAGES, ROOT, blocks
 
-import lm_dataloader as lmdl
-from lm_dataloader.cli.main import main
-from lm_dataloader.storage.compression import zstd
-
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]}
-# Examples that need a server, a GPU, images, a framework or another tool's files have tests of their own.
-RUNNABLE = ["README.md", "index.md", "encoding.md", "mixing.md", "on-the-fly.md", "loading.md"]
+BENCHMARKS = ROOT / "docs" / "benchmarks.md"
+WITH_CODE = [page for page in PAGES if {"python", "sh"} & {block.language for block in blocks(page)}]
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text("utf-8"), re.DOTALL | re.MULTILINE)
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
-def is_signature(code):
-    return re.match(r"[A-Z]\w+\(.*\*,", code, re.DOTALL) is not None
+@pytest.fixture(scope="module")
+def clone(tmp_path_factory):
+    """What a reader has after the README's first command: examples/ and data/."""
+    folder = tmp_path_factory.mktemp("clone")
+    shutil.copytree(ROOT / "examples", folder / "examples")
+    subprocess.run([sys.executable, "examples/make_data.py"], cwd=folder, check=True)
+    return folder
 
 
-@pytest.fixture
-def workplace(tmp_path, monkeypatch, trained):
-    """The files that the examples name. A folder called `gpt2` stands in for the Hub's tokenizer."""
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(ROOT / "examples", "examples")
-    shutil.copytree(trained["gpt"], "gpt2")
-    shutil.copy(trained["sp_unigram"], "tok.model")
-    texts = [prose(9, seed) for seed in range(6000)]
-    Path("tamil.txt").write_text("\n".join(texts[:40]), "utf-8")
-    Path("crawl").mkdir()
-    Path("crawl/0.jsonl.zst").write_bytes(zstd.compress(write_jsonl(Path("all.jsonl"), texts).read_bytes()))
-    for name in ("web/0", "code", "a", "b"):
-        lmdl.encode("all.jsonl", name, tokenizer="gpt2")
-    corpus = lmdl.encode("all.jsonl", "web", tokenizer="gpt2")
-    names = dict.fromkeys(("web", "code", "math"), lmdl.LMDataset(corpus, 2048))
-    return names | {"corpus": corpus, "validation": corpus, "model": stand_in_model}
+def follow(page, folder):
+    """In a process of its own, since a page may patch a framework or set its seeds."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    env = os.environ | {"PATH": path, "LMD_CACHE_DIR": str(folder / "cache"), "COLUMNS": "120"}
+    return subprocess.run(
+        [sys.executable, manual.__file__, page],
+        cwd=folder / "work",
+        env=env,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        timeout=900,
+    )
 
 
-def stand_in_model(input_ids, **_):
-    return SimpleNamespace(loss=torch.ones(()), logits=torch.zeros(1).expand(*input_ids.shape, 2048))
+@pytest.mark.parametrize("page", [page for page in WITH_CODE if page != BENCHMARKS], ids=name_of)
+def test_examples(page, clone, tmp_path):
+    shutil.copytree(clone, tmp_path / "work")
+    done = follow(page, tmp_path)
+    if done.returncode:
+        pytest.fail(done.stdout, pytrace=False)
 
 
-@pytest.mark.parametrize("page", RUNNABLE)
-def test_python_examples(page, workplace, hub):
-    if page == "index.md":
-        hub("HuggingFaceTB/SmolLM2-135M-Instruct")
-    examples, names = [code for code in blocks(page, "python") if not is_signature(code)], {"lmdl": lmdl, **workplace}
-    assert examples
-    for code in examples:
-        exec(code.replace('"cuda"', '"cpu"'), names)
+@pytest.mark.parametrize(
+    ("text", "passes"),
+    [
+        ("```python\nx = 12\n```\n```python\nprint(x, 'of', 30)\n```\n\n```text\n12\n  ... 30\n```\n", True),
+        ("```python\nprint(12)\n```\n\n```text\n1\n```\n", False),
+        ("```python\nlmdl.encode\n```\n", False),
+        ("```python\n# Needs a GPU.\n1 / 0\n```\n", True),
+        ("```python\n# Needs a GPU.\n1 /\n```\n", False),
+        ("```yaml\n# a.yaml\nb: 1\n```\n```sh\ntail -1 a.yaml\n```\n```text\nb: 1\n```\n", True),
+        ("```sh\nfalse\n```\n", False),
+        ("```sh\nlm-dataloader info absent.lmd\n```\n", False),
+    ],
+)
+def test_a_wrong_page_fails(text, passes, tmp_path):
+    (tmp_path / "work").mkdir()
+    (tmp_path / "page.md").write_text(text)
+    done = follow(tmp_path / "page.md", tmp_path)
+    assert (done.returncode == 0) == passes, done.stdout
 
 
-@pytest.mark.parametrize("page", ["README.md", "encoding.md", "on-the-fly.md"])
-def test_commands(page, workplace):
-    commands = re.findall(r"lm-dataloader ([^#&\n]*)", "".join(blocks(page, "sh")))
+def test_the_benchmarks_commands_parse():
+    """They take half an hour, so `--help` stops them once their other arguments are read."""
+    commands = [line for block in blocks(BENCHMARKS) if block.language == "sh" for line in manual.commands(block.code)]
     assert commands
-    assert [main(shlex.split(command)) for command in commands] == [0] * len(commands)
+    for command in commands:
+        _, *arguments = shlex.split(command, comments=True)
+        subprocess.run([sys.executable, *arguments, "--help"], cwd=ROOT, check=True)
 
 
-def test_signatures():
-    shown = [code for page in PAGES for code in blocks(page, "python") if is_signature(code)]
-    assert len(shown) >= 4
-    for code in shown:
-        function = ast.parse(f"def {code.strip()}: ...").body[0]
-        real = inspect.signature(getattr(lmdl, function.name)).parameters
-        for argument, default in zip(function.args.kwonlyargs, function.args.kw_defaults, strict=True):
-            assert default is None or real[argument.arg].default == eval(ast.unparse(default)), argument.arg
+def prose(page):
+    return FENCED.sub("", page.read_text("utf-8"))
 
 
-def test_links_and_names():
-    for path in PAGES.values():
-        for target, heading in re.findall(r"\]\((?!http)([^)#]*)(?:#([^)]*))?\)", path.read_text("utf-8")):
-            file = path.parent / target if target else path
-            assert file.exists(), f"{path.name} links to {target}"
-            if heading:
-                titles = re.findall(r"^#+ (.*)", file.read_text("utf-8"), re.MULTILINE)
-                assert heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
-    assert all(f"`{name}`" in PAGES["interface.md"].read_text("utf-8") for name in lmdl.__all__)
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"], ids=name_of)
+def test_links(page):
+    broken = []
+    for target, anchor in re.findall(r"\]\((?!http)([^)#\s]*)(?:#([^)]*))?\)", re.sub(r"`[^`]*`", "", prose(page))):
+        file = page.parent / target if target else page
+        if not file.exists() or (anchor and anchor not in anchors(file)):
+            broken.append(f"{target}#{anchor}")
+    assert not broken
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_no_code_escapes_under_another_language(page):
+    assert not {block.language for block in blocks(page)} & {"", "py", "pycon", "bash", "shell", "console"}
+
+
+def test_the_guides_are_short():
+    guides = (ROOT / "docs" / "guides").glob("*.md")
+    assert sum(len(page.read_text("utf-8").split()) for page in guides) < 9000
+
+
+def test_each_page_is_in_the_sites_menu():
+    listed = re.findall(r"^ +- (?:.*: )?(\S+\.md)$", (ROOT / "mkdocs.yml").read_text("utf-8"), re.MULTILINE)
+    assert sorted(listed) == sorted(page.relative_to(ROOT / "docs").as_posix() for page in PAGES[1:])
