@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from .tables.stream import IterableDataset as IterableDataset
     from .tables.table import Dataset as Dataset
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on first use, so that training does not load the tokenizers, nor `--help` anything at all.
 _HOMES = {
