@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -113,4 +114,9 @@ def test_the_guides_are_short():
 
 def test_each_page_is_in_the_sites_menu():
     listed = re.findall(r"^ +- (?:.*: )?(\S+\.md)$", (ROOT / "mkdocs.yml").read_text("utf-8"), re.MULTILINE)
-    assert sorted(listed) == sorted(page.relative_to(ROOT / "docs").as_posix() for page in PAGES[1:])
+    assert not {page.relative_to(ROOT / "docs").as_posix() for page in PAGES[1:]} - set(listed)
+
+
+def test_the_page_of_commands_is_current():
+    maker = runpy.run_path(str(ROOT / "docs" / "make_commands.py"))
+    assert maker["PAGE"].read_text("utf-8") == maker["page"](), "Run `python docs/make_commands.py`."

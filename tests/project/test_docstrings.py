@@ -12,47 +12,38 @@ import pytest
 
 import lm_dataloader as lmdl
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
-IN_MODULES = {
-    "chat.sample": ["Region", "Image", "Document", "Pair", "Turn", "Chat"],
-    "rows.cerebras": ["Cerebras"],
-    "loader.trainer": ["Trainer", "SFTTrainer", "DPOTrainer", "RewardTrainer"],
-    "loader.lightning": ["LoaderCallback"],
-    "loader.megatron": ["dataset_provider"],
-    "loader.torchtitan": ["TitanLoader"],
-}
-# The methods that the manual teaches.
-METHODS = {
-    "Corpus": "split select shuffle weights origins",
-    "LMDataset": "with_format",
-    "LMStream": "split set_epoch",
-    "BlendableDataset": "counts",
-    "Loader": "batch num_targets explain find summary set_epoch state_dict load_state_dict use_model as_dataset",
-    "Dataset": "map filter tokenize select shuffle train_test_split select_columns remove_columns rename_column"
-    " rename_columns with_format iter to_arrow save_to_disk to_datasets",
-    "IterableDataset": "map filter tokenize take skip shuffle select_columns remove_columns rename_column"
-    " rename_columns with_format set_epoch state_dict load_state_dict to_datasets",
-    "DatasetDict": "map filter tokenize save_to_disk",
-}
-NAMES = [
-    *(f"lm_dataloader:{name}" for name in lmdl.__all__),
-    *(f"lm_dataloader:{owner}.{name}" for owner, names in METHODS.items() for name in names.split()),
-    *(f"lm_dataloader.{module}:{name}" for module, names in IN_MODULES.items() for name in names),
-]
+ROOT = Path(__file__).parents[2]
+EXAMPLES = ROOT / "examples"
+# The public names are those in the first column of the reference's tables.
+CELLS = re.findall(r"^\| (`[^|]*)", (ROOT / "docs" / "reference" / "python.md").read_text("utf-8"), re.MULTILINE)
+NAMES = re.findall(r"`([\w.]+)`", " ".join(CELLS))
 
 
 def public(name):
     if "torchtitan" in name:
         pytest.importorskip("torchtitan")
-    return resolve_name(name)
+    if name.partition(".")[0] in lmdl.__all__:
+        return resolve_name(f"lm_dataloader:{name}")
+    return resolve_name(f"lm_dataloader.{name}")
+
+
+def test_the_reference_has_each_name_and_each_method_with_an_example():
+    assert not set(lmdl.__all__) - set(NAMES)
+    for owner in lmdl.__all__:
+        methods = inspect.getmembers(getattr(lmdl, owner), inspect.isfunction)
+        taught = {method for name, method in methods if ">>>" in (method.__doc__ or "") and not name.startswith("_")}
+        assert not taught - {public(name) for name in NAMES if name.partition(".")[0] in lmdl.__all__}
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_its_arguments_are_described(name):
     thing = public(name)
+    assert thing.__doc__
     function = thing.__init__ if inspect.isclass(thing) and not issubclass(thing, tuple) else thing
     if name.endswith(("Trainer", "TitanLoader")) or not getattr(function, "__module__", "").startswith("lm_dataloader"):
         return  # The arguments are those of a framework's class, or of Python's.
+    if not callable(function):
+        return  # A property has none.
     arguments = set(inspect.signature(function).parameters) - {"self"}
     assert not {argument for argument in arguments if not re.search(rf"^ +\**{argument}:", thing.__doc__, re.MULTILINE)}
 
@@ -69,4 +60,5 @@ def test_its_example_runs(name, tmp_path, monkeypatch):
         public(name).__doc__ or "", {"lmdl": lmdl, "np": np}, name, None, None
     )
     result = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE).run(example)
-    assert result.attempted and not result.failed
+    assert not result.failed
+    assert result.attempted or not callable(public(name))

@@ -15,8 +15,8 @@ from .options import unknown_arguments_message
 from .terminal import printable
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command, and return its exit status. Each command is a module with `add_arguments` and `run`."""
+def make_parser() -> argparse.ArgumentParser:
+    """Each command is a module with `add_arguments` and `run`."""
     parser = argparse.ArgumentParser(prog="lm-dataloader", description="Raw text in, training batches out.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -26,7 +26,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=summary, description=summary)
         module.add_arguments(command)
         command.set_defaults(run=module.run, usage_error=command.error)
-    args, unknown = parser.parse_known_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    args, unknown = make_parser().parse_known_args(argv)
     if unknown:
         args.usage_error(printable(unknown_arguments_message(unknown, args)))
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
