@@ -89,9 +89,10 @@ def escaped(text):
 
 
 class Docstrings(griffe.Extension):
-    """Griffe shows a doctest as code only under the plural heading."""
+    """Griffe shows a doctest as code only under the plural heading. The options have a section of their own."""
 
     def on_instance(self, *, obj, **_):
         if obj.docstring:
             text, heading, example = obj.docstring.value.partition("\nExample:\n")
+            text = re.sub(r"`help\(\w+\)`\s+lists\s+them\s+below", "See [their list](#options-for-raw-input)", text)
             obj.docstring.value = escaped(text) + heading.replace("Example", "Examples") + example

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import multiprocessing
 import os
 import pickle
 import subprocess
@@ -136,7 +137,7 @@ print(lmdl.open_corpus(sys.argv[1], tokenizer="bytes").fingerprint)
     assert len(lines) == 5 and lines.count("counted") == 1 and len(set(lines)) == 2
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.parametrize("start", [m for m in ("fork", "spawn") if m in multiprocessing.get_all_start_methods()])
 def test_in_dataloader_workers(folder, trained, start):
     dataset = lmdl.LMDataset(folder, 64, num_samples=40, tokenizer=trained["llama"])
     want = np.stack(list(dataset))

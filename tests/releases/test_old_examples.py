@@ -1,6 +1,7 @@
 """What lm_dataloader 0.0.2 published as its usage still runs, in a script with no `__main__` guard."""
 
 import json
+import multiprocessing
 import subprocess
 import sys
 
@@ -35,7 +36,7 @@ assert len(lengths) == 200
 """
 
 
-@pytest.mark.parametrize("start_method", ["fork", "spawn"])
+@pytest.mark.parametrize("start_method", [m for m in ("fork", "spawn") if m in multiprocessing.get_all_start_methods()])
 def test_encode_and_load(tmp_path, hub, start_method):
     tokenizer = AutoTokenizer.from_pretrained(hub("gpt2"))
     texts = [prose(20, seed) for seed in range(200)]
