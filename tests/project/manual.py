@@ -3,7 +3,7 @@
 - A page's `python` and `sh` blocks run in order. The Python blocks share one namespace, which starts empty.
 - A `text` block straight after one is its output: stdout and logged warnings. In it, `...` matches anything.
 - A block of any other language whose first line is a comment with a file's name, as `# run.yaml`, is saved there.
-- A block whose first line is one of `NEEDS` is only parsed. Lines that install or test are left out.
+- A block whose first line is one of `NEEDS` is only parsed. Commands that install or test are left out.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 NEEDS = ("# Needs a GPU.", "# Needs a bucket.", "# Needs a cluster.")
 FENCED = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.DOTALL | re.MULTILINE)
-NOT_RUN = re.compile(r"(python3? -m )?(pip install|pytest)\b")
+NOT_RUN = re.compile(r"(python3? -m )?(pip install|pytest)\b[^&\n]*(&& *)?")
 
 
 class Block(NamedTuple):
@@ -42,8 +42,8 @@ def blocks(page):
 
 
 def commands(code):
-    lines = (line.strip() for line in code.replace("\\\n", " ").splitlines())
-    return [line for line in lines if line and not line.startswith("#") and not NOT_RUN.match(line)]
+    lines = (line.strip() for line in NOT_RUN.sub("", code.replace("\\\n", " ")).splitlines())
+    return [line for line in lines if line and not line.startswith("#")]
 
 
 def matches(shown, printed):
@@ -67,7 +67,7 @@ def run_commands(block):
     from lm_dataloader.cli.main import main
 
     if re.search(r"<<|^(for|while|if|cd|export) |^\w+=\S*$", block.code, re.MULTILINE):  # Its lines belong together.
-        return run_in_bash("\n".join(line for line in block.code.splitlines() if not NOT_RUN.match(line)))
+        return run_in_bash(NOT_RUN.sub("", block.code))
     for command in commands(block.code):
         if needs_shell(command):
             run_in_bash(command)

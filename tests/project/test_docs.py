@@ -63,7 +63,7 @@ def test_examples(page, clone, tmp_path):
         ("```python\n# Needs a GPU.\n1 / 0\n```\n", True),
         ("```python\n# Needs a GPU.\n1 /\n```\n", False),
         ("```yaml\n# a.yaml\nb: 1\n```\n```sh\ntail -1 a.yaml\n```\n```text\nb: 1\n```\n", True),
-        ("```sh\nfalse\n```\n", False),
+        ("```sh\npython -m pip install . && false\n```\n", False),
         ("```sh\nlm-dataloader info absent.lmd\n```\n", False),
     ],
 )
