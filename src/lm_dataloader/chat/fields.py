@@ -124,6 +124,8 @@ class KnownFields:
             remedy = f"For pairs, pass chosen_key and rejected_key (--chosen-key, --rejected-key). {remedy}"
         if holder == "row" and self.lacks_prompt_key and not {_PROMPT, _MESSAGES}.isdisjoint(refused.values()):
             remedy = f"Name the field that holds the prompt with prompt_key (--prompt-key). {remedy}"
+        if _LABEL in refused.values():
+            remedy = f"Leave out the records that it marks as bad, or their replies are trained too. {remedy}"
         raise BadRecord(f"a {holder} has fields that nothing would use: {found}. {remedy}")
 
 
