@@ -224,23 +224,31 @@ def test_a_full_cache_changes_nothing(tmp_path, as_if_large, monkeypatch):
 
 
 @pytest.mark.parametrize("raw", [False, True])
-def test_the_manual(tmp_path, monkeypatch, as_if_large, raw):
-    page = (Path(__file__).parents[2] / "docs" / "reference" / "curating.md").read_text("utf-8")
-    monkeypatch.chdir(tmp_path)
-    topics, scores = ["science", "code", "news"], np.random.default_rng(0).random(3000).tolist()
+def test_the_guides_recipe(tmp_path, as_if_large, raw):
+    page = (Path(__file__).parents[2] / "docs" / "guides" / "curating.md").read_text("utf-8")
+    (recipe,) = [code for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "budget" in code]
+    topics, scores = ["science", "news", "cooking"], np.random.default_rng(0).random(3000).tolist()
     rows = [
-        {"text": f"Line {n + 1}: {'é' * 30}", "quality": score, "topic": topics[n % 3], "site": f"{n % 101}.org"}
+        {"text": f"Line {n + 1}: {'é' * 300}", "quality": score, "meta": {"domain": topics[n % 3]}}
         for n, score in enumerate(scores)
     ]
-    Path("crawl.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    code = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)).replace('"gpt2"', '"bytes"')
-    names = {"lmdl": lmdl}
-    exec(code.replace('encode("crawl.jsonl", "crawl.lmd"', 'open_corpus("crawl.jsonl"') if raw else code, names)
+    crawl = tmp_path / "crawl.jsonl"
+    crawl.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    options = {"tokenizer": "bytes", "columns": ["quality", "meta.domain"]}
+    corpus = lmdl.open_corpus(crawl, **options) if raw else lmdl.encode(crawl, tmp_path / "crawl.lmd", **options)
+    names = {"lmdl": lmdl, "np": np, "train": corpus}
+    exec(recipe, names)
+    assert set(names["sources"]) == set(topics)
     for topic, dataset in names["sources"].items():
         view = dataset.corpus
         assert view.num_tokens == pytest.approx(names["shares"][topic] * names["budget"], rel=0.1)
-        assert view.column("quality").min() > 0.65 and set(view.column("topic")) == {topic}
+        assert view.column("quality").min() > 0.35 and set(view.column("meta.domain")) == {topic}
         assert all(view.text(n).startswith(rows[line - 1]["text"]) for n, line in enumerate(view.column("line")[:20]))
-    if not raw:
-        assert main(re.search(r"lm-dataloader (split.*)", page)[1].split()) == 0
-        assert set(lmdl.open_corpus("val.lmd").column("site")) == set(names["val"].column("site"))
+
+
+def test_the_command_splits_by_a_column_as_python_does(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = ({"text": f"Page {n}", "site": f"{n % 101}.org"} for n in range(303))
+    _, val = lmdl.encode(rows, "crawl.lmd", tokenizer="bytes", columns=["site"]).split([0.9, 0.1], by="site")
+    assert main(["split", "crawl.lmd", "train.lmd=0.9", "val.lmd=0.1", "--by", "site"]) == 0
+    assert documents_of(lmdl.open_corpus("val.lmd")) == documents_of(val)
