@@ -144,7 +144,9 @@ class Spans(NamedTuple):
 class Corpus(Uncached, ABC):
     """Numbered documents of tokens. A position counts tokens over the documents laid end to end.
 
-    `encode` and `open_corpus` return one. `corpus[i]` is a document's ids, and `sizes` has every document's length.
+    `encode` and `open_corpus` return one. `len(corpus)` counts its documents, and `corpus[i]` is one's ids, as a NumPy
+    array. `sizes` has every document's length. `dtype` is the stored type of the ids, and `tokenizer` says which
+    tokenizer made them, or is None for another tool's store.
 
     A subclass sets `dtype` and `tokenizer`, and gives `__len__`, `offsets` and `read`, safe for threads.
     One that has loss weights also sets `weight_dtype` and gives `read_weights`. It may give `origins` too.
@@ -392,6 +394,7 @@ class Corpus(Uncached, ABC):
 
     @cached
     def num_tokens(self) -> int:
+        """The number of tokens in all documents."""
         return int(self.offsets(np.array([len(self)]))[0])
 
     @property

@@ -62,16 +62,17 @@ class Loader:
         isolate_documents: Whether the documents of a row are kept apart. By default, only in `fit` rows.
         evaluation: If true, every loop gives the same batches, in which each target comes once.
         drop_last: Whether to leave out an epoch's last step if it is not full. Otherwise, rows with no loss fill it.
-        tensors: `"pt"` for PyTorch or `"np"` for NumPy. The default is `"pt"`, except with `"segments"`.
+        tensors: `"pt"` for PyTorch or `"np"` for NumPy, which needs no PyTorch. The default is `"pt"`, except with
+            `"segments"`.
         device: Where PyTorch's tensors go. For CUDA they are pinned, and copied without blocking.
         model: It is tried on a few tokens, to find a layout in which it keeps packed documents apart.
-        pad_to: `"longest"` cuts each batch to its longest row. With records or pairs, a number gives every batch
-            that width.
+        pad_to: `"longest"` cuts each batch to its longest row, which suits `mode="pad"`. With records or pairs, a
+            number gives every batch that width.
         pad_to_multiple_of: Rounds that width up.
         shuffle: For a table only: whether each epoch has a new order. By default it has, except in evaluation.
         seed: For a table only: decides that order. By default, 0.
         pad_token_id: For records and pairs only: what pads `input_ids`. By default, the pad id of the records'
-            tokenizer; for pairs, that of `model`, or else the end token.
+            tokenizer; for pairs, that of `model`, or else the tokenizer's, or else the end token.
         **unknown: Nothing. Any other name is refused, with advice on what to write instead.
 
     Example:
@@ -248,9 +249,9 @@ class Loader:
     # Looking. None of these changes what the Loader gives next, or the state that it saves.
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch delivered, as plain data that is the same on every rank.
+        """The position after the last batch delivered, as plain data.
 
-        With a stream that has lanes, it also has the places of the lanes that this rank has read.
+        It is the same on every rank, unless a stream has lanes. It then also has the places of this rank's lanes.
 
         Example:
             >>> loader = lmdl.Loader(lmdl.LMDataset("code.lmd", 32, mode="pad"), 8)
@@ -270,10 +271,12 @@ class Loader:
 
     @property
     def rank(self) -> int:
+        """This process's data-parallel rank."""
         return self.progress.outlook().feed.rank
 
     @property
     def world_size(self) -> int:
+        """The number of data-parallel ranks."""
         return self.progress.outlook().feed.world_size
 
     @property
@@ -312,7 +315,7 @@ class Loader:
         return epoch_parts(sizes, cursor.phase.first_row(cursor.step) // rows * rows, rows, self.drop_last)
 
     def batch(self, step: int, index: int = 0) -> Any:
-        """One of this rank's batches, of any step. A stream cannot look past its next step.
+        """One of this rank's batches, of any step, without moving the Loader. A stream cannot look past its next step.
 
         Args:
             step: Counts from the start of the run.

@@ -51,12 +51,22 @@ class TitanLoader(BaseDataLoader):  # type: ignore[misc]
 
     @dataclass(kw_only=True, slots=True)
     class Config(BaseDataLoader.Config):  # type: ignore[misc]
-        """It also has torchtitan's `max_num_documents` and `num_mtp_layers`."""
+        """The settings of a `TitanLoader`. It also has two of torchtitan's own.
+
+        torchtitan needs `max_num_documents` for variable-length attention with CUDA graphs. A row that is not isolated
+        counts as one document. A microbatch with more stops the run with an error: raise the number, and resume.
+
+        `num_mtp_layers` is the model's depth of multi-token prediction, by default 0. If a recipe sets it, set it here.
+        """
 
         dataset: RowDataset
         """An LMDataset, an LMStream or a blend. A microbatch is a whole number of its rows, end to end."""
         global_batch_size: int | None = None
-        """The rows in one of the trainer's steps. With it, each step has the same rows on any number of ranks."""
+        """The rows in one of the trainer's steps, which is `num_tokens_per_train_step` divided by `seq_length`.
+
+        torchtitan does not tell a loader. With it, each step has the same rows on any number of ranks. Without it, a
+        step counts as one microbatch for each rank, and the order of rows is still kept.
+        """
         balance: bool = False
         """Deal each step's rows among the ranks by their cost. With accumulation, give `global_batch_size` too."""
         isolate_documents: bool | None = None
@@ -64,9 +74,12 @@ class TitanLoader(BaseDataLoader):  # type: ignore[misc]
         evaluation: bool = False
         """Give each target once, in the same order every time. For the validator."""
         repeat: bool = True
-        """Go on from epoch to epoch. Otherwise stop after the first. The validator sets this itself."""
+        """Go on from epoch to epoch. Otherwise stop after the first. The validator sets this from its `steps`."""
         check_tokenizer: bool = True
-        """Refuse a trainer whose tokenizer is not the data's."""
+        """Refuse a tokenizer at `hf_assets_path` that gives other ids than the data's.
+
+        Of data that holds no copy of its tokenizer, only a recorded vocabulary size is checked.
+        """
 
         def to_dict(self) -> dict[str, Any]:
             """The settings as torchtitan logs them, with the dataset as text."""

@@ -57,13 +57,17 @@ class BlendableDataset(RowDataset):
     Args:
         datasets: A list or a dict of datasets, streams or other blends, all of one `seq_length`. A source's name is
             its key or its place, as a string.
-        weights: Each source's share of the rows, as a list or by name. With none, each row comes once in an epoch.
+        weights: Each source's share of the rows, as a list or by name, in any scale. With none, the shares follow the
+            sources' lengths, so that each row comes once in an epoch.
         num_samples: The rows in an epoch. By default, as many as the sources have together.
-        num_tokens: In the place of `num_samples`: a budget, which is rounded down to whole rows. Padding counts.
+        num_tokens: In the place of `num_samples`: a budget, which is rounded down to whole rows. Padding counts,
+            and is logged if it is over a tenth.
         max_passes: The most passes over a source in an epoch: one number, or a dict by name. A source that would have
             more is capped, and the others share the rest by weight. If they cannot fill the epoch, that is an error.
         schedule: `{row: weights}` changes the weights from that row of the run on. A name left out has no share.
-        temperature: In the place of `weights`. Above 1, it moves the shares from the sources' sizes towards equal.
+            It needs `num_samples` or `num_tokens`.
+        temperature: In the place of `weights`. Shares follow `length ** (1 / temperature)`, so above 1 they move from
+            the sources' sizes towards equal.
         check_tokenizers: False allows sources whose tokenizers differ.
 
     Example:

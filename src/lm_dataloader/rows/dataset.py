@@ -72,16 +72,18 @@ class LMDataset(RowDataset):
     Args:
         data_prefix: A corpus, or anything that `open_corpus` takes: a store, a list or glob of them, or raw files.
         seq_length: The tokens that the model gets from each row. It predicts as many.
-        num_samples: The rows in an epoch. By default, one pass.
+        num_samples: The rows in an epoch. By default, one pass. More rows are taken from further passes.
         seed: Decides the order.
         mode: `"pack"` gives windows over the documents laid end to end, `"fit"` packs whole documents, and `"pad"`
-            gives each its own row. The default is `"fit"` for a corpus with loss weights, and otherwise `"pack"`.
-            Preference pairs take only `"pad"`, and each half of one has up to `seq_length` tokens.
+            gives each its own row. The default is `"fit"` for a corpus with loss weights, `"pad"` with `MaskedLM`,
+            and otherwise `"pack"`. Preference pairs take only `"pad"`, and each half of one has up to `seq_length`
+            tokens.
         overlong: What becomes of a conversation or a pair that is longer than a row: `"drop"`, `"truncate"` or
             `"error"`. The attribute `counts` says how many there were.
         stride: In `"pack"`, the tokens from the start of one window to the next. By default, `seq_length`.
         align: In `"fit"`, pads each document to a multiple of this many tokens, as context parallelism needs.
-        shuffle: False keeps the corpus's order. `"block"` keeps neighbours close in time, for remote stores.
+        shuffle: False keeps the corpus's order, except in `"fit"`, which then has one fixed mix. `"block"` keeps
+            neighbours close in time, for remote stores.
         exclude: Documents that become end tokens with no loss, while every other token keeps its place. A view such
             as `store.select(bad)`, or numbers as this dataset's own corpus counts its documents.
         transform: Changes rows as they are read: one of ours, or a function of `(inputs, targets, keys)`.

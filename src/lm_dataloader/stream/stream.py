@@ -68,6 +68,7 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
 
     Args:
         source: Files, folders, globs or URLs; a table or a stream of records; or any iterable of texts or records.
+            A list of strings names files, so pass texts as `iter(texts)` or as records. An iterator gives one epoch.
         seq_length: The number of input tokens in a row.
         tokenizer: A name, a path or a tokenizer object, as for `encode`. Records that hold token ids need none.
         mode: "pack" joins documents and cuts them into rows, "fit" packs them by best fit, and "pad" gives each its own
@@ -75,7 +76,7 @@ class LMStream(Streamed[PoolStart, PoolRows], IterableForTorch):
         stride: In "pack", the distance between the starts of two rows. By default `seq_length`.
         align: In "fit", pads each document to a multiple of this many tokens.
         overlong: What becomes of a chat that is longer than a row, as for `LMDataset`.
-        shuffle: With False, the input keeps its order.
+        shuffle: True or False. With False, the input keeps its order; with `lanes`, it does so within each lane.
         seed: Decides the order, which is another in each epoch.
         transform: Changes rows as they are read: one of ours, or a function of `(inputs, targets, keys)`.
         image_transform: Turns each image into the arrays that a batch holds, as for `LMDataset`.

@@ -47,7 +47,8 @@ class FillInMiddle(RowTransform):
     Args:
         rate: The share of documents that are changed. Each pass chooses anew.
         spm_rate: The share of those that have the suffix first (SPM). The others have the prefix first (PSM).
-        tokens: The ids of the markers of prefix, middle and suffix. By default, the tokenizer's own.
+        tokens: The ids of the markers of prefix, middle and suffix. By default, the tokenizer's own, as StarCoder,
+            Qwen, DeepSeek or CodeLlama spell them. They may be ids that you add to the model, with no new encoding.
         tokenizer: The data's tokenizer, for a token file that does not hold it.
 
     Example:

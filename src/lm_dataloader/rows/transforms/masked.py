@@ -78,7 +78,8 @@ class MaskedLM(RowTransform):
 
     Args:
         rate: The share of tokens that is chosen.
-        whole_words: Whether the tokens of a word are chosen together.
+        whole_words: Whether the tokens of a word are chosen together. In WordPiece, a word goes on with `##`. In
+            byte-level BPE and SentencePiece, it is a run of letters and digits.
         mask_share: The share of chosen tokens that become the mask token.
         random_share: The share that become a random token. The rest stay as they are.
         mask_token: The token or its id. By default, the tokenizer's `[MASK]` or `<mask>`.
