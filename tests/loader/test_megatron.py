@@ -229,6 +229,15 @@ def test_streams_and_corpora_are_refused(tmp_path):
         dataset_provider(dataset_of(), numbered_corpus(SIZES))
 
 
+def test_preference_pairs_are_refused(tmp_path):
+    records = iter([{"prompt": "Sky?", "chosen": " Blue", "rejected": " Red"}])
+    keys = {"prompt_key": "prompt", "chosen_key": "chosen", "rejected_key": "rejected"}
+    pairs = lmdl.LMDataset(lmdl.encode(records, tmp_path / "pairs", tokenizer="bytes", **keys), 16)
+    for dataset in (pairs, lmdl.BlendableDataset([pairs], [1])):
+        with pytest.raises(ValueError, match="rejected answers"):
+            dataset_provider(dataset)
+
+
 def test_the_example_stops_and_resumes_to_the_same_weights(core, tmp_path, monkeypatch):
     store = write_store(tmp_path / "a", numbered([40, 20] * 11), tokenizer=TokenizerInfo("numbers", vocab_size=700))
     monkeypatch.syspath_prepend(ROOT / "examples")

@@ -153,6 +153,8 @@ def _check_dataset(dataset: Any) -> None:
     check_unchanged_items(dataset)
     if not dataset.is_random_access:
         raise TypeError("Megatron reads samples by their numbers, which a stream cannot give. Use an LMDataset.")
+    if dataset.has_pairs:
+        raise ValueError("These are preference pairs, and pretrain_gpt.py would train on the rejected answers too.")
     if dataset.masked:
         raise ValueError("These rows are masked, and pretrain_gpt.py is causal. Leave out transform=MaskedLM().")
     if dataset.image_transform is not None:
