@@ -29,7 +29,9 @@ class TextOptions:
     )
     append_eod: bool = option(True, "end each document with that id")
     split_special_tokens: bool = option(False, "keep text such as <|endoftext|> as text, not as a control id")
-    tokenizer_vocab_size: int | None = option(None, "the number of ids, where it is not known", type=int, metavar="N")
+    tokenizer_vocab_size: int | None = option(
+        None, "the number of ids of a function or of input_ids; up to 65,536 gives 16-bit tokens", type=int, metavar="N"
+    )
     engine: str = option(
         "auto",
         "'reference' uses only the tokenizer's own library",
@@ -55,7 +57,7 @@ class ChatOptions:
     chosen_key: str | None = option(None, "read preference pairs: the field with the better answer", metavar="KEY")
     rejected_key: str | None = option(None, "the field with the worse answer", metavar="KEY")
     chat_template: str | None = option(
-        None, "a Jinja file or text, 'chatml', or 'default' for the tokenizer's own", metavar="TEMPLATE"
+        None, "a Jinja file, URL or text, 'chatml', or 'default' for the tokenizer's own", metavar="TEMPLATE"
     )
     train_on: str = option("assistant", "every reply or completion, the last reply, or all tokens", choices=TRAIN_ON)
     ignore_fields: Sequence[str] | None = option(
@@ -89,11 +91,11 @@ class ImageOptions:
         None, "the folder that image paths lie in", metavar="FOLDER", must_match_state=False, must_match_store=False
     )
     image_token: str = option("<image>", "the text that marks an image's place", metavar="TEXT")
-    num_patches: int = option(196, "the positions that an image takes", type=int, metavar="N")
+    num_patches: int = option(196, "the untrained positions that an image takes", type=int, metavar="N")
     image_token_id: int | None = option(
         None, "the id in those positions (default: image_token's, or else the end token)", type=int, metavar="ID"
     )
-    max_images: int | None = option(None, "skip rows that have more images than this", type=int, metavar="N")
+    max_images: int | None = option(None, "skip and count rows with more images", type=int, metavar="N")
     use_processor: bool = option(False, "the tokenizer names a Hugging Face processor, which lays out the images")
 
     @property

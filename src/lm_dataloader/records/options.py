@@ -52,7 +52,9 @@ class Reading:
 
     # The cache of tables is keyed by this class's `repr`, so its name and its fields must stay as they are.
     json_key: str = option("text", "the field or column that holds the text; nested as in meta.body", metavar="KEY")
-    split_on: str | None = option(None, "divide text files on 'line', 'paragraph' or a separator", metavar="WHAT")
+    split_on: str | None = option(
+        None, "divide text files on 'line', 'paragraph' (blank lines) or a separator, which is dropped", metavar="WHAT"
+    )
     encoding: str = option("utf-8", "the encoding of JSON, CSV and text files")
     file_format: str | None = option(None, "the format, where names do not tell it", choices=FILE_FORMATS)
     delimiter: str | None = option(None, "between CSV fields (default: what the header uses)", metavar="CHAR")
