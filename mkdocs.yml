@@ -23,7 +23,8 @@ theme:
 extra_css: [site.css]
 
 markdown_extensions:
-  - pymdownx.highlight
+  - pymdownx.highlight:
+      pygments_lang_class: true
   - pymdownx.superfences
   - toc:
       permalink: true
@@ -53,6 +54,7 @@ plugins:
 
 nav:
   - Home: index.md
+  - Quick start: repository/overview.md
   - Guides:
       - guides/pretraining.md
       - guides/curating.md
@@ -95,7 +97,6 @@ nav:
           - reference/other-formats.md
           - reference/limits.md
   - The project:
-      - README: repository/overview.md
       - benchmarks.md
       - architecture.md
       - repository/CHANGELOG.md
