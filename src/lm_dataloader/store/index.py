@@ -80,14 +80,14 @@ class Index:
             return np.zeros(len(documents), np.int64)
         _, pointers, firsts = self._arrays()
         if self._is_plain:  # Each document is the sequence of its number. `take` would copy unaligned numbers whole.
-            starts: Ints = pointers.view("V8").take(documents, mode="clip").view("<i8") // self.dtype.itemsize
-            starts[documents == self._sequences] = self.tokens
-            return starts
+            plain: Ints = pointers.view("V8").take(documents, mode="clip").view("<i8") // self.dtype.itemsize
+            plain[documents == self._sequences] = self.tokens
+            return plain
         sequences = documents if self._ungrouped else firsts[documents]
         if not self._checked_all:
             self._check(documents // self._block)
             self._check(sequences // self._block)
-        starts = pointers[np.minimum(sequences, self._sequences - 1)] // self.dtype.itemsize
+        starts: Ints = pointers[np.minimum(sequences, self._sequences - 1)] // self.dtype.itemsize
         starts[sequences == self._sequences] = self.tokens
         return starts
 
