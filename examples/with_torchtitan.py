@@ -2,7 +2,8 @@
 
 torchrun --nproc-per-node 2 examples/with_torchtitan.py STORE CHECKPOINT --tokenizer FOLDER
 
-torchtitan's Trainer needs a GPU, so the loop here stands in for it. docs/reference/torchtitan.md shows the Trainer's config.
+torchtitan's Trainer needs a GPU, so the loop here stands in for it.
+docs/reference/torchtitan.md shows the Trainer's config.
 """
 
 import argparse

@@ -7,13 +7,13 @@ import signal
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from chats import AGENT, PLAIN, TAGGED, TRIMMING, chat, says, write_rows
 
 import lm_dataloader as lmdl
 from lm_dataloader.chat.proof import WHITE_SPACE, Prover
 from lm_dataloader.chat.template import Template
 from lm_dataloader.encoding import processes
 from lm_dataloader.records import chunk
-from tests.chats import AGENT, PLAIN, TAGGED, TRIMMING, chat, says, write_rows
 
 CHATS = {"messages_key": "messages"}
 PAIRS = {"prompt_key": "prompt", "chosen_key": "chosen", "rejected_key": "rejected"}

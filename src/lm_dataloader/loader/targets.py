@@ -6,6 +6,7 @@ import numpy as np
 
 from ..rows.counting import plan_targets
 from ..rows.loadable import FILLER, NO_LANE
+from ..rows.plan import Plan
 from ..rows.transforms.counting import has_transform, transformed_targets
 from .lanes import lane_positions, streams_with_lanes, warn_once
 from .phases import BatchSizePhase
@@ -43,5 +44,8 @@ def count_steps(feed: Feed, phase: BatchSizePhase, first_step: int) -> CountedSt
             in_lanes = streams[0].packed_targets(positions[has_lane])
             positions[has_lane] = FILLER
     plan = feed.plan_rows(positions)
-    targets = transformed_targets(feed.dataset, plan, feed.isolate) if must_read else plan_targets(plan)  # type: ignore[arg-type]
+    if must_read:
+        targets = transformed_targets(feed.dataset, plan, feed.isolate)  # type: ignore[arg-type]
+    else:
+        targets = plan_targets(plan) if isinstance(plan, Plan) else plan.targets()
     return CountedSteps(phase, first_step, (targets.reshape(len(steps), -1).sum(axis=1) + in_lanes).tolist())

@@ -72,7 +72,9 @@ class StoreWriter:
         workers: int = 1,
     ) -> None:
         self._path, self._reserve = path, reserve
-        self._pool = stack.enter_context(ThreadPoolExecutor(workers, "lm_dataloader")) if workers > 1 else None
+        # The cache measures what is on the disk, so it would overlook bytes that still wait for a thread.
+        has_threads = workers > 1 and reserve is None
+        self._pool = stack.enter_context(ThreadPoolExecutor(workers, "lm_dataloader")) if has_threads else None
         self.folder = folder = staging_folder(path)
         self.dtype = dtype
         self.tokenizer: TokenizerInfo | None = None
