@@ -6,10 +6,11 @@ import numpy as np
 
 from ..storage.shared import shared_number
 from ..util.ranges import Ints, bounds
-from .base import Corpus, Spans
+from .base import Corpus
 from .hashes import Hashes
 from .kinds import FURTHER_SAMPLE
 from .prompts import prompt_hashes
+from .spans import Spans
 from .views import Selection, View, held_documents, held_runs, holders
 
 

@@ -13,11 +13,12 @@ from ..order import Purpose, permutation, permutation_blocks
 from ..storage.shared import digest, is_large, shared
 from ..util.cached import cached
 from ..util.ranges import Ints, Tokens, bounds, expand, groups, overlaps
-from .base import Corpus, Spans, for_each
+from .base import Corpus
 from .columns import ColumnCorpus, common_columns
 from .images import Images
 from .info import ORIGIN, Origins
 from .numbers import in_blocks, number_type, running_totals
+from .spans import Spans, for_each
 from .tokenizers import widest_tokenizer
 
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..corpus.base import Spans
 from ..corpus.images import Images
+from ..corpus.spans import Spans
 from ..corpus.views import join_spans
 from ..corpus.weights import Weights
 from ..util.ranges import Ints, bounds, expand

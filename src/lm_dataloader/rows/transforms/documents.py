@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...corpus.base import Spans
 from ...corpus.documents import WEIGHTS, DocumentBatch
 from ...corpus.memory import MemoryCorpus
+from ...corpus.spans import Spans
 from ...corpus.weights import Weights
 from ...util.ranges import Ints, Tokens, bounds, expand, groups
 from ..plan import Plan
