@@ -235,6 +235,7 @@ def test_a_bad_row_names_its_line(encode, tmp_path, chunk_bytes, row, size):
         ("a.json", b'[{"text": "a"} {"text": "b"}]', "not valid JSON"),
         ("a.parquet", WRITERS["a.parquet"]([1, 2]), "row 1: 'text' holds int64"),
         ("a.dat", b"a", "does not tell its format"),
+        ("a.py", b"pass", "file_format.*Source code is text"),
     ],
 )
 def test_bad_files(encode, name, data, message):

@@ -35,7 +35,10 @@ class Hooked:
         if sample is None:
             return None
         if not isinstance(sample, Chat | list | tuple):
-            raise BadRecord(f"the read hook returned {type(sample).__name__}, not Regions or a Chat. Fix the hook.")
+            raise BadRecord(
+                f"the read hook returned {type(sample).__name__}, not Regions or a Chat, which are in"
+                " lm_dataloader.chat.sample. To rewrite records instead, encode load_dataset(...).map(...)."
+            )
         if self._accounting:
             self._accounting.account_for_fields(record, sample, skip_log)
         return _each_region(sample, lambda region: _checked(region, skip_log))

@@ -43,6 +43,7 @@ class TokenBatches:
         self._convert = convert
         self._padded, self._trim_to_multiple = dataset.padded, trim_to_multiple
         self._seq_length, self._tokenizer = dataset.seq_length, dataset.tokenizer
+        self._markers = [marker for transform in dataset.transforms() for marker in transform.markers]
         self._is_hf = format == "hf"
         self._masked = dataset.masked
         isolates = dataset.isolated if isolate_documents is None else isolate_documents
@@ -56,6 +57,10 @@ class TokenBatches:
 
             self._format = masked_format_for(model, self._seq_length, vocab_size, self._packs)
             return
+        if self._markers:
+            from ..rows.models.embeddings import check_markers  # It imports PyTorch.
+
+            check_markers(model, max(self._markers))
         if self._is_hf:
             check_not_masked(model)
         if not self._packs:  # No causal model can mistake these batches.

@@ -116,6 +116,11 @@ class Loader:
         has_pairs = isinstance(dataset, RowDataset) and dataset.has_pairs
         format = format or (PREFERENCE if has_pairs else "hf")
         check_pair_format(format, has_pairs, isolate_documents)
+        if isinstance(batch_size, Mapping):
+            raise ValueError(
+                "batch_size is one number, the rows that a rank takes at a time."
+                f" Give the schedule as global_batch_size={batch_size!r}."
+            )
         self.batch_size = positive("batch_size", batch_size)
         sizes = None if global_batch_size is None else Schedule.given("global_batch_size", global_batch_size)
         lengths = None if seq_length is None else Schedule.given("seq_length", seq_length)

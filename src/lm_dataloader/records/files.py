@@ -123,7 +123,7 @@ def kind_of(name: str, file_format: str | None) -> Kind:
 def unknown_format(name: str) -> str:
     return (
         f"the name {name!r} does not tell its format. Choose files with a glob, "
-        f"or pass file_format (--file-format): {', '.join(FILE_FORMATS)}."
+        f"or pass file_format (--file-format): {', '.join(FILE_FORMATS)}. Source code is text."
     )
 
 

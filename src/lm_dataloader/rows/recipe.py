@@ -61,6 +61,11 @@ def wanted_schedule(
     for start in sorted(changes):
         by_name = _weights_by_name(datasets.keys(), changes[start])
         mentioned.update(by_name)
+        if start and isinstance(start, float):
+            raise ValueError(
+                f"A row of the schedule must be a whole number; got {start!r}."
+                " For a share of the run, write one such as round(0.8 * num_samples)."
+            )
         start = positive("A row of the schedule", start) if start else 0
         wanted[start] = integer_weights([by_name.get(name, Fraction()) for name in names])
     if unused := sorted(set(names) - mentioned):

@@ -23,6 +23,11 @@ class RowTransform(ABC):
     def name(self) -> str:
         return type(self).__name__
 
+    @property
+    def markers(self) -> tuple[int, ...]:
+        """Ids that it puts in rows, which the data's tokenizer may lack."""
+        return ()
+
     @abstractmethod
     def settings(self) -> dict[str, Any]:
         """All that decides its results, as plain values. A state holds them."""

@@ -79,6 +79,10 @@ class FillInMiddle(RowTransform):
         self._markers = () if tokens is None else _checked_markers(tokens)
         self._tokenizer = tokenizer
 
+    @property
+    def markers(self) -> tuple[int, ...]:
+        return self._markers
+
     def settings(self) -> dict[str, Any]:
         return {"rate": self._rate, "spm_rate": self._spm_rate, "tokens": self._markers or None}
 
