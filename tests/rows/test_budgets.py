@@ -206,3 +206,9 @@ def test_a_batch_names_the_source_of_each_row(three, format, tensors):
         assert all(other.sources == expected for other in [batch, *others])
     assert expected[-1] is None
     assert lmdl.Loader(three["c"], 2, format=format, tensors=tensors).batch(0).sources == ["dataset"] * 2
+
+
+@pytest.mark.parametrize(("row", "is_named"), [(99, False), (99 * LENGTH, True)])
+def test_a_schedule_that_one_epoch_never_reaches_is_named(source, caplog, row, is_named):
+    lmdl.BlendableDataset([source("a", 100), source("b", 100)], [1, 1], num_samples=100, schedule={row: [0, 1]})
+    assert ("row 792 lies in epoch 8" in caplog.text) == is_named

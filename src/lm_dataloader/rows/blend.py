@@ -19,6 +19,7 @@ from ..order import Interleaving
 from ..util.cached import cached
 from ..util.fixed import fixed
 from ..util.ranges import Ints, groups
+from ..util.reports import log
 from .base import RowDataset, check_unchanged_items
 from .budget import Cap, Schedule, TooFewRows, capped_schedule, rows_for_tokens, uncapped_counts
 from .finish import Finisher, FinisherGroup
@@ -162,6 +163,13 @@ class BlendableDataset(RowDataset):
         if self.sized:
             leaves, rows = dict(self._leaves()), Counter(self.source_rows(self._length))
             log_repeats(leaves, rows)
+            if (last := max(wanted)) >= self._length:
+                log.warning(
+                    "The schedule's row %s lies in epoch %s, so a run of one epoch never reaches it. Its keys are rows:"
+                    " divide a number of tokens by seq_length.",
+                    f"{last:,}",
+                    f"{last // self._length + 1:,}",
+                )
             if num_tokens is not None:
                 log_padding(leaves, rows)
 
