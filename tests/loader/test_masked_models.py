@@ -50,7 +50,7 @@ def loss_alone(model, dataset, rows):
 def test_rates_are_those_of_the_collator(tmp_path):
     names = {"pad_token": "[PAD]", "mask_token": "[MASK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer_of("bert"), **names)
-    ours = lmdl.Loader(masked(tmp_path, num_samples=4096), 4096, tensors="np").batch(0)
+    ours = lmdl.Loader(masked(tmp_path, num_samples=32768), 32768, tensors="np").batch(0)
     ids = originals(ours)
     theirs = transformers.DataCollatorForLanguageModeling(tokenizer, return_tensors="np", seed=1)(list(ids.copy()))
 
