@@ -107,7 +107,7 @@ def _at_scale(scratch: Path) -> Iterator[Result]:
 
     for parts in ([0.98, 0.01, 0.01], [0.5, 0.5]):
         seconds = best_of(lambda parts=parts: next(iter(loader(lmdl.open_corpus(huge).split(parts)[0], next(seeds)))))
-        yield Result(f"First batch of a {parts} split of 30 million documents", "s", seconds)
+        yield Result(f"First batch of a {parts} split of 30 million documents, again", "s", seconds)
 
     def resume() -> None:
         resumed = loader(huge, 0)
@@ -122,4 +122,4 @@ def _at_scale(scratch: Path) -> Iterator[Result]:
     large = sparse_store(scratch / "large", 10_000_000)
     seconds, fitted = best_of(lambda: lmdl.LMDataset(large, 4096, mode="fit")), lmdl.LMDataset(large, 4096, mode="fit")
     note = f"{fitted.padding_tokens / (len(fitted) * 4097):.4%} padding"
-    yield Result("Plan best fit for 10 million log-normal documents, rows of 4,096", "s", seconds, note=note)
+    yield Result("Best fit from the cache, 10 million log-normal documents, rows of 4,096", "s", seconds, note=note)

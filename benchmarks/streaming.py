@@ -119,15 +119,14 @@ def run(corpora: list[Path], scratch: Path) -> list[Result]:
     stream, first = speed(lambda: lmdl.Loader(lmdl.LMStream(files, LENGTH, **options), BATCH), OUR_BATCHES)
     lmdl.open_corpus(files, **options)  # A new tokenizer follows, which has met no word.
     counted, _ = speed(lambda: lmdl.Loader(lmdl.LMDataset(files, LENGTH, **options), BATCH), OUR_BATCHES)
+    # Before Zephon, which turns off the threads of `tokenizers` for the whole process.
+    peers = {"datasets": speed(lambda: hugging_face(files), PEER_BATCHES)[0]}
     # None is its own choice.
     tried = {
         n: speed(partial(zephon, files, scratch, n), PEER_BATCHES)[0] for n in {None, 1, cpu_count(), 2 * cpu_count()}
     }
     best = max(tried, key=tried.__getitem__)
-    peers = {
-        "datasets": speed(lambda: hugging_face(files), PEER_BATCHES)[0],
-        "Zephon": tried[best],
-    }
+    peers["Zephon"] = tried[best]
     note = f"first batch in {first:.2f} s; Zephon at parallelism={best}"
     results = [
         Result("`LMStream`, shuffled and packed, GPT-2", "M tokens/s", stream, peers, note),
