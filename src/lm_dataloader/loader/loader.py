@@ -288,7 +288,9 @@ class Loader:
     def accumulation_steps(self) -> int:
         """Batches in a step. Under a schedule, in that of the latest batch, or before any, of the next."""
         _, feed, sizes = self.progress.outlook()
-        return ((sizes.varies and self.progress.latest) or feed).batches_per_step
+        if sizes.varies and (latest := self.progress.latest):
+            return latest.batches_per_step
+        return feed.batches_per_step
 
     @property
     def ends_step(self) -> bool:

@@ -102,10 +102,10 @@ class KeptFields:
         if name in self._is_string and not possible:  # Another file had numbers or booleans.
             raise _type_change(name, _first_misfit(filled, before))
         if name in self._is_string and name not in self._possible:
-            return filled.cast(possible[0]) if possible != TYPES else pa.nulls(len(texts))
+            return filled.cast(possible[0]) if _has_a_type(possible) else pa.nulls(len(texts))
         if before and not possible:
             misfit = _first_misfit(filled, before)
-            if before != TYPES or filled[:misfit].null_count < misfit:  # Earlier cells did fit.
+            if _has_a_type(before) or filled[:misfit].null_count < misfit:  # Earlier cells did fit.
                 log.warning(
                     "%sThe column %r is kept as text, since %r is not of its earlier cells' type."
                     " For a missing value, leave the cell empty.",
@@ -120,7 +120,7 @@ class KeptFields:
         """Write the Arrow files."""
         written = self.writer.complete(documents)
         for name, possible in self._possible.items():
-            if possible and possible != TYPES:  # Every type fits a column that holds nothing but NA.
+            if _has_a_type(possible):
                 path, value_type = self._folder / written.fields[name]["file"], named_type(possible[0])
                 as_text = path.replace(self._folder / SCRATCH / "text.arrow")
                 field, written.checksums[path.name] = write_field(path, name, value_type, _arrays_in(as_text))
@@ -142,6 +142,11 @@ def _arrays_in(path: Path) -> Iterator[pa.Array]:
         file = pa.ipc.open_file(source)
         for number in range(file.num_record_batches):
             yield _without_missing(file.get_batch(number).column(0).cast(STRING))
+
+
+def _has_a_type(possible: list[str]) -> bool:
+    """Whether the cells so far are numbers or booleans. Text fits no type, and only missing values fit them all."""
+    return bool(possible) and possible != TYPES
 
 
 def _without_missing(texts: pa.Array) -> pa.Array:
